@@ -1,0 +1,1 @@
+"""Measurements. Each module rewrites one file in reports/."""

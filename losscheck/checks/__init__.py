@@ -1,0 +1,1 @@
+"""Scenarios, named alternatives and the checks."""

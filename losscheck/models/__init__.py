@@ -1,0 +1,1 @@
+"""Toy models and their views; loading and scoring real models."""

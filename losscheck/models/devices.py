@@ -1,0 +1,36 @@
+"""Devices and dtypes, from the names that users give them."""
+
+import torch
+
+from losscheck.errors import UsageError
+
+_DTYPES = {
+    "float32": torch.float32,
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+}
+
+
+def resolve_dtype(name: str | torch.dtype) -> torch.dtype:
+    key = dtype_name(name) if isinstance(name, torch.dtype) else str(name).strip().lower()
+    if key not in _DTYPES:
+        raise UsageError(f"unknown dtype {name!r}; known: {', '.join(_DTYPES)}")
+    return _DTYPES[key]
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def resolve_device(name: str | torch.device = "auto") -> torch.device:
+    """The device called `name`, once it is known to work. "auto" takes CUDA if there is one."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        return torch.empty(1, device=name).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        reason = str(error).strip().splitlines()[0][:200]
+        raise UsageError(f"device {str(name)!r} is not available: {reason}") from error

@@ -1,0 +1,1 @@
+"""Correct samplers, verifiers, drafters and the decoding loop."""

@@ -1,0 +1,44 @@
+"""A report as plain text."""
+
+import textwrap
+import unicodedata
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from losscheck.report.data import Finding, Report
+
+_SHOWN = 5  # one fault fails many scenarios; the first few tell the story
+
+
+def printable(text: str) -> str:
+    """`text` with control characters, other than newlines, spelled out as escapes."""
+    return "".join(
+        ascii(char)[1:-1] if char != "\n" and unicodedata.category(char)[0] == "C" else char
+        for char in text
+    )
+
+
+def describe_finding(finding: "Finding") -> str:
+    lines = [finding.message]
+    if finding.cause:
+        lines.append(f"Fits: {finding.cause}")
+    if finding.replay:
+        lines.append(f"Replay: {finding.replay}")
+    body = textwrap.indent("\n".join(lines), "  ")
+    return printable(f"{finding.verdict.upper()}  {finding.label}\n{body}")
+
+
+def describe(report: "Report") -> str:
+    passed = sum(finding.verdict == "pass" for finding in report.findings)
+    lines = [
+        f"{report.verdict.upper()}  {report.subject}: "
+        f"{passed} of {len(report.findings)} findings pass"
+    ]
+    for verdict in ("fail", "error", "inconclusive", "warning"):
+        findings = [finding for finding in report.findings if finding.verdict == verdict]
+        lines += [describe_finding(finding) for finding in findings[:_SHOWN]]
+        if rest := findings[_SHOWN:]:
+            lines.append(f"{verdict.upper()}  also {', '.join(f.label for f in rest)}")
+    lines += [f"Note: {note}" for note in report.notes]
+    lines += [f"Not tested: {item}" for item in report.untested]
+    return printable("\n".join(lines))

@@ -1,0 +1,226 @@
+"""Sampling settings, and the one definition of logits -> probabilities."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from losscheck.errors import UsageError
+
+Context = tuple[Sequence[int], Sequence[int]]
+"""What came before one row of logits: the prompt, and the output so far."""
+
+# The steps whose order matters, as each engine runs them. "penalties" is repetition, then
+# presence and frequency. SGLang measures top_p before top_k renormalises, which comes to
+# running top_p first.
+ORDERS: Mapping[str, tuple[str, ...]] = {
+    "transformers": ("logit_bias", "penalties", "temperature", "top_k", "top_p", "min_p"),
+    "vllm": ("logit_bias", "penalties", "temperature", "min_p", "top_k", "top_p"),
+    "sglang": ("penalties", "logit_bias", "temperature", "top_p", "top_k", "min_p"),
+    "llama.cpp": ("logit_bias", "penalties", "top_k", "top_p", "min_p", "temperature"),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How logits become a distribution, and when an output ends. Every default is "off"."""
+
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    repetition_penalty: float = 1.0  # on the prompt and the output
+    presence_penalty: float = 0.0  # on the output only
+    frequency_penalty: float = 0.0  # on the output only
+    min_new_tokens: int = 0  # masks EOS until the output is this long
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    eos_token_ids: Sequence[int] = ()
+    stop_sequences: Sequence[Sequence[int]] = ()
+    order: str = "transformers"
+
+    def __post_init__(self) -> None:
+        for name, (kind, allowed, wording) in _RANGES.items():
+            value = getattr(self, name)
+            if not (isinstance(value, kind) and math.isfinite(value) and allowed(value)):
+                raise UsageError(f"{name} must be {wording}, not {value!r}")
+        if self.order not in ORDERS:
+            raise UsageError(f"unknown order {self.order!r}; known: {', '.join(ORDERS)}")
+        try:
+            tidy = {
+                "logit_bias": {int(token): float(b) for token, b in self.logit_bias.items()},
+                "eos_token_ids": tuple(map(int, self.eos_token_ids)),
+                "stop_sequences": tuple(tuple(map(int, stop)) for stop in self.stop_sequences),
+            }
+        except (TypeError, ValueError, AttributeError) as error:
+            raise UsageError(
+                "logit_bias maps ids to numbers, eos_token_ids is a list of ids, and "
+                f"stop_sequences is a list of lists of ids: {error}"
+            ) from error
+        for name, value in tidy.items():
+            object.__setattr__(self, name, value)
+        if not all(self.stop_sequences):
+            raise UsageError("a stop sequence cannot be empty")
+
+    @classmethod
+    def from_mapping(cls, values: Mapping[str, Any]) -> "Settings":
+        """The settings among `values`. Other names, and values of None, are left out."""
+        known = (*SETTING_NAMES, "order")
+        return cls(**{name: values[name] for name in known if values.get(name) is not None})
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every setting but the order, as fresh lists and dicts."""
+        return {name: getattr(self, name) for name in SETTING_NAMES} | {
+            "logit_bias": dict(self.logit_bias),
+            "eos_token_ids": list(self.eos_token_ids),
+            "stop_sequences": [list(stop) for stop in self.stop_sequences],
+        }
+
+    def active(self) -> dict[str, Any]:
+        """The settings that are not off."""
+        off = Settings().to_dict()
+        return {name: value for name, value in self.to_dict().items() if value != off[name]}
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature == 0
+
+    @property
+    def penalised(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
+    def ends(self, output: Sequence[int]) -> bool:
+        """Whether the last token of `output` is an EOS or completes a stop sequence."""
+        return bool(output) and (
+            output[-1] in self.eos_token_ids
+            or any(tuple(output[-len(stop) :]) == stop for stop in self.stop_sequences)
+        )
+
+    def cut(self, output: Sequence[int], max_new_tokens: int | None = None) -> list[int]:
+        """`output` up to the budget or its first stop, with the token that stopped it."""
+        kept: list[int] = []
+        for token in output[:max_new_tokens]:
+            kept.append(token)
+            if self.ends(kept):
+                break
+        return kept
+
+
+SETTING_NAMES = tuple(item.name for item in fields(Settings) if item.name != "order")
+
+_RANGES: Mapping[str, tuple[Any, Any, str]] = {
+    "repetition_penalty": (Real, lambda x: x > 0, "above 0"),
+    "presence_penalty": (Real, lambda x: True, "a finite number"),
+    "frequency_penalty": (Real, lambda x: True, "a finite number"),
+    "min_new_tokens": (Integral, lambda x: x >= 0, "a whole number, 0 or more"),
+    "temperature": (Real, lambda x: x >= 0, "0 or more"),
+    "top_k": (Integral, lambda x: x >= 0, "a whole number, 0 (off) or more"),
+    "top_p": (Real, lambda x: 0 < x <= 1, "above 0 and at most 1"),
+    "min_p": (Real, lambda x: 0 <= x <= 1, "from 0 to 1"),
+}
+
+
+def contexts_along(
+    prompt: Sequence[int], tokens: Sequence[int], start: int = 0, stop: int | None = None
+) -> Iterator[Context]:
+    """The context in which each of `tokens[start:stop]` was chosen."""
+    for index in range(start, len(tokens) if stop is None else stop):
+        yield prompt, tokens[:index]
+
+
+def process_logits(logits: Tensor, settings: Settings, contexts: Iterable[Context] = ()) -> Tensor:
+    """Apply `settings` to logits `[..., V]`, in float32 or wider. Masked tokens get -inf.
+
+    `contexts` holds one entry for each row, and is read only by the penalties and
+    `min_new_tokens`. Greedy settings leave out the temperature and the filters, which cannot
+    change the maximiser. Every filter keeps the tokens that tie with the last one kept.
+    The input is never changed, but may be returned as it is.
+    """
+    rows = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    rows = rows.reshape(-1, logits.shape[-1])
+    masks_eos = bool(settings.min_new_tokens and settings.eos_token_ids)
+    history = list(contexts) if settings.penalised or masks_eos else []
+    if (settings.penalised or masks_eos) and len(history) != len(rows):
+        raise UsageError(f"{len(rows)} rows of logits need as many contexts, not {len(history)}")
+    if masks_eos:
+        eos, least = settings.eos_token_ids, settings.min_new_tokens
+        early = [eos if len(output) < least else () for _, output in history]
+        rows = rows.masked_fill(_counts(early, rows) > 0, -math.inf)
+    for step in ORDERS[settings.order]:
+        if step == "logit_bias" and settings.logit_bias:
+            rows = _biased(rows, settings.logit_bias)
+        elif step == "penalties" and settings.penalised:
+            rows = _penalised(rows, settings, history)
+        elif settings.greedy:
+            continue
+        elif step == "temperature" and settings.temperature != 1:
+            rows = rows / settings.temperature
+        elif step == "top_k" and 0 < settings.top_k < rows.shape[-1]:
+            rows = _at_least(rows, rows.topk(settings.top_k).values[:, -1:])
+        elif step == "top_p" and settings.top_p < 1:
+            rows = _at_least(rows, _nucleus_edge(rows, settings.top_p))
+        elif step == "min_p" and settings.min_p > 0:
+            rows = _at_least(rows, rows.amax(-1, keepdim=True) + math.log(settings.min_p))
+    return rows.reshape(logits.shape)
+
+
+def probabilities(logits: Tensor, settings: Settings, contexts: Iterable[Context] = ()) -> Tensor:
+    """The distribution of the next token. Greedy settings put it all on the first maximiser."""
+    processed = process_logits(logits, settings, contexts)
+    if settings.greedy:
+        return torch.zeros_like(processed).scatter_(-1, processed.argmax(-1, keepdim=True), 1.0)
+    return processed.softmax(-1)
+
+
+def _at_least(rows: Tensor, edge: Tensor) -> Tensor:
+    return rows.masked_fill(rows < edge, -math.inf)
+
+
+def _nucleus_edge(rows: Tensor, top_p: float) -> Tensor:
+    """The lowest logit of the smallest set of best tokens whose mass reaches `top_p`."""
+    if rows.device.type == "cpu":  # numpy sorts a real vocabulary about ten times faster
+        ascending = torch.from_numpy(np.sort(rows.detach().numpy()))
+    else:
+        ascending = rows.sort().values
+    dropped = (ascending.softmax(-1).cumsum(-1) <= 1 - top_p).sum(-1, keepdim=True)
+    return ascending.gather(-1, dropped.clamp(max=rows.shape[-1] - 1))
+
+
+def _biased(rows: Tensor, bias: Mapping[int, float]) -> Tensor:
+    _require_in_vocabulary(bias, rows.shape[-1])
+    shift = rows.new_zeros(rows.shape[-1])
+    shift[list(bias)] = rows.new_tensor(list(bias.values()))
+    return rows + shift
+
+
+def _penalised(rows: Tensor, settings: Settings, history: Sequence[Context]) -> Tensor:
+    if (penalty := settings.repetition_penalty) != 1:
+        seen = _counts([[*prompt, *output] for prompt, output in history], rows) > 0
+        rows = torch.where(seen, torch.where(rows > 0, rows / penalty, rows * penalty), rows)
+    if settings.presence_penalty or settings.frequency_penalty:
+        counts = _counts([output for _, output in history], rows)
+        rows = rows - settings.frequency_penalty * counts
+        rows = rows - settings.presence_penalty * counts.clamp(max=1)
+    return rows
+
+
+def _counts(sequences: Sequence[Sequence[int]], like: Tensor) -> Tensor:
+    """How often each token occurs in each sequence, shaped as `like`."""
+    vocabulary = like.shape[-1]
+    cells: list[int] = []
+    for row, tokens in enumerate(sequences):
+        _require_in_vocabulary(tokens, vocabulary)
+        cells += [row * vocabulary + token for token in tokens]
+    index = torch.tensor(cells, dtype=torch.long, device=like.device)
+    flat = like.new_zeros(like.numel()).index_add_(0, index, like.new_ones(len(cells)))
+    return flat.view(like.shape)
+
+
+def _require_in_vocabulary(tokens: Iterable[int], vocabulary: int) -> None:
+    for token in tokens:
+        if not 0 <= token < vocabulary:
+            raise UsageError(f"token id {token} is outside the vocabulary of {vocabulary}")

@@ -1,0 +1,1 @@
+"""Tests and bounds over arrays. Knows nothing of models or subjects."""

@@ -1,0 +1,1 @@
+"""The things under test: functions, engines, servers and their saved output."""

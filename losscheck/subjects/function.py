@@ -1,0 +1,151 @@
+"""Plain functions as subjects: finding one, and passing it the arguments that it names."""
+
+import functools
+import importlib.util
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from losscheck.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Subject:
+    function: Callable[..., Any]
+    names: frozenset[str]  # the known names that it asks for
+    bound: Mapping[str, Any]  # the known names that functools.partial has fixed
+    defaults: Mapping[str, Any]
+
+    @property
+    def label(self) -> str:
+        return (
+            self.address
+            or getattr(_innermost(self.function), "__qualname__", None)
+            or (type(_innermost(self.function)).__qualname__)
+        )
+
+    @property
+    def address(self) -> str | None:
+        """The FILE.py:FUNCTION that `load_function` would find it under, if there is one."""
+        inner = _innermost(self.function)
+        module = sys.modules.get(getattr(inner, "__module__", ""))
+        if module is None or not (file := getattr(module, "__file__", None)):
+            return None
+        for name, value in vars(module).items():
+            if value is self.function:
+                path = Path(file)
+                inside = path.is_relative_to(Path.cwd())
+                return f"{os.path.relpath(path) if inside else path}:{name}"
+        return None
+
+    def __call__(self, available: Mapping[str, Any]) -> Any:
+        """Call it with those of `available` that it names."""
+        return self.function(**{name: available[name] for name in self.names})
+
+
+def bind(function: Callable[..., Any], known: Collection[str]) -> Subject:
+    """Read which of the `known` arguments `function` names."""
+    bound = _bound_keywords(function)
+    names, defaults = set(), {}
+    for name, parameter in parameters_of(function).items():
+        if name in bound:
+            continue
+        has_default = parameter.default is not parameter.empty
+        if name not in known:
+            if not has_default:
+                raise UsageError(
+                    f"the subject names an unknown argument {name!r}; give it a default, or "
+                    f"use one of: {', '.join(known)}"
+                )
+        elif parameter.kind is parameter.POSITIONAL_ONLY:
+            raise UsageError(f"arguments are passed by keyword, but {name!r} is positional-only")
+        else:
+            names.add(name)
+            if has_default:
+                defaults[name] = parameter.default
+    fixed = {name: value for name, value in bound.items() if name in known}
+    return Subject(function, frozenset(names), fixed, defaults)
+
+
+def parameters_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """The named parameters of `function`: `*args` and `**kwargs` name nothing."""
+    try:
+        # A torch module hides the signature of its `forward` behind `__call__(*args, **kwargs)`.
+        signature = inspect.signature(getattr(function, "forward", function))
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"the subject must be a function with a signature: {error}") from error
+    return {
+        name: parameter
+        for name, parameter in signature.parameters.items()
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    }
+
+
+def load_function(address: str) -> Callable[..., Any]:
+    """The function at FILE.py:FUNCTION. The file may import its neighbours."""
+    file, _, name = address.rpartition(":")
+    if not file.endswith(".py") or not name:
+        raise UsageError(f"expected FILE.py:FUNCTION, not {address!r}")
+    path = Path(file).resolve()
+    if not path.is_file():
+        raise UsageError(f"no such file: {file}")
+    try:
+        module = _import_file(path)
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"importing {file} raised {describe_exception(error)}") from error
+    function = getattr(module, name, None)
+    if not callable(function):
+        raise UsageError(f"{file} has no function named {name!r}")
+    return function
+
+
+def describe_exception(error: BaseException) -> str:
+    """The exception in one line, with the innermost place outside installed libraries."""
+    frames = traceback.extract_tb(error.__traceback__)
+    ours = str(Path(__file__).parents[1])
+    own = [
+        frame
+        for frame in frames
+        if "site-packages" not in frame.filename and not frame.filename.startswith((ours, "<"))
+    ]
+    place = f" ({Path(own[-1].filename).name}:{own[-1].lineno} in {own[-1].name})" if own else ""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}{place}"
+
+
+def _import_file(path: Path) -> Any:
+    package = [path.stem]
+    root = path.parent
+    while (root / "__init__.py").is_file():
+        package.insert(0, root.name)
+        root = root.parent
+    for folder in (Path.cwd(), path.parent, root):
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))
+    if len(package) > 1:  # inside a package, where it may use relative imports
+        module = importlib.import_module(".".join(package))
+        if Path(module.__file__ or "").resolve() == path:
+            return module
+    name = f"_losscheck_subject_{path.stem}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _innermost(function: Any) -> Any:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function
+
+
+def _bound_keywords(function: Any) -> dict[str, Any]:
+    function = inspect.unwrap(function, stop=lambda f: isinstance(f, functools.partial))
+    if isinstance(function, functools.partial):
+        return _bound_keywords(function.func) | function.keywords
+    return {}

@@ -1,0 +1,5 @@
+"""What a subject produced, and its file format."""
+
+from losscheck.transcript.generation import Generation
+
+__all__ = ["Generation"]
