@@ -1,0 +1,3 @@
+from losscheck.cli.main import main
+
+main()

@@ -1,0 +1,90 @@
+"""`losscheck check`: check a function, whose kind follows from its parameters."""
+
+import sys
+from contextlib import redirect_stdout
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from losscheck.cli.common import Alpha, Device, Html, Json, Seed, Strict, finish, progress
+
+_ADDRESS = "FILE.py:FUNCTION"
+
+
+def _option(metavar: str, help: str) -> Any:
+    return Option(metavar=metavar, help=help)
+
+
+def check(
+    subject: Annotated[str, typer.Argument(metavar=_ADDRESS, show_default=False)],
+    only: Annotated[
+        list[str] | None, _option("NAME", "Run only this check, or check[scenario]. Repeatable.")
+    ] = None,
+    skip: Annotated[
+        list[str] | None, _option("NAME", "Leave out this check, or check[scenario]. Repeatable.")
+    ] = None,
+    method: Annotated[str | None, _option("NAME", "auto (the default), exact or sample.")] = None,
+    dtype: Annotated[
+        str | None, _option("T", "The precision to run in: float32, float16 or bfloat16.")
+    ] = None,
+    tolerance: Annotated[
+        float | None, _option("TV", "The total variation that is put down to rounding.")
+    ] = None,
+    resolution: Annotated[
+        float | None, _option("TV", "The total variation that a pass must rule out.")
+    ] = None,
+    max_samples: Annotated[
+        int | None, _option("N", "The most samples to draw in one scenario.")
+    ] = None,
+    order: Annotated[
+        str | None, _option("ENGINE", "Decoders, samplers: pin the order of the settings.")
+    ] = None,
+    baseline: Annotated[
+        str | None, _option(_ADDRESS, "Decoders: judge against this plain decoder.")
+    ] = None,
+    greedy: Annotated[bool, Option("--greedy", help="Verifiers: judge against argmax.")] = False,
+    children: Annotated[
+        str | None, _option("HOW", "Tree verifiers: how the children of a node are drawn.")
+    ] = None,
+    against: Annotated[
+        str | None, _option(_ADDRESS, "Rank functions: a second one that must agree.")
+    ] = None,
+    json: Json = None,
+    html: Html = None,
+    device: Device = "auto",
+    seed: Seed = 0,
+    alpha: Alpha = 1e-6,
+    strict: Strict = False,
+) -> None:
+    """Check a decoder, verifier, sampler or rank function.
+
+    The kind of subject follows from the names of its parameters.
+    """
+    from losscheck.subjects.function import load_function
+
+    # What the subject prints goes to stderr: stdout holds the report alone.
+    with redirect_stdout(sys.stderr), progress() as track:
+        function = load_function(subject)
+        flags: dict[str, Any] = {
+            "only": only or None,
+            "skip": skip or None,
+            "method": method,
+            "dtype": dtype,
+            "tolerance": tolerance,
+            "resolution": resolution,
+            "max_samples": max_samples,
+            "order": order,
+            "baseline": None if baseline is None else load_function(baseline),
+            "greedy": greedy or None,
+            "children": children,
+            "against": None if against is None else load_function(against),
+        }
+        given = {name: value for name, value in flags.items() if value is not None}
+
+        from losscheck.checks import kinds
+
+        report = kinds.check(
+            function, device=device, seed=seed, alpha=alpha, strict=strict, progress=track, **given
+        )
+    finish(report, json, html)

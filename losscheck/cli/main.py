@@ -1,0 +1,86 @@
+"""The `losscheck` command: its subcommands, and how an error ends one."""
+
+import os
+import traceback
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import typer
+from typer.core import TyperCommand
+
+from losscheck import __version__
+from losscheck.cli.outputs import check_outputs
+from losscheck.errors import SubjectError, UsageError
+
+_OUTPUT_FLAGS = ("--json", "--html", "--markdown")
+_INTERRUPTED = 130  # as a shell reports Ctrl-C
+
+
+class _Command(TyperCommand):
+    """Exit codes 0, 1 and 3 are verdicts, so nothing but a report may produce them."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            values = {parameter.opts[0]: ctx.params[parameter.name] for parameter in self.params}
+            outputs = {flag: values.pop(flag, None) for flag in _OUTPUT_FLAGS}
+            named = {flag: Path(path) for flag, path in outputs.items() if path is not None}
+            check_outputs(named, values.values())
+            return super().invoke(ctx)
+        except (typer.Exit, typer.BadParameter):
+            raise
+        except KeyboardInterrupt:
+            _stop("interrupted", _INTERRUPTED)
+        except (UsageError, SubjectError) as error:
+            _stop(str(error))
+        except BaseException as error:  # a subject may even call sys.exit(0)
+            summary = " ".join(str(error).split())[:500]
+            _stop(
+                f"unexpected {type(error).__name__}: {summary} "
+                "(set LOSSCHECK_TRACEBACK=1 to see where)"
+            )
+
+
+def _stop(message: str, code: int = 2) -> NoReturn:
+    from losscheck.report import printable
+
+    if os.environ.get("LOSSCHECK_TRACEBACK", "0") not in ("", "0"):
+        typer.echo(printable(traceback.format_exc()), err=True)
+    typer.echo(f"error: {printable(message)}", err=True)
+    raise typer.Exit(code)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"losscheck {__version__}")
+        raise typer.Exit
+
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # rich's help would triple the time of `--help`
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+
+@app.callback(no_args_is_help=True)
+def _losscheck(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Tell whether a decoder produces what the target model would have.
+
+    Exit codes: 0 pass, 1 fail, 2 error, 3 inconclusive.
+    """
+
+
+for _name in ("diagnose", "audit", "check", "report"):
+    if find_spec(f"losscheck.cli.{_name}"):
+        app.command(cls=_Command)(getattr(import_module(f"losscheck.cli.{_name}"), _name))
+
+
+def main() -> None:
+    app(prog_name="losscheck")

@@ -1,0 +1,101 @@
+"""What a rendering says, and in what order. Every format draws from here."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from losscheck.report import Divergence, Finding, Report, Side, printable
+
+_RANKED = ("fail", "error", "inconclusive", "warning", "pass")
+_VERDICT_OF_CAUSE = {"fault": "fail", "unknown": "inconclusive", "rounding": "pass", "tie": "pass"}
+_ALIKE_IN_FULL = 2  # one fault fails many scenarios; the first two tell its story
+
+
+@dataclass(frozen=True)
+class Group:
+    """Findings of one check with one verdict and one cause."""
+
+    verdict: str
+    shown: list[Finding]
+    folded: list[Finding]
+
+
+def tally(report: Report) -> str:
+    """For example "2 fail, 40 pass"."""
+    counts = Counter[str](finding.verdict for finding in report.findings)
+    parts = [f"{counts[verdict]} {verdict}" for verdict in _RANKED if counts[verdict]]
+    return ", ".join(parts) or "nothing was checked"
+
+
+def problems(report: Report) -> list[Group]:
+    """The findings that are not passes, worst first."""
+    alike: dict[tuple[str, str, str | None], list[Finding]] = {}
+    for finding in sorted(report.findings, key=lambda finding: _RANKED.index(finding.verdict)):
+        if finding.verdict != "pass":
+            alike.setdefault((finding.verdict, finding.check, finding.cause), []).append(finding)
+    groups = []
+    for (verdict, _, _), findings in alike.items():
+        count = 1 if len({finding.message for finding in findings}) == 1 else _ALIKE_IN_FULL
+        groups.append(Group(verdict, findings[:count], findings[count:]))
+    return groups
+
+
+def passes(report: Report) -> dict[str, list[Finding]]:
+    """The passes of each check, the one with the weakest bound first."""
+    by_check: dict[str, list[Finding]] = {}
+    for finding in report.findings:
+        if finding.verdict == "pass":
+            by_check.setdefault(finding.check, []).append(finding)
+    return {check: sorted(found, key=_bound, reverse=True) for check, found in by_check.items()}
+
+
+def summarise_passes(findings: list[Finding]) -> str:
+    """One entry of `passes` in a line or two."""
+    first = findings[0]
+    if len(findings) == 1:
+        return f"[{first.scenario}] {first.message}" if first.scenario else first.message
+    which = "The weakest bound is in" if _bound(first) >= 0 else "For example"
+    return f"{len(findings)} scenarios. {which} [{first.scenario}]: {first.message}"
+
+
+def divergences(report: Report) -> list[Divergence]:
+    """Worst first."""
+    return sorted(report.divergences, key=lambda found: _RANKED.index(verdict_of(found)))
+
+
+def verdict_of(divergence: Divergence) -> str:
+    return _VERDICT_OF_CAUSE[divergence.cause]
+
+
+def heading_of(divergence: Divergence) -> str:
+    facts = [f"prompt {divergence.prompt_index} diverges at token {divergence.index}"]
+    if divergence.margin is not None:
+        facts.append(f"margin {divergence.margin:.3g} nats")
+    if divergence.side_at_fault:
+        facts.append(f"at fault: {divergence.side_at_fault}")
+    return ", ".join(facts)
+
+
+def sides_of(divergence: Divergence) -> list[tuple[str, Side, str]]:
+    """For each output: its role, its side, and its token in words."""
+    return [
+        (role, side, _token_in_words(token, side))
+        for role, side, token in (
+            ("baseline", divergence.baseline, divergence.baseline_token),
+            ("candidate", divergence.candidate, divergence.candidate_token),
+        )
+    ]
+
+
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n")
+
+
+def _token_in_words(token: int | None, side: Side) -> str:
+    if token is None:
+        return "the output ends" if side.token_text is None else repr(side.token_text)
+    return f"token {token}" + ("" if side.token_text is None else f" {side.token_text!r}")
+
+
+def _bound(finding: Finding) -> float:
+    bound = finding.details.get("bound")
+    return float(bound) if isinstance(bound, int | float) else -1.0
