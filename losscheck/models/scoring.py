@@ -1,0 +1,162 @@
+"""Teacher-forced logits for given tokens: batched, in chunks, and flat in memory."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from losscheck.models.loading import require_fit, vocabulary_size
+from losscheck.models.precision import without_tf32
+
+Scored = tuple[Sequence[int], Sequence[int]]
+"""A prompt, and the tokens that followed it."""
+
+# On a CPU, larger batches and chunks are no faster. 2**24 float32 logits take 64 MiB.
+_CPU_BATCH_TOKENS = 1024
+_CPU_CHUNK_LOGITS = 2**24
+_GPU_BATCH_TOKENS = 8192
+_GPU_CHUNK_SHARE = 1 / 32  # of the free memory: a caller makes several copies of a chunk
+_PADDING_SHARE = 0.1  # the most work that one batch may waste
+
+
+@dataclass(frozen=True)
+class Chunk:
+    sequence: int  # the index among the sequences given
+    start: int  # the index of its first token in that sequence's output
+    logits: Tensor  # [T, V] float32; row i is what token `start + i` was chosen from
+
+
+def score(
+    model: Any,
+    sequences: Iterable[Scored],
+    *,
+    batch_tokens: int | None = None,
+    chunk_rows: int | None = None,
+) -> Iterator[Chunk]:
+    """The model's logits at every output token, in order. An empty output gives no chunk.
+
+    `sequences` is read about `batch_tokens` ahead of the chunks given back.
+    """
+    on_cpu = model.device.type == "cpu"
+    batch_tokens = batch_tokens or (_CPU_BATCH_TOKENS if on_cpu else _GPU_BATCH_TOKENS)
+    for window in _windows(model, sequences, batch_tokens):
+        hidden, head = _hidden_states(model, [scored for _, scored in window], batch_tokens)
+        spans = [(index, len(tokens)) for index, (_, tokens) in window]
+        blocks = hidden.split(chunk_rows or _rows_that_fit(model))
+        yield from _dealt((_logits(head, block) for block in blocks), spans)
+
+
+def _windows(
+    model: Any, sequences: Iterable[Scored], size: int
+) -> Iterator[list[tuple[int, Scored]]]:
+    window: list[tuple[int, Scored]] = []
+    held = 0
+    for index, (prompt, tokens) in enumerate(sequences):
+        require_fit(model.config, prompt, tokens, f"generation {index + 1}")
+        if tokens:
+            window.append((index, (prompt, tokens)))
+            held += len(prompt) + len(tokens)
+        if held >= size:
+            yield window
+            window, held = [], 0
+    if window:
+        yield window
+
+
+def _batches(lengths: list[int], size: int) -> Iterator[list[int]]:
+    """Indices grouped so that their lengths are alike, the longest of each group first."""
+    batch: list[int] = []
+    used = 0
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        padded = (len(batch) + 1) * lengths[batch[0]] if batch else 0
+        if padded > size or used + lengths[index] < (1 - _PADDING_SHARE) * padded:
+            yield batch
+            batch, used = [], 0
+        batch.append(index)
+        used += lengths[index]
+    yield batch
+
+
+@torch.no_grad()
+def _hidden_states(
+    model: Any, window: list[Scored], batch_tokens: int
+) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """What the head would read at each output token, and the function from that to logits."""
+    inputs = [[*prompt, *tokens[:-1]] for prompt, tokens in window]
+    states: dict[int, Tensor] = {}
+    for batch in _batches([len(ids) for ids in inputs], batch_tokens):
+        # Padding on the right needs no mask: no token attends to a later one.
+        width = len(inputs[batch[0]])
+        padded = [inputs[index] + [0] * (width - len(inputs[index])) for index in batch]
+        hidden, head = _split_forward(model, torch.tensor(padded, device=model.device))
+        for row, index in enumerate(batch):
+            states[index] = hidden[row, len(window[index][0]) - 1 : len(inputs[index])]
+    return torch.cat([states[index] for index in range(len(window))]), head
+
+
+def _split_forward(model: Any, ids: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """Run the model up to its head, without making logits for every position.
+
+    The head's output is swapped for a ramp. If the ramp comes back changed, the model scales or
+    caps its logits, and each chunk has to go through the model's own forward pass.
+    """
+    head = model.get_output_embeddings()
+    if not isinstance(head, torch.nn.Linear):
+        return _forward(model, ids), lambda logits: logits
+    seen: list[Tensor] = []
+    ramp = torch.linspace(-100, 100, head.out_features, device=ids.device).to(head.weight.dtype)
+
+    def keep_input(_: Any, inputs: tuple[Tensor]) -> Tensor:
+        seen.append(inputs[0])
+        return inputs[0][:1, :0]
+
+    with (
+        head.register_forward_pre_hook(keep_input),
+        head.register_forward_hook(lambda *_: ramp.clone()[None, None]),
+    ):
+        logits = _forward(model, ids)
+    if not seen:  # the model uses the head's weights without calling it
+        return logits, lambda logits: logits
+    if torch.equal(logits.flatten().float(), ramp.float()):
+        return seen[0], head
+
+    def through_model(hidden: Tensor) -> Tensor:
+        with head.register_forward_pre_hook(lambda *_: hidden[None]):
+            return _forward(model, ids[:1, :1])[0]
+
+    return seen[0], through_model
+
+
+def _forward(model: Any, ids: Tensor) -> Tensor:
+    with without_tf32():
+        return model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+
+
+@torch.no_grad()
+def _logits(head: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+    with without_tf32():
+        return head(hidden).float()
+
+
+def _rows_that_fit(model: Any) -> int:
+    logits = _CPU_CHUNK_LOGITS
+    if model.device.type == "cuda":
+        free, _ = torch.cuda.mem_get_info(model.device)
+        logits = int(free * _GPU_CHUNK_SHARE) // torch.float32.itemsize
+    return max(1, logits // vocabulary_size(model.config))
+
+
+def _dealt(blocks: Iterator[Tensor], spans: list[tuple[int, int]]) -> Iterator[Chunk]:
+    """Cut blocks of rows, which run across sequences, at the ends of the sequences."""
+    block = None
+    for sequence, length in spans:
+        start = 0
+        while start < length:
+            if block is None:
+                block = next(blocks)
+            count = min(length - start, len(block))
+            yield Chunk(sequence, start, block[:count])
+            block = block[count:] if count < len(block) else None
+            start += count
