@@ -1,0 +1,117 @@
+"""Everything that differs between the releases of transformers that we support (4.44 to 5.27)."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from losscheck.errors import UsageError
+
+# The layers whose whole state is one key and one value for each token.
+_ATTENTION_LAYERS = frozenset({"full_attention", "sliding_attention", "chunked_attention"})
+
+
+@functools.cache
+def transformers_version() -> tuple[int, int]:
+    import transformers
+
+    major, minor = transformers.__version__.split(".")[:2]
+    return int(major), int(minor)
+
+
+def dtype_keyword(dtype: torch.dtype) -> dict[str, torch.dtype]:
+    """The keyword that makes `from_pretrained` or `from_config` use `dtype`."""
+    return {"dtype" if transformers_version() >= (4, 56) else "torch_dtype": dtype}
+
+
+@functools.cache
+def cache_keyword() -> str:
+    """What this release calls the cache, both as an argument and as a field of the output."""
+    from transformers.modeling_outputs import CausalLMOutputWithPast
+
+    return "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
+
+
+def logits_to_keep(model: Any, count: int) -> dict[str, int]:
+    """The keyword that spares `model` all but its last `count` rows of logits, if it has one.
+
+    Older models compute every row, so slice the result in any case.
+    """
+    named = _forward_parameters(type(model))
+    return {name: count for name in ("logits_to_keep", "num_logits_to_keep") if name in named}
+
+
+def takes_positions(model: Any) -> bool:
+    """Whether to pass `position_ids`. Models without them work from the attention mask."""
+    named = _forward_parameters(type(model))
+    passes_everything_on = named.isdisjoint({"cache", "past_key_values"})
+    return "position_ids" in named or passes_everything_on
+
+
+def context_length(model: Any) -> int | None:
+    """How many positions `model` can read, if it has a limit."""
+    return getattr(_text_config(model), "max_position_embeddings", None)
+
+
+def vocabulary_size(model: Any) -> int:
+    return _text_config(model).vocab_size
+
+
+def new_cache(model: Any) -> Any:
+    """An empty cache that can be rolled back; None for a model that makes its own tuples.
+
+    It keeps every token even in sliding-window layers, where the mask alone applies the window.
+    """
+    config = _text_config(model)
+    layers = getattr(config, "layer_types", None)
+    # Before `layer_types`, a "hybrid" model's window was right only with its own static cache.
+    fixed = layers is None and getattr(config, "cache_implementation", None) == "hybrid"
+    if fixed or getattr(type(model), "_is_stateful", False) or set(layers or ()) - _ATTENTION_LAYERS:
+        raise UsageError(
+            f"{type(model).__name__} keeps a recurrent, compressed or fixed-size state, which "
+            "cannot be rolled back; decode with your own function, or give a transcript"
+        )
+    return _dynamic_cache()() if getattr(type(model), "_supports_cache_class", True) else None
+
+
+def crop_cache(cache: Any, count: int) -> Any:
+    """The cache without its last `count` tokens. It may be changed in place."""
+    if count == 0:  # older releases read crop(0) as "keep nothing"
+        return cache
+    if isinstance(cache, tuple | list):
+        return map_cache(cache, lambda states: states[..., :-count, :])
+    cache.crop(-count)
+    return cache
+
+
+def map_cache(cache: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """The cache with `change` applied to its keys and values, each `[B, heads, T, width]`."""
+    if isinstance(cache, tuple | list):
+        return tuple(tuple(map(change, layer)) for layer in cache)
+    if hasattr(cache, "layers"):
+        for layer in cache.layers:
+            if layer.keys is not None:
+                layer.keys, layer.values = change(layer.keys), change(layer.values)
+    else:
+        cache.key_cache = list(map(change, cache.key_cache))
+        cache.value_cache = list(map(change, cache.value_cache))
+    return cache
+
+
+@functools.cache
+def _dynamic_cache() -> Any:
+    from transformers import DynamicCache
+
+    return DynamicCache
+
+
+@functools.cache
+def _forward_parameters(kind: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(kind.forward).parameters)
+
+
+def _text_config(model: Any) -> Any:
+    return vars(model.config).get("text_config") or model.config
