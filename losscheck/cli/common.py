@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, NoReturn, TextIO
 
 import typer
 
@@ -80,17 +80,21 @@ def finish(
     from losscheck import render
 
     # Printed first, so that a full disk does not lose it.
-    _emit(render.to_terminal(report, sys.stdout), to_stderr=STDOUT in (json, html, markdown))
-    for path, name in ((json, "to_json"), (html, "to_html"), (markdown, "to_markdown")):
+    screen = sys.stderr if STDOUT in (json, html, markdown) else sys.stdout
+    _emit(render.to_terminal(report, screen), screen)
+    for path, to_text in (
+        (json, render.to_json),
+        (html, render.to_html),
+        (markdown, render.to_markdown),
+    ):
         if path == STDOUT:
-            _emit(getattr(render, name)(report))
+            _emit(to_text(report), sys.stdout)
         elif path:
-            write_atomically(path, getattr(render, name)(report))
+            write_atomically(path, to_text(report))
     raise typer.Exit(report.exit_code)
 
 
-def _emit(text: str, to_stderr: bool = False) -> None:
-    stream = sys.stderr if to_stderr else sys.stdout
+def _emit(text: str, stream: TextIO) -> None:
     encoding = stream.encoding or "utf-8"
     try:
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -1,6 +1,8 @@
 """Reports for people: the terminal, HTML and Markdown."""
 
-from losscheck.render.saved import to_json
+from losscheck.render.html import to_html
+from losscheck.render.markdown import to_markdown
+from losscheck.render.saved import read_report, to_json
 from losscheck.render.terminal import to_terminal
 
-__all__ = ["to_json", "to_terminal"]
+__all__ = ["read_report", "to_html", "to_json", "to_markdown", "to_terminal"]

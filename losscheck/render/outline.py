@@ -5,6 +5,12 @@ from dataclasses import dataclass
 
 from losscheck.report import Divergence, Finding, Report, Side, printable
 
+MEANINGS = {
+    "pass": "No fault was found. Each finding below says how large a fault it rules out.",
+    "fail": "A fault was found.",
+    "error": "The subject crashed or broke its contract, so it could not be judged in full.",
+    "inconclusive": "No fault was shown, but there is too little evidence to rule one out.",
+}
 _RANKED = ("fail", "error", "inconclusive", "warning", "pass")
 _VERDICT_OF_CAUSE = {"fault": "fail", "unknown": "inconclusive", "rounding": "pass", "tie": "pass"}
 _ALIKE_IN_FULL = 2  # one fault fails many scenarios; the first two tell its story
@@ -24,6 +30,20 @@ def tally(report: Report) -> str:
     counts = Counter[str](finding.verdict for finding in report.findings)
     parts = [f"{counts[verdict]} {verdict}" for verdict in _RANKED if counts[verdict]]
     return ", ".join(parts) or "nothing was checked"
+
+
+def by_subject(report: Report) -> list[Report]:
+    """A pytest run's report as one for each subject, worst first. Any other stays whole."""
+    if report.kind != "pytest":
+        return [report]
+    found: dict[str, list[Finding]] = {}
+    for finding in report.findings:
+        found.setdefault(str(finding.details.get("subject", "")), []).append(finding)
+    parts = [
+        report.model_copy(update={"subject": subject, "findings": findings})
+        for subject, findings in found.items()
+    ]
+    return sorted(parts, key=lambda part: _RANKED.index(part.verdict))
 
 
 def problems(report: Report) -> list[Group]:
@@ -84,6 +104,18 @@ def sides_of(divergence: Divergence) -> list[tuple[str, Side, str]]:
             ("candidate", divergence.candidate, divergence.candidate_token),
         )
     ]
+
+
+def excerpt(divergence: Divergence, side: Side, context: int) -> tuple[str, str, str]:
+    """One output on one line: before the divergence, the token in brackets, and after it."""
+    if not (divergence.shared_text or side.token_text or side.rest_text):
+        return "", "", ""
+    after = one_line(side.rest_text[:context]) + "..." * (len(side.rest_text) > context)
+    return tail(divergence.shared_text, context), f"[{one_line(side.token_text or '')}]", after
+
+
+def tail(text: str, length: int) -> str:
+    return "..." * (len(text) > length) + one_line(text[-length:])
 
 
 def one_line(text: str) -> str:

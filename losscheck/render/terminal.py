@@ -54,6 +54,19 @@ def _parts(report: Report) -> Iterator[RenderableType]:
     if rest := divergences[_DIVERGENCES:]:
         labels = [f"{divergence.prompt_index} ({divergence.cause})" for divergence in rest]
         yield Text(f"\nPrompts that also diverge: {_some(labels)}")
+    for part in outline.by_subject(report):
+        if part is not report:
+            yield Text()
+            yield _heading(part.verdict, f"== {part.subject}  ({outline.tally(part)})")
+        if part is report or any(finding.verdict != "pass" for finding in part.findings):
+            yield from _findings(part)
+    if report.notes or report.untested:
+        yield Text()
+    yield from (_body(note, "Note: ", indent="") for note in report.notes)
+    yield from (_body(item, "Not tested: ", indent="") for item in report.untested)
+
+
+def _findings(report: Report) -> Iterator[RenderableType]:
     for group in outline.problems(report):
         for finding in group.shown:
             yield from _finding(finding)
@@ -67,10 +80,6 @@ def _parts(report: Report) -> Iterator[RenderableType]:
         yield _body(outline.summarise_passes(findings))
         if len(findings) == 1:
             yield from map(_table, findings[0].tables)
-    if report.notes or report.untested:
-        yield Text()
-    yield from (_body(note, "Note: ", indent="") for note in report.notes)
-    yield from (_body(item, "Not tested: ", indent="") for item in report.untested)
 
 
 def _finding(finding: Finding) -> Iterator[RenderableType]:
@@ -91,13 +100,12 @@ def _divergence(divergence: Divergence) -> Iterator[RenderableType]:
         (divergence.cause.upper(), f"bold {colour}"), "  ", (outline.heading_of(divergence), "bold")
     )
     if divergence.prompt_text:
-        yield _body(_tail(divergence.prompt_text), "prompt     ")
+        yield _body(outline.tail(divergence.prompt_text, _CONTEXT), "prompt     ")
     for role, side, token in outline.sides_of(divergence):
         yield _body(f"{one_line(side.name)}: {token}", f"{role:<11}")
-        if divergence.shared_text or side.token_text or side.rest_text:
-            rest = one_line(side.rest_text[:_CONTEXT]) + "..." * (len(side.rest_text) > _CONTEXT)
-            marked = (f"[{one_line(side.token_text or '')}]", f"reverse {colour}")
-            yield Text.assemble(" " * 13, (_tail(divergence.shared_text), "dim"), marked, rest)
+        before, marked, after = outline.excerpt(divergence, side, _CONTEXT)
+        if marked:
+            yield Text.assemble(" " * 13, (before, "dim"), (marked, f"reverse {colour}"), after)
     if divergence.explanation:
         yield _body(divergence.explanation)
     if divergence.next_step:
@@ -128,10 +136,6 @@ def _heading(verdict: str, text: str) -> Text:
 def _body(text: str, lead: str = "", indent: str = "  ") -> Text:
     # Later lines are indented too, so that no text can pose as a verdict.
     return Text.assemble(indent, (lead, "cyan"), printable(text).replace("\n", "\n  "))
-
-
-def _tail(text: str) -> str:
-    return "..." * (len(text) > _CONTEXT) + one_line(text[-_CONTEXT:])
 
 
 def _some(labels: list[str]) -> str:
