@@ -69,7 +69,11 @@ def new_cache(model: Any) -> Any:
     layers = getattr(config, "layer_types", None)
     # Before `layer_types`, a "hybrid" model's window was right only with its own static cache.
     fixed = layers is None and getattr(config, "cache_implementation", None) == "hybrid"
-    if fixed or getattr(type(model), "_is_stateful", False) or set(layers or ()) - _ATTENTION_LAYERS:
+    if (
+        fixed
+        or getattr(type(model), "_is_stateful", False)
+        or set(layers or ()) - _ATTENTION_LAYERS
+    ):
         raise UsageError(
             f"{type(model).__name__} keeps a recurrent, compressed or fixed-size state, which "
             "cannot be rolled back; decode with your own function, or give a transcript"

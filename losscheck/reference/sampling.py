@@ -1,0 +1,50 @@
+"""Drawing tokens by inverse CDF.
+
+A row with no mass, or with a NaN, gives -1. Nothing here waits for the device.
+"""
+
+import math
+
+import torch
+from torch import Generator, Tensor
+
+from losscheck.settings import Settings, process_logits
+
+NO_TOKEN = -1
+
+
+def sample(
+    logits: Tensor,
+    temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
+    generator: Generator | None = None,
+) -> Tensor:
+    """One token for each row of `logits [B,V]`."""
+    settings = Settings(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+    processed = process_logits(logits, settings)
+    return best(processed) if settings.greedy else draw(processed.softmax(-1), generator)
+
+
+def best(scores: Tensor) -> Tensor:
+    """The first maximiser of each row of `scores [...,V]`."""
+    highest, tokens = scores.max(-1)
+    return tokens.where(highest > -math.inf, NO_TOKEN)
+
+
+def draw(weights: Tensor, generator: Generator | None = None) -> Tensor:
+    """One token from each row of `weights [...,V]`, which need not sum to 1."""
+    return draw_many(weights, 1, generator).squeeze(-1)
+
+
+def draw_many(probs: Tensor, draws: int, generator: Generator | None = None) -> Tensor:
+    """Independent tokens `[R,draws]` from the rows of `probs [R,V]`, in O(R (V + draws)) memory."""
+    # Near 1, float32 moves in steps of 6e-8: more than most tokens of a real vocabulary weigh.
+    precise = torch.float32 if probs.is_mps else torch.float64
+    cdf = probs.cumsum(-1, dtype=precise)
+    u = torch.rand((*cdf.shape[:-1], draws), generator=generator, dtype=precise, device=cdf.device)
+    # The first token whose CDF exceeds u * total. That token has mass even if u is 0, and it
+    # exists, since u < 1 keeps the rounded product below any finite total above 0.
+    tokens = torch.searchsorted(cdf, u * cdf[..., -1:], right=True)
+    return tokens.masked_fill(tokens == cdf.shape[-1], NO_TOKEN)
