@@ -17,6 +17,7 @@ class Request:
     seed: int | None = None
     top_logprobs: int | None = None  # None asks for no logprobs, 0 for the chosen token's only
     prompt_logprobs: bool = False
+    stop: tuple[str, ...] = ()  # stop strings, which only a server takes
 
 
 class Source(Protocol):

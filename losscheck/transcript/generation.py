@@ -1,8 +1,14 @@
 """One line of a transcript."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
+
+FORMAT_VERSION = 1
+
+TokenId = Annotated[int, Field(ge=0, lt=2**63)]
+Count = Annotated[int, Field(ge=0)]
+Byte = Annotated[int, Field(ge=0, le=255)]
 
 
 class Generation(BaseModel):
@@ -10,15 +16,52 @@ class Generation(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="ignore", ser_json_inf_nan="constants")
 
-    prompt_token_ids: list[int] | None = None
-    token_ids: list[int] | None = None
+    format_version: Annotated[int, Field(ge=1)] = FORMAT_VERSION
+
+    prompt_token_ids: list[TokenId] | None = None
+    token_ids: list[TokenId] | None = None
     prompt: str | None = None
+    messages: list[dict[str, Any]] | None = None  # a chat, in place of `prompt`
     text: str | None = None
-    settings: dict[str, Any] = {}  # those of `Settings`, `max_new_tokens` and `seed`
-    logprobs: list[float | None] | None = None
-    top_logprobs: list[dict[int, float] | None] | None = None  # by id, in the order reported
-    ranks: list[int | None] | None = None
-    prompt_logprobs: list[float | None] | None = None  # one for each prompt token
-    token_bytes: list[list[int] | None] | None = None
+    settings: dict[str, Any] = {}  # those of `Settings`, `max_new_tokens`, `seed` and `stop`
     finish_reason: str | None = None
-    retokenised: bool = False  # the ids come from the text, not from the subject
+
+    # One entry for each new token.
+    logprobs: list[float | None] | None = None
+    top_logprobs: list[dict[TokenId, float] | None] | None = None  # in the order reported
+    ranks: list[int | None] | None = None
+    token_bytes: list[list[Byte] | None] | None = None
+    token_texts: list[str] | None = None  # where the subject named its tokens by text, not by id
+    top_logprobs_by_text: list[dict[str, float] | None] | None = None
+
+    # One entry for each prompt token.
+    prompt_logprobs: list[float | None] | None = None
+    prompt_top_logprobs: list[dict[TokenId, float] | None] | None = None
+    prompt_ranks: list[int | None] | None = None
+
+    # How far the ids can be trusted.
+    retokenised: bool = False  # some ids come from the text, not from the subject
+    exact_tokens: Count | None = None  # of a retokenised output, this many lead with their own ids
+    prompt_token_count: Count | None = None  # as the subject counted them
+
+    # What happened on the way.
+    drafted: Count | None = None  # draft tokens, where the subject claims to speculate
+    redraws: Count = 0  # attempts that failed after the subject may have begun to generate
+    failure: str | None = None  # why there is no output at all
+    request_key: str | None = None  # matches the line to its request when a recording is resumed
+
+    def head(self, count: int) -> "Generation":
+        """The first `count` new tokens, without what describes the whole output."""
+        kept = {name: value[:count] for name in _PER_TOKEN if (value := getattr(self, name))}
+        return self.model_copy(update=kept | {"text": None, "finish_reason": None})
+
+
+_PER_TOKEN = (
+    "token_ids",
+    "logprobs",
+    "top_logprobs",
+    "ranks",
+    "token_bytes",
+    "token_texts",
+    "top_logprobs_by_text",
+)

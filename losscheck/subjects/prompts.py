@@ -1,0 +1,31 @@
+"""Prompt files: plain text with one prompt a line, or JSON."""
+
+from pathlib import Path
+
+from losscheck.errors import UsageError
+from losscheck.transcript.records import Record, read_lines, read_records
+
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+
+
+def read_prompts(path: str | Path) -> list[str]:
+    """The prompts in a file.
+
+    Plain text loses its blank lines and the spaces that end a line. A prompt that needs those
+    goes in a JSON file, as a string or as an object with a `prompt`.
+    """
+    lines = read_lines(path)
+    if Path(path).suffix.lower() in JSON_SUFFIXES:
+        prompts = [_prompt_in(record) for record in read_records(path, lines)]
+    else:
+        prompts = [line.rstrip(" \t\n") for _, line in lines if line.strip()]
+    if not prompts:
+        raise UsageError(f"{path} holds no prompts")
+    return prompts
+
+
+def _prompt_in(record: Record) -> str:
+    prompt = record.value.get("prompt") if isinstance(record.value, dict) else record.value
+    if not isinstance(prompt, str) or not prompt:
+        raise record.refuse(f"field prompt must be some text, not {repr(prompt)[:60]}")
+    return prompt

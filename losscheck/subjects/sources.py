@@ -1,0 +1,73 @@
+"""From a SOURCE on the command line to something that generates, or to what it once generated."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from losscheck.errors import UsageError
+from losscheck.models.loading import ModelPair
+from losscheck.subjects.http import is_url
+from losscheck.subjects.saved import read_generations
+from losscheck.subjects.server import Server, ServerOptions
+from losscheck.subjects.source import Source
+from losscheck.subjects.token_ids import with_ids
+from losscheck.transcript import Generation
+
+
+class Saved:
+    """The generations in a file, with their ids filled in. It can be read any number of times."""
+
+    def __init__(self, path: str, pair: ModelPair | None = None, *, keep_failures: bool = False):
+        self.name, self._pair, self._keep_failures = path, pair, keep_failures
+        self._piped = None if Path(path).is_file() else list(self._read())
+
+    def __iter__(self) -> Iterator[Generation]:
+        return map(self.complete, self.as_written())
+
+    def as_written(self) -> Iterator[Generation]:
+        """The generations with only what the file gives. This loads no tokenizer."""
+        return self._read() if self._piped is None else iter(self._piped)
+
+    def complete(self, generation: Generation) -> Generation:
+        has_ids = generation.prompt_token_ids is not None and generation.token_ids is not None
+        if has_ids and generation.token_texts is None and generation.exact_tokens is None:
+            return generation
+        return with_ids(generation, self._pair.tokenizer if self._pair else None)
+
+    def _read(self) -> Iterator[Generation]:
+        return read_generations(self.name, keep_failures=self._keep_failures)
+
+
+def open_source(
+    spec: str, pair: ModelPair | None = None, *, server: ServerOptions | None = None, **local: Any
+) -> Source | Saved:
+    """A server's URL, a built-in name, FILE.py:FUNCTION, or a file of saved output.
+
+    `local` holds the options of `open_local`.
+    """
+    server = server or ServerOptions()
+    if is_url(spec):
+        return Server(spec, server, pair)
+    if "://" in spec:
+        raise UsageError("a server's URL must start with http:// or https://")
+    from losscheck.subjects.local import BUILT_IN, open_local
+
+    if spec in BUILT_IN or spec.rpartition(":")[0].endswith(".py"):
+        if pair is None:
+            raise UsageError(f"{spec} runs a model here, so it needs --model")
+        return open_local(spec, pair, **local)
+    if spec.endswith(".py"):
+        raise UsageError(f"name the function to run, as {spec}:FUNCTION")
+    if not _exists(spec):
+        raise UsageError(
+            f"no such file: {spec}. A source is a file of saved output, a server's URL, "
+            f"FILE.py:FUNCTION, or one of: {', '.join(BUILT_IN)}"
+        )
+    return Saved(spec, pair, keep_failures=server.keep_failures)
+
+
+def _exists(path: str) -> bool:
+    try:
+        return bool(path) and Path(path).exists()
+    except OSError:  # too long to be a name
+        return False

@@ -1,0 +1,209 @@
+"""Token ids for a generation that came with only text, or with its tokens spelled out."""
+
+import json
+import re
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import takewhile
+from typing import Any
+
+from losscheck.errors import UsageError
+from losscheck.transcript import Generation
+
+# With no tokenizer, a spelled-out token gets an id made from its text, beyond any vocabulary.
+FIRST_STAND_IN = 2**32
+
+_LOST = "\ufffd"  # what decoding leaves of a token that holds part of a character
+_BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+_Names = Mapping[str, Sequence[int]]
+
+
+def with_ids(generation: Generation, tokenizer: Any) -> Generation:
+    """Fill in the ids that are missing, and mark those that are a guess as `retokenised`."""
+    if generation.failure:
+        return generation
+    if tokenizer is None:
+        return generation.model_copy(update=_stand_ins(generation))
+    generation = generation.model_copy(update=_prompt_ids(generation, tokenizer))
+    if generation.token_texts is not None and generation.top_logprobs is None:
+        generation = _from_spellings(generation, _vocabulary(tokenizer))
+    if generation.token_ids is None or generation.exact_tokens == len(generation.token_ids):
+        generation = _from_text(generation, tokenizer)
+    return generation
+
+
+def _stand_ins(generation: Generation) -> dict[str, Any]:
+    texts = generation.token_texts
+    if texts is None or generation.top_logprobs is not None:
+        return {}
+    ids = generation.token_ids or [_stand_in(text) for text in texts]
+    fields: dict[str, Any] = {"token_ids": ids}
+    tables = generation.top_logprobs_by_text
+    if tables is not None and len(tables) == len(texts) == len(ids):
+        fields["top_logprobs"] = [
+            {token if name == text else _stand_in(name): value for name, value in table.items()}
+            if table is not None and not _may_collide(text)
+            else None
+            for token, text, table in zip(ids, texts, tables, strict=True)
+        ]
+    return fields
+
+
+def _stand_in(text: str) -> int:
+    return FIRST_STAND_IN + zlib.crc32(text.encode(errors="surrogatepass"))
+
+
+def _may_collide(text: str) -> bool:
+    return not text or _LOST in text
+
+
+def _prompt_ids(generation: Generation, tokenizer: Any) -> dict[str, Any]:
+    """The prompt's ids. They count as the subject's own where its count of them agrees."""
+    if generation.prompt_token_ids is not None:
+        return {}
+    text, chat = generation.prompt, generation.messages is not None
+    if generation.messages is not None:
+        text = chat_text(tokenizer, generation.messages)
+    if text is None:
+        return {}
+    ids = _encode(tokenizer, text, special=not chat)
+    count, bos = generation.prompt_token_count, tokenizer.bos_token_id
+    doubtful = generation.retokenised or count != len(ids)
+    if bos is not None and count == len(ids) + 1 and ids[:1] != [bos]:
+        ids = [bos, *ids]
+    elif count == len(ids) - 1 and ids[:1] == [bos]:
+        ids = ids[1:]
+    return {"prompt_token_ids": ids, "retokenised": doubtful}
+
+
+def chat_text(tokenizer: Any, messages: list[dict[str, Any]]) -> str | None:
+    """The chat as the tokenizer's template lays it out; None if it has no template."""
+    if not getattr(tokenizer, "chat_template", None):
+        return None
+    try:
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    except Exception as error:  # a template is a program, and raises what it likes
+        raise UsageError(f"the model's chat template refuses these messages: {error}") from error
+
+
+def _encode(tokenizer: Any, text: str, *, special: bool) -> list[int]:
+    text = text.encode(errors="replace").decode()  # JSON can carry half a surrogate pair
+    return list(tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"])
+
+
+def _from_text(generation: Generation, tokenizer: Any) -> Generation:
+    """Ids for the text beyond the tokens that are known."""
+    known, text = generation.token_ids or [], generation.text or ""
+    before = [*(generation.prompt_token_ids or [])[-8:], *known]
+    lead = tokenizer.decode(before)
+    shown = lead[len(tokenizer.decode(before[: len(before) - len(known)])) :]
+    rest = text[len(shown) :] if text.startswith(shown) else ""
+    ids = _encode(tokenizer, rest, special=False)
+    if tokenizer.decode(before + ids) != lead + rest:  # it put a space before the first word
+        alone, joined = (_encode(tokenizer, t, special=False) for t in (lead, lead + rest))
+        ids = joined[len(alone) :] if joined[: len(alone)] == alone else ids
+    fields = {"token_ids": known + ids, "retokenised": True, "exact_tokens": len(known)}
+    for name in ("logprobs", "top_logprobs", "ranks"):
+        if generation.exact_tokens is not None and (values := getattr(generation, name)):
+            fields[name] = [*values[: len(known)], *[None] * len(ids)]
+    return generation.model_copy(update=fields)
+
+
+@dataclass(frozen=True)
+class _Vocabulary:
+    content: Mapping[int, bytes]
+    special: frozenset[int]
+    styles: tuple[_Names, ...]  # the ways in which servers spell a token
+
+
+@lru_cache(maxsize=2)
+def _vocabulary(tokenizer: Any) -> _Vocabulary:
+    pieces = {token: piece for piece, token in tokenizer.get_vocab().items()}
+    added = set(tokenizer.get_added_vocab().values())
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    byte_level = backend and "ByteLevel" in json.dumps(json.loads(backend.to_str())["decoder"])
+    content = {
+        token: piece.encode() if token in added else _piece_bytes(piece, bool(byte_level))
+        for token, piece in pieces.items()
+    }
+    shown = [(data.decode(errors="replace"), token) for token, data in content.items()]
+    partial = [(content[token].decode("latin-1"), token) for name, token in shown if _LOST in name]
+    as_shown = _grouped(shown)
+    styles = [as_shown, _grouped((piece, token) for token, piece in pieces.items())]
+    if byte_level:
+        styles.append(_grouped(shown + partial))  # SGLang spells a partial token in Latin-1
+    else:  # decoded alone, a piece loses its leading space
+        styles.insert(0, _grouped((tokenizer.decode([token]), token) for token in pieces))
+    return _Vocabulary(content, frozenset(tokenizer.all_special_ids), tuple(styles))
+
+
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+# Byte-level BPE writes a printable byte as itself, and the others as the characters from U+0100.
+_AS_LATIN_1 = dict(enumerate(sorted(set(range(256)) - set(_PRINTABLE)), start=256))
+
+
+def _piece_bytes(piece: str, byte_level: bool) -> bytes:
+    if byte_level:
+        return piece.translate(_AS_LATIN_1).encode("latin-1", errors="replace")
+    match = _BYTE_PIECE.fullmatch(piece)
+    return bytes.fromhex(match[1]) if match else piece.replace("\u2581", " ").encode()
+
+
+def _grouped(pairs: Iterable[tuple[str, int]]) -> _Names:
+    groups = defaultdict(list)
+    for name, token in pairs:
+        groups[name].append(token)
+    return dict(groups)
+
+
+def _from_spellings(generation: Generation, vocabulary: _Vocabulary) -> Generation:
+    texts, tables = generation.token_texts or [], generation.top_logprobs_by_text
+    spelled = [*texts, *(name for table in tables or () for name in table or ())]
+    names = max(vocabulary.styles, key=lambda style: sum(name in style for name in spelled))
+    fields: dict[str, Any] = {}
+    if tables is not None:
+        fields["top_logprobs"] = [_by_id(table, names) for table in tables]
+    if generation.token_ids is not None:
+        return generation.model_copy(update=fields)
+    ids = _spelling(texts, generation.text or "", names, vocabulary)
+    if ids is None:
+        ids = [names[text][0] for text in takewhile(lambda text: _certain(text, names), texts)]
+    if len(ids) < len(texts):
+        fields |= {"exact_tokens": len(ids), "token_bytes": None}
+    return generation.model_copy(update=fields | {"token_ids": ids})
+
+
+def _certain(text: str, names: _Names) -> bool:
+    return len(names.get(text, ())) == 1 and not _may_collide(text)
+
+
+def _by_id(table: Mapping[str, float] | None, names: _Names) -> dict[int, float] | None:
+    """The alternatives, as far down as each is certain: a list with holes would mislead."""
+    ordered = list(table or ())
+    doubtful = [table[name] for name in ordered if not _certain(name, names)] if table else []
+    floor = max(doubtful, default=float("-inf"))
+    kept = {names[n][0]: v for n, v in (table or {}).items() if _certain(n, names) and v >= floor}
+    return kept or None
+
+
+def _spelling(
+    texts: Sequence[str], text: str, names: _Names, vocabulary: _Vocabulary
+) -> list[int] | None:
+    """The one sequence of tokens, spelled as `texts`, whose bytes make up `text`."""
+    wanted = text.encode(errors="replace")
+    paths: dict[int, list[tuple[int, ...]]] = {0: [()]}  # by the bytes used; two show a doubt
+    for name in texts:
+        longer: dict[int, list[tuple[int, ...]]] = defaultdict(list)
+        for token in names.get(name, ()):
+            data = vocabulary.content[token]
+            for at, ways in paths.items():
+                if wanted.startswith(data, at) and _LOST.encode() not in data:
+                    longer[at + len(data)] += [(*way, token) for way in ways[:2]]
+                elif token in vocabulary.special:
+                    longer[at] += [(*way, token) for way in ways[:2]]
+        paths = longer
+    complete = paths.get(len(wanted), [])
+    return list(complete[0]) if len(complete) == 1 else None
