@@ -1,0 +1,56 @@
+"""The public call: an enumerated law, confirmed against a sample from the untouched function."""
+
+import random
+from collections import Counter
+from collections.abc import Callable, Hashable
+
+import numpy as np
+import torch
+
+from losscheck.errors import UsageError
+from losscheck.exact.path import NotEnumerable
+from losscheck.exact.search import MAX_PATHS, enumerate_law
+from losscheck.exact.streams import preserved_generators
+from losscheck.stats.counts import fit_p_value
+
+# A false alarm costs only a refusal, but it should not make a test flake.
+_ALPHA = 1e-7
+
+
+def exact_distribution(
+    f: Callable[[], Hashable], *, max_paths: int = MAX_PATHS, samples: int = 300, seed: int = 0
+) -> dict[Hashable, float]:
+    """The probability of each outcome of `f()`, found by enumerating its random choices.
+
+    Raises `NotEnumerable`, with the reason, if `f` uses randomness that is not modelled, has more
+    than `max_paths` paths, or disagrees with the law in `samples` ordinary calls. The global
+    generators are seeded from `seed` and restored afterwards.
+    """
+    if samples < 1:
+        raise UsageError(f"samples must be at least 1, got {samples}")
+    with preserved_generators():
+        _seed_globals(seed, stage=0)
+        law = enumerate_law(f, max_paths=max_paths).law
+        _seed_globals(seed, stage=1)
+        counts = Counter(f() for _ in range(samples))
+    for outcome in counts:
+        if outcome not in law:
+            raise NotEnumerable(
+                f"the untouched function returned {outcome!r}, which no enumerated path gives"
+            )
+    observed = np.array([counts[outcome] for outcome in law])
+    p_value = fit_p_value(observed, np.array(list(law.values()))) if len(law) > 1 else 1.0
+    if p_value < _ALPHA:
+        raise NotEnumerable(
+            f"{samples} calls of the untouched function disagree with the enumerated law "
+            f"(p = {p_value:.1e})"
+        )
+    return law
+
+
+def _seed_globals(seed: int, stage: int) -> None:
+    """Give each library a seed of its own: with one seed, torch and numpy share a stream."""
+    seeds = np.random.SeedSequence([seed % 2**64, stage]).generate_state(3).tolist()
+    torch.default_generator.manual_seed(seeds[0])
+    random.seed(seeds[1])
+    np.random.seed(seeds[2])

@@ -1,0 +1,139 @@
+"""Which elements of which tensors are symbolic.
+
+The subject only ever holds ordinary tensors, filled by the real random calls. A table beside each
+storage says which of its elements stand for a symbolic cell, so views and in-place writes need no
+handling of their own. An element's true value is written into the storage when it is decided.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from losscheck.exact import cells
+from losscheck.exact.cells import SYMBOLIC, Cell
+from losscheck.exact.path import Path
+
+_storage_id = torch._C._storage_id  # type: ignore[attr-defined]
+
+
+class _Shadow:
+    __slots__ = ("cells", "flat")
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        # Holding the storage keeps its address, which is our key, from being used again.
+        self.flat = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(tensor.untyped_storage())
+        self.cells: dict[int, Cell] = {}
+
+
+def _offsets(tensor: torch.Tensor) -> Sequence[int]:
+    start = int(tensor.storage_offset())
+    if tensor.is_contiguous():
+        return range(start, start + tensor.numel())
+    offsets = [start]
+    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        offsets = [offset + index * stride for offset in offsets for index in range(size)]
+    return offsets
+
+
+class Memory:
+    """The symbolic elements of one run. Call it only while the torch mode is suspended."""
+
+    def __init__(self, path: Path, previous: "Memory | None") -> None:
+        self.path = path
+        self.shadows: dict[int, _Shadow] = {}
+        self._inherited = cells.Opaque("a random value kept from an earlier call")
+        if previous is not None:
+            self._inherit(previous)
+
+    def _inherit(self, previous: "Memory") -> None:
+        for key, shadow in previous.shadows.items():
+            # Our own references are `flat` and the storage's Python object.
+            if torch._C._storage_Use_Count(key) > 2:
+                shadow.cells = dict.fromkeys(shadow.cells, self._inherited)
+                self.shadows[key] = shadow
+
+    def touches(self, values: Iterable[Any]) -> bool:
+        """Whether any tensor among `values`, at any depth, shares a storage with symbolic cells."""
+        for value in values:
+            if isinstance(value, torch.Tensor):
+                if self._shadow(value) is not None:
+                    return True
+            elif isinstance(value, list | tuple):
+                if self.touches(value):
+                    return True
+            elif type(value) is slice and self.touches((value.start, value.stop, value.step)):
+                return True
+        return False
+
+    def _shadow(self, tensor: torch.Tensor) -> _Shadow | None:
+        try:
+            return self.shadows.get(_storage_id(tensor))
+        except (RuntimeError, NotImplementedError):
+            self.path.refuse("a tensor without plain storage (sparse, or under vmap) is in use")
+
+    def symbols(self, tensor: Any) -> dict[int, Cell]:
+        """The symbolic elements of `tensor`, by their position in row-major order."""
+        shadow = self._shadow(tensor) if isinstance(tensor, torch.Tensor) else None
+        if shadow is None:
+            return {}
+        if tensor.dtype != shadow.flat.dtype:
+            self.path.refuse("the bits of a random tensor are read as another dtype")
+        table = shadow.cells
+        return {i: table[offset] for i, offset in enumerate(_offsets(tensor)) if offset in table}
+
+    def load(self, value: Any, shape: Sequence[int] | None = None) -> list[Cell]:
+        """Every element of a tensor or a number, broadcast to `shape`."""
+        if not isinstance(value, torch.Tensor):
+            return [value] * torch.Size(shape or ()).numel()
+        if shape is not None and value.shape != shape:
+            value = value.expand(shape)
+        if value.numel() > cells.MAX_CELLS:
+            self.refuse_size(value)
+        loaded = value.reshape(-1).tolist()
+        for position, cell in self.symbols(value).items():
+            loaded[position] = cell
+        return loaded
+
+    def refuse_size(self, tensor: torch.Tensor) -> None:
+        self.path.refuse(
+            f"a random tensor of shape {list(tensor.shape)} has more than "
+            f"{cells.MAX_CELLS} elements"
+        )
+
+    def store(self, tensor: torch.Tensor, values: Sequence[Cell]) -> None:
+        """Set the elements of `tensor`. None keeps the number that is there."""
+        if tensor.device.type != "cpu":
+            self.path.refuse(f"random values on {tensor.device.type} are not modelled")
+        key = _storage_id(tensor)
+        shadow = self.shadows.get(key) or _Shadow(tensor)
+        for offset, value in zip(_offsets(tensor), values, strict=True):
+            if isinstance(value, SYMBOLIC):
+                shadow.cells[offset] = value
+            else:
+                shadow.cells.pop(offset, None)
+                if value is not None:
+                    shadow.flat[offset] = value
+        if not shadow.cells:
+            self.shadows.pop(key, None)
+        elif tensor.untyped_storage().resizable():
+            self.shadows[key] = shadow
+        else:
+            self.path.refuse("random values are written to a tensor that shares memory with numpy")
+
+    def settle(self, values: Iterable[Any], use: str) -> None:
+        """Decide every symbolic element among `values`, so that real code can read them."""
+        for value in values:
+            if isinstance(value, torch.Tensor):
+                if symbols := self.symbols(value):
+                    decided: list[Cell] = [None] * value.numel()
+                    for position, cell in symbols.items():
+                        decided[position] = cells.concrete(self.path, cell, use)
+                    self.store(value, decided)
+            elif isinstance(value, list | tuple):
+                self.settle(value, use)
+            elif type(value) is slice:
+                self.settle((value.start, value.stop, value.step), use)
+
+    def aliases(self, left: torch.Tensor, right: torch.Tensor) -> bool:
+        return bool(_storage_id(left) == _storage_id(right))
