@@ -41,7 +41,7 @@ class Options:
         if self.method not in METHODS:
             raise UsageError(f"unknown method {self.method!r}; known: {', '.join(METHODS)}")
         for name in (*names_in(self.only), *names_in(self.skip)):
-            if not isinstance(name, str) or name.partition("[")[0] not in CHECK_NAMES:
+            if not isinstance(name, str) or name.partition("[")[0] not in (*CHECK_NAMES, "all"):
                 raise UsageError(f"unknown check {name!r}; known: {', '.join(CHECK_NAMES)}")
 
     @classmethod
@@ -52,8 +52,11 @@ class Options:
         return cls(**keywords)
 
     def selects(self, check: str, scenario: str = "") -> bool:
-        """Whether `only` and `skip`, which hold `check` or `check[scenario]`, let it run."""
-        names = {check, f"{check}[{scenario}]"}
+        """Whether `only` and `skip` let it run.
+
+        They hold names of the form `check`, `check[scenario]` or `all[scenario]`.
+        """
+        names = {check, f"{check}[{scenario}]", f"all[{scenario}]"}
         only = names_in(self.only)
         return (not only or not names.isdisjoint(only)) and names.isdisjoint(names_in(self.skip))
 

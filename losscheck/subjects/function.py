@@ -7,19 +7,21 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from losscheck.errors import UsageError
 
+_LOADED = "_losscheck_subject_"  # how the name of a module loaded from a file begins
+
 
 @dataclass(frozen=True)
 class Subject:
     function: Callable[..., Any]
-    names: frozenset[str]  # the known names that it asks for
-    bound: Mapping[str, Any]  # the known names that functools.partial has fixed
-    defaults: Mapping[str, Any]
+    names: frozenset[str] = frozenset()  # the known names that it asks for
+    bound: Mapping[str, Any] = field(default_factory=dict)  # those that a partial has fixed
+    defaults: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def label(self) -> str:
@@ -32,15 +34,15 @@ class Subject:
     @property
     def address(self) -> str | None:
         """The FILE.py:FUNCTION that `load_function` would find it under, if there is one."""
-        inner = _innermost(self.function)
-        module = sys.modules.get(getattr(inner, "__module__", ""))
-        if module is None or not (file := getattr(module, "__file__", None)):
-            return None
-        for name, value in vars(module).items():
-            if value is self.function:
-                path = Path(file)
-                inside = path.is_relative_to(Path.cwd())
-                return f"{os.path.relpath(path) if inside else path}:{name}"
+        home = getattr(_innermost(self.function), "__module__", "")
+        for name in (*(name for name in list(sys.modules) if name.startswith(_LOADED)), home):
+            module = sys.modules.get(name)
+            if module is None or not (file := getattr(module, "__file__", None)):
+                continue
+            for attribute, value in vars(module).items():
+                if value is self.function:
+                    inside = Path(file).is_relative_to(Path.cwd())
+                    return f"{os.path.relpath(file) if inside else file}:{attribute}"
         return None
 
     def __call__(self, available: Mapping[str, Any]) -> Any:
@@ -130,7 +132,7 @@ def _import_file(path: Path) -> Any:
         module = importlib.import_module(".".join(package))
         if Path(module.__file__ or "").resolve() == path:
             return module
-    name = f"_losscheck_subject_{path.stem}"
+    name = _LOADED + path.stem
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     sys.modules[name] = module = importlib.util.module_from_spec(spec)

@@ -1,0 +1,151 @@
+"""A toy language model: a two-layer GPT-2 with random weights, computed in numpy.
+
+Its logits depend on the whole prefix and on absolute position, so a stale cache entry, a wrong
+mask or a shifted position changes them. Two layers make the cached entries depend on their
+context too. The weights come from numpy, so they are the same under any release of torch.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+WIDTH, HEADS, LAYERS, POSITIONS = 16, 2, 2, 512
+NORM_EPSILON = 1e-5
+
+Array = NDArray[Any]
+Weights = Mapping[str, Array]
+Cache = Callable[[int, Array, Array], tuple[Array, Array]]
+"""Takes a layer's new keys and values `[B, HEADS, T, D]`, and returns all that it holds."""
+
+
+@dataclass(frozen=True)
+class Toy:
+    vocabulary: int
+    seed: int = 0
+    noise: float = 0.0  # from 0 to 1: how much of the output layer is replaced, to make a draft
+    scale: float = 1.0  # about the standard deviation of the logits
+    tied: bool = False  # tokens 1 and 2 get exactly the same logit, often the highest
+    decoy: float | None = None  # a fixed logit for the last token
+
+
+@functools.lru_cache(maxsize=64)
+def weights_of(toy: Toy, dtype: type = np.float32) -> Weights:
+    """The weights, under GPT-2's names. Every dtype holds them without rounding."""
+    rng = np.random.default_rng([toy.seed, toy.vocabulary])
+
+    def matrix(rows: int, columns: int, gain: float = 1.0) -> Array:
+        return rng.standard_normal((rows, columns)) * gain / np.sqrt(rows)
+
+    weights = {
+        "wte.weight": rng.standard_normal((toy.vocabulary, WIDTH)),
+        "wpe.weight": rng.standard_normal((POSITIONS, WIDTH)),
+    }
+    for layer in range(LAYERS):
+        # Attention is sharp and loud, so that one wrong entry in a long cache still shows.
+        for name, weight in {
+            "attn.c_attn": matrix(WIDTH, 3 * WIDTH, 1.3),
+            "attn.c_proj": matrix(WIDTH, WIDTH, 1.5),
+            "mlp.c_fc": matrix(WIDTH, WIDTH),
+            "mlp.c_proj": matrix(WIDTH, WIDTH),
+        }.items():
+            weights[f"h.{layer}.{name}.weight"] = weight
+            weights[f"h.{layer}.{name}.bias"] = np.zeros(weight.shape[1])
+    for norm in (*(f"h.{layer}.ln_{i}" for layer in range(LAYERS) for i in (1, 2)), "ln_f"):
+        weights[f"{norm}.weight"], weights[f"{norm}.bias"] = np.ones(WIDTH), np.zeros(WIDTH)
+    # Feature 0 leaves the last norm as the constant 1, which gives the output layer a bias.
+    weights["ln_f.weight"][0], weights["ln_f.bias"][0] = 0, 1
+    head, other = matrix(WIDTH, toy.vocabulary).T, matrix(WIDTH, toy.vocabulary).T
+    head = (np.sqrt(1 - toy.noise**2) * head + toy.noise * other) * toy.scale
+    head[:, 0] = 0
+    if toy.tied:
+        head[1:3] = 0
+        head[1:3, 0] = toy.scale
+    if toy.decoy is not None:
+        head[-1] = 0
+        head[-1, 0] = toy.decoy
+    named = {f"transformer.{name}": weight for name, weight in weights.items()}
+    return {
+        name: np.ascontiguousarray(_representable(weight), dtype=dtype)
+        for name, weight in (named | {"lm_head.weight": head}).items()
+    }
+
+
+def forward(
+    weights: Weights,
+    ids: Array,
+    positions: Array,
+    visible: Array | None,
+    cache: Cache | None = None,
+) -> Array:
+    """Logits `[B, T, V]` for ids `[B, T]`. `visible [..., T, S]` says who attends to whom."""
+    x = weights["transformer.wte.weight"][ids] + weights["transformer.wpe.weight"][positions]
+    batch, length = ids.shape
+    for layer, (attend, mix, widen, narrow) in enumerate(_MATRICES):
+        heads = (_norm(x) @ weights[attend]).reshape(batch, length, 3, HEADS, -1)
+        query, key, value = heads.transpose(2, 0, 3, 1, 4)
+        if cache is not None:
+            key, value = cache(layer, key, value)
+        scores = query @ key.swapaxes(-1, -2) * (WIDTH // HEADS) ** -0.5
+        if visible is not None:
+            scores = np.where(visible, scores, -1e30)
+        scores = np.exp(scores - scores.max(-1, keepdims=True))
+        attended = scores @ value / scores.sum(-1, keepdims=True)
+        x = x + attended.swapaxes(1, 2).reshape(x.shape) @ weights[mix]
+        x = x + np.maximum(_norm(x) @ weights[widen], 0) @ weights[narrow]
+    x = _norm(x)
+    x[..., 0] = 1
+    return x @ weights["lm_head.weight"].T
+
+
+def causal(length: int, past: int = 0) -> Array | None:
+    """What each of `length` new tokens sees after `past` cached ones; None means everything."""
+    return _CAUSAL[past : past + length, : past + length] if length > 1 else None
+
+
+def exact_logits(toy: Toy, sequences: Sequence[Sequence[int]] | Array) -> Array:
+    """Logits in float64 for sequences of one length, with no cache and no padding."""
+    ids = np.asarray(sequences)
+    length = ids.shape[1]
+    return forward(weights_of(toy, np.float64), ids, np.arange(length), causal(length))
+
+
+def toy_model(
+    vocabulary: int,
+    *,
+    seed: int = 0,
+    noise: float = 0.0,
+    tied: bool = False,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+) -> Any:
+    """A toy as a `transformers` causal LM. With `noise`, it is a draft for the one without."""
+    from losscheck.models.toy_module import build_module  # importing transformers takes seconds
+
+    return build_module(Toy(vocabulary, seed, noise, tied=tied), dtype, device)
+
+
+_CAUSAL = np.tri(POSITIONS, dtype=bool)
+_MATRICES = [
+    [
+        f"transformer.h.{layer}.{name}.weight"
+        for name in ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj")
+    ]
+    for layer in range(LAYERS)
+]
+_MEAN = np.full((WIDTH, 1), 1 / WIDTH, dtype=np.float32)
+
+
+def _norm(x: Array) -> Array:
+    x = x - x @ _MEAN
+    return x / np.sqrt((x * x) @ _MEAN + NORM_EPSILON)
+
+
+def _representable(values: Array) -> Array:
+    """Rounded to bfloat16's 8 bits, and to a grid that float16 can hold near 0."""
+    fraction, exponent = np.frexp(values)
+    return np.round(np.ldexp(np.round(fraction * 256) / 256, exponent) * 2**14) / 2**14

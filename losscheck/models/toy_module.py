@@ -1,0 +1,170 @@
+"""A toy as a real `transformers` model.
+
+A check makes some 100,000 forward passes, and nearly all of a tiny model's time goes on Python
+overhead. So ordinary float32 calls on the CPU take a shortcut through `toy.forward`, with the
+caller's real cache. Any other call, and any model that was copied or altered, runs the code of
+transformers itself. tests/models/test_toy.py holds the two equal.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import DynamicCache, GPT2Config, GPT2LMHeadModel
+from transformers.modeling_outputs import CausalLMOutputWithCrossAttentions
+
+from losscheck.models import toy
+from losscheck.models.compat import transformers_version
+
+_CACHE_NAMES = ("cache", "past_key_values")
+_UNDERSTOOD = {"input_ids", "attention_mask", "position_ids", "use_cache", "logits_to_keep"}
+
+
+class ToyLM(GPT2LMHeadModel):
+    @functools.wraps(GPT2LMHeadModel.forward)  # `generate` reads the signature
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        shortcut = _SHORTCUTS.get(self)
+        if shortcut and len(args) <= 1 and shortcut.holds():
+            named = {name: value for name, value in kwargs.items() if value is not None}
+            output = shortcut(named | {"input_ids": args[0]} if args else named)
+            if output is not None:
+                return output
+        return super().forward(*args, **kwargs)
+
+
+def build_module(
+    spec: toy.Toy,
+    dtype: torch.dtype,
+    device: torch.device | str,
+    on_call: Callable[[], None] | None = None,
+) -> ToyLM:
+    """`on_call` runs at each forward pass, also at those of a copy."""
+    config = GPT2Config(
+        vocab_size=spec.vocabulary,
+        n_positions=toy.POSITIONS,
+        n_embd=toy.WIDTH,
+        n_inner=toy.WIDTH,
+        n_layer=toy.LAYERS,
+        n_head=toy.HEADS,
+        activation_function="relu",
+        layer_norm_epsilon=toy.NORM_EPSILON,
+        resid_pdrop=0.0,
+        embd_pdrop=0.0,
+        attn_pdrop=0.0,
+        bos_token_id=None,
+        eos_token_id=None,
+        tie_word_embeddings=False,
+    )
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        model = ToyLM(config)
+        model.load_state_dict({k: torch.tensor(v) for k, v in toy.weights_of(spec).items()})
+    model.eval().requires_grad_(False).to(device=device, dtype=dtype)
+    model.generation_config.top_k = 0  # transformers would otherwise fill in 50
+    model.generation_config._from_model_config = False
+    if on_call:
+        model.transformer.wte.register_forward_pre_hook(lambda *_: on_call())
+    # Before release 5, GPT-2 may hand back its cache as tuples.
+    if transformers_version() >= (5, 0) and dtype == torch.float32 and model.device.type == "cpu":
+        _SHORTCUTS[model] = _Shortcut.of(model, on_call)
+    return model
+
+
+@dataclass(frozen=True)
+class _Shortcut:
+    weights: toy.Weights  # views of the parameters
+    vocabulary: int
+    parts: list[Any]  # the dicts that hold the submodules, parameters and hooks
+    identity: list[int]
+    head: torch.Tensor
+    address: int  # of the head's storage, which a change of dtype or device moves
+    on_call: Callable[[], None] | None
+
+    @classmethod
+    def of(cls, model: ToyLM, on_call: Callable[[], None] | None) -> "_Shortcut":
+        parts = [model._modules]
+        for module in list(model.modules())[1:]:
+            parts += [module._modules or module._parameters]
+            parts += [module._forward_hooks, module._forward_pre_hooks]
+        weights = {name: value.numpy() for name, value in model.state_dict().items()}
+        head = model.lm_head.weight
+        return cls(weights, len(head), parts, _identity(parts), head, head.data_ptr(), on_call)
+
+    def holds(self) -> bool:
+        return (
+            _identity(self.parts) == self.identity
+            and self.head.data_ptr() == self.address
+            and not torch.is_autocast_enabled("cpu")
+        )
+
+    def __call__(self, arguments: dict[str, Any]) -> Any:
+        """The model's output, or None for a call that is out of the ordinary."""
+        caches = [arguments.pop(name) for name in _CACHE_NAMES if name in arguments]
+        if (
+            arguments.pop("return_dict", True) is not True
+            or arguments.pop("output_attentions", False)
+            or arguments.pop("output_hidden_states", False)
+            or not arguments.keys() <= _UNDERSTOOD
+            or len(caches) > 1
+            or any(type(cache) is not DynamicCache for cache in caches)
+            or not isinstance(keep := arguments.get("logits_to_keep", 0), int)
+        ):
+            return None
+        use_cache = arguments.get("use_cache", True)
+        if not use_cache and (caches or "position_ids" in arguments):
+            return None
+        past = caches[0].get_seq_length() if caches else 0
+        if (inputs := self._inputs(arguments, past)) is None:
+            return None
+        if caches and any(caches[0].get_seq_length(i) != past for i in range(1, toy.LAYERS)):
+            return None
+        cache = caches[0] if caches else DynamicCache() if use_cache else None
+
+        def update(layer: int, key: toy.Array, value: toy.Array) -> tuple[toy.Array, toy.Array]:
+            keys, values = cache.update(torch.from_numpy(key), torch.from_numpy(value), layer)  # type: ignore[union-attr]
+            return keys.numpy(), values.numpy()
+
+        if self.on_call:
+            self.on_call()
+        logits = toy.forward(self.weights, *inputs, None if cache is None else update)
+        kept = torch.from_numpy(np.ascontiguousarray(logits[:, -keep:]))
+        return CausalLMOutputWithCrossAttentions(None, kept, cache)
+
+    def _inputs(
+        self, arguments: dict[str, Any], past: int
+    ) -> tuple[toy.Array, toy.Array, toy.Array | None] | None:
+        ids = _indices(arguments.get("input_ids"), self.vocabulary)
+        if ids is None or past + ids.shape[1] > toy.POSITIONS:
+            return None
+        batch, length = ids.shape
+        positions, visible = np.arange(past, past + length), toy.causal(length, past)
+        if "position_ids" in arguments:
+            given = _indices(arguments["position_ids"], toy.POSITIONS)
+            if given is None or given.shape not in ((1, length), (batch, length)):
+                return None
+            positions = given
+        if (mask := arguments.get("attention_mask")) is not None:
+            if not torch.is_tensor(mask) or mask.shape != (batch, past + length):
+                return None
+            kept = np.array(mask.tolist(), dtype=bool)[:, None, None]
+            visible = kept if visible is None else kept & visible
+        return ids, positions, visible
+
+
+_SHORTCUTS: "weakref.WeakKeyDictionary[ToyLM, _Shortcut]" = weakref.WeakKeyDictionary()
+
+
+def _identity(parts: list[Any]) -> list[int]:
+    return [id(value) for part in parts if part for value in part.values()]
+
+
+def _indices(tensor: Any, limit: int) -> toy.Array | None:
+    """A 2-D tensor of indices below `limit` as an array; None for anything else."""
+    if not torch.is_tensor(tensor) or tensor.dtype != torch.long:
+        return None
+    array = np.array(tensor.tolist())
+    fits = array.ndim == 2 and array.size and array.min() >= 0 and array.max() < limit
+    return array if fits else None

@@ -1,0 +1,168 @@
+"""One toy model, in each of the shapes in which decoders call their models."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from scipy.special import softmax
+from torch import Tensor
+
+from losscheck.models import toy
+from losscheck.models.toy import Array, Toy
+
+VIEWS = ("", "_fn", "_numpy", "_legacy", "_static", "_tree")
+"""What follows `target` or `draft` in the name of each view."""
+
+_REMEMBERED = 16  # short sequences come up again and again, and long ones never
+
+
+@dataclass
+class Model:
+    """A toy on a device, with a count of the forward passes made through any of its views."""
+
+    spec: Toy
+    dtype: torch.dtype
+    device: torch.device
+    calls: int = 0
+
+    def view(self, suffix: str) -> Any:
+        """The view for one call of the subject."""
+        if suffix == "":
+            return self.module
+        if suffix == "_static":
+            return StaticCacheModel(self)
+        return functools.partial(_FUNCTIONS[suffix], self)
+
+    @functools.cached_property
+    def module(self) -> Any:
+        from losscheck.models.toy_module import build_module  # importing transformers is slow
+
+        return build_module(self.spec, self.dtype, self.device, self.count_call)
+
+    def count_call(self) -> None:
+        self.calls += 1
+
+    def forward(
+        self, ids: Any, positions: Any, visible: Array | None, cache: toy.Cache | None = None
+    ) -> Tensor:
+        self.count_call()
+        ids = _checked(ids, self.spec.vocabulary, "token id")
+        positions = _checked(positions, toy.POSITIONS, "position")
+        if ids.ndim != 2:
+            raise ValueError(f"expected token ids of shape [B, T], not {list(ids.shape)}")
+        logits = toy.forward(toy.weights_of(self.spec), ids, positions, visible, cache)
+        return torch.from_numpy(logits).to(self.device)
+
+    def logits(self, ids: Sequence[int]) -> Array:
+        """Logits `[T, V]` in float64, which the caller must not change."""
+        self.count_call()
+        key = tuple(map(int, ids))
+        return (_remembered if len(key) <= _REMEMBERED else _logits)(self.spec, key)
+
+
+class LegacyOutput(NamedTuple):
+    logits: Tensor
+    past_key_values: tuple[tuple[Tensor, Tensor], ...]
+
+
+class StaticCacheModel:
+    """`model(x [B, T], input_pos [T])` gives logits `[B, T, V]`, as in gpt-fast.
+
+    Each token is written to the slot of its position, and sees the slots up to that one.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self.setup_caches()
+
+    def setup_caches(self, max_batch_size: int = 1, max_seq_length: int = toy.POSITIONS) -> None:
+        shape = (max_batch_size, toy.HEADS, max_seq_length, toy.WIDTH // toy.HEADS)
+        self._slots = np.zeros((toy.LAYERS, 2, *shape), np.float32)
+
+    def __call__(self, x: Tensor, input_pos: Tensor) -> Tensor:
+        positions = _checked(input_pos, self._slots.shape[-2], "position").reshape(-1)
+        used = positions.max() + 1
+
+        def update(layer: int, key: Array, value: Array) -> tuple[Array, Array]:
+            keys, values = self._slots[layer, :, : len(key)]
+            keys[:, :, positions], values[:, :, positions] = key, value
+            return keys[:, :, :used], values[:, :, :used]
+
+        return self._model.forward(x, positions, np.arange(used) <= positions[:, None], update)
+
+
+def _ids_to_logits(model: Model, ids: Sequence[int]) -> Tensor:
+    return torch.from_numpy(model.logits(ids).astype(np.float32)).to(model.device)
+
+
+def _ids_to_probabilities(model: Model, ids: Sequence[int]) -> Array:
+    return softmax(model.logits(ids), axis=-1)
+
+
+def _with_tuple_cache(
+    model: Model,
+    input_ids: Tensor,
+    past_key_values: Sequence[Sequence[Tensor]] | None = None,
+    attention_mask: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    use_cache: bool = True,
+) -> LegacyOutput:
+    past = past_key_values[0][0].shape[-2] if past_key_values else 0
+    length = input_ids.shape[-1]
+    visible = toy.causal(length, past)
+    if attention_mask is not None:
+        kept = np.array(attention_mask.tolist(), dtype=bool)[:, None, None]
+        visible = kept if visible is None else kept & visible
+    layers = []
+
+    def update(layer: int, key: Array, value: Array) -> tuple[Array, Array]:
+        if past_key_values:
+            old_key, old_value = (states.cpu().numpy() for states in past_key_values[layer])
+            key, value = np.concatenate([old_key, key], -2), np.concatenate([old_value, value], -2)
+        layers.append(
+            (torch.from_numpy(key).to(model.device), torch.from_numpy(value).to(model.device))
+        )
+        return key, value
+
+    positions = np.arange(past, past + length) if position_ids is None else position_ids
+    return LegacyOutput(model.forward(input_ids, positions, visible, update), tuple(layers))
+
+
+def _with_tree_mask(model: Model, ids: Any, position_ids: Any, mask: Any) -> Tensor:
+    visible = np.array(_plain(mask))
+    if visible.shape != (len(ids), len(ids)) or not np.isin(visible, (0, 1)).all():
+        raise ValueError("the mask must be [T, T], and true where a row may attend to a column")
+    return model.forward([_plain(ids)], position_ids, visible.astype(bool))[0]
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "_fn": _ids_to_logits,
+    "_numpy": _ids_to_probabilities,
+    "_legacy": _with_tuple_cache,
+    "_tree": _with_tree_mask,
+}
+
+
+def _logits(spec: Toy, ids: tuple[int, ...]) -> Array:
+    return toy.exact_logits(spec, _checked([ids], spec.vocabulary, "token id"))[0]
+
+
+_remembered = functools.lru_cache(maxsize=2048)(_logits)
+
+
+def _plain(values: Any) -> Any:
+    return values.tolist() if isinstance(values, Tensor) else values
+
+
+def _checked(values: Any, limit: int, what: str) -> Array:
+    """`values` as an array of indices. numpy would let a negative one wrap around."""
+    array = np.array(_plain(values))
+    if array.size == 0:
+        raise ValueError("the model was called with no tokens")
+    for extreme in (array.min(), array.max()):
+        if not 0 <= extreme < limit:
+            raise IndexError(f"the model was given {what} {extreme}, outside 0 to {limit - 1}")
+    return array
