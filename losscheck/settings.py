@@ -63,6 +63,8 @@ class Settings:
             ) from error
         for name, value in tidy.items():
             object.__setattr__(self, name, value)
+        if not all(bias < math.inf for bias in self.logit_bias.values()):
+            raise UsageError("a logit_bias must be a finite number, or -inf to ban its token")
         if not all(self.stop_sequences):
             raise UsageError("a stop sequence cannot be empty")
 
@@ -158,7 +160,7 @@ def process_logits(logits: Tensor, settings: Settings, contexts: Iterable[Contex
         elif settings.greedy:
             continue
         elif step == "temperature" and settings.temperature != 1:
-            rows = rows / settings.temperature
+            rows = _tempered(rows, settings.temperature)
         elif step == "top_k" and 0 < settings.top_k < rows.shape[-1]:
             rows = _at_least(rows, rows.topk(settings.top_k).values[:, -1:])
         elif step == "top_p" and settings.top_p < 1:
@@ -174,6 +176,12 @@ def probabilities(logits: Tensor, settings: Settings, contexts: Iterable[Context
     if settings.greedy:
         return torch.zeros_like(processed).scatter_(-1, processed.argmax(-1, keepdim=True), 1.0)
     return processed.softmax(-1)
+
+
+def _tempered(rows: Tensor, temperature: float) -> Tensor:
+    if temperature < 1e-6:  # the quotient could overflow, or the divisor round to 0
+        return (rows - rows.amax(-1, keepdim=True)) / max(temperature, torch.finfo(rows.dtype).tiny)
+    return rows / temperature
 
 
 def _at_least(rows: Tensor, edge: Tensor) -> Tensor:

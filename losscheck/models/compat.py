@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from importlib import metadata
 from typing import Any
 
 import torch
@@ -16,10 +17,12 @@ _ATTENTION_LAYERS = frozenset({"full_attention", "sliding_attention", "chunked_a
 
 @functools.cache
 def transformers_version() -> tuple[int, int]:
-    import transformers
-
-    major, minor = transformers.__version__.split(".")[:2]
+    major, minor = metadata.version("transformers").split(".")[:2]  # an import takes seconds
     return int(major), int(minor)
+
+
+# Older releases of GPT-2 return their cache as tuples, and the oldest accept nothing else.
+GPT2_TAKES_CACHE_OBJECTS = transformers_version() >= (4, 57)
 
 
 def dtype_keyword(dtype: torch.dtype) -> dict[str, torch.dtype]:

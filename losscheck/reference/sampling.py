@@ -11,6 +11,7 @@ from torch import Generator, Tensor
 from losscheck.settings import Settings, process_logits
 
 NO_TOKEN = -1
+_BLOCK = 256  # about the square root of a real vocabulary, which keeps both CDFs short
 
 
 def sample(
@@ -35,7 +36,19 @@ def best(scores: Tensor) -> Tensor:
 
 def draw(weights: Tensor, generator: Generator | None = None) -> Tensor:
     """One token from each row of `weights [...,V]`, which need not sum to 1."""
-    return draw_many(weights, 1, generator).squeeze(-1)
+    vocabulary = weights.shape[-1]
+    if vocabulary <= 16 * _BLOCK:
+        return draw_many(weights, 1, generator).squeeze(-1)
+    # Sums are far cheaper than a CDF, so draw a block of tokens, and then a token within it.
+    whole = vocabulary - vocabulary % _BLOCK
+    wide = torch.promote_types(weights.dtype, torch.float32)
+    blocks = weights[..., :whole].unflatten(-1, (-1, _BLOCK)).sum(-1, dtype=wide)
+    rest = weights[..., whole:].sum(-1, keepdim=True, dtype=wide)
+    block = draw_many(torch.cat([blocks, rest], -1), 1, generator)
+    ids = block * _BLOCK + torch.arange(_BLOCK, device=weights.device)
+    real = ids.clamp(0, vocabulary - 1)
+    within = draw_many(weights.gather(-1, real).where(ids == real, 0), 1, generator)
+    return (block * _BLOCK + within).where(block != NO_TOKEN, NO_TOKEN).squeeze(-1)
 
 
 def draw_many(probs: Tensor, draws: int, generator: Generator | None = None) -> Tensor:

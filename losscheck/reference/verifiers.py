@@ -34,11 +34,8 @@ def verify(
     n = leading(accepted, draft_lengths)
 
     # Draw one more from max(p - q, 0). Past the last draft q is 0, which leaves p itself.
-    rejected = n < (x.shape[1] if draft_lengths is None else draft_lengths)
-    at = n.clamp(max=x.shape[1] - 1)
-    q_n = point_mass(row_at(x, at), like=p) if q is None else row_at(q, at)
-    last = draw(residual(row_at(p, n), q_n.where(rejected[:, None], 0)), generator)
-    return assemble(x, n, last)
+    p_n, q_n = _rows_after(n, x, p, q, draft_lengths)
+    return assemble(x, n, draw(residual(p_n, q_n, out=q_n), generator))
 
 
 def verify_sample_and_match(
@@ -92,10 +89,10 @@ def verify_block(
     return assemble(x, n, last).masked_fill(r.isnan().any(1, keepdim=True), NO_TOKEN)
 
 
-def residual(p: Tensor, q: Tensor) -> Tensor:
+def residual(p: Tensor, q: Tensor, *, out: Tensor | None = None) -> Tensor:
     """max(p - q, 0), not normalised; p itself where rounding has left nothing."""
-    excess = (p - q).clamp(min=0)
-    return p.where(excess.sum(-1, keepdim=True) == 0, excess)
+    excess = torch.sub(p, q, out=out).clamp_(min=0)
+    return excess.addcmul_(p, excess.sum(-1, keepdim=True) == 0)
 
 
 def chance(rows: Tensor, tokens: Tensor) -> Tensor:
@@ -156,8 +153,34 @@ def require_shapes(x: Tensor, p: Tensor, q: Tensor | None, lengths: Tensor | Non
             raise UsageError(f"{name} must have the shape {list(shape)}, not {list(given.shape)}")
 
 
+def _rows_after(
+    n: Tensor, x: Tensor, p: Tensor, q: Tensor | None, lengths: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Copies of p and q `[B,V]` after `n` drafts, where q is 0 if those were all the drafts.
+
+    They share one allocation: at a real vocabulary, fresh memory costs more than the arithmetic.
+    """
+    p_n, q_n = p.new_empty(2, p.shape[0], p.shape[2]).unbind()
+    rejected = (n < (x.shape[1] if lengths is None else lengths)).unsqueeze(1)
+    at = n.clamp(max=x.shape[1] - 1)
+    _copy_rows(p, n, p_n)
+    if q is None:
+        return p_n, q_n.zero_().scatter_(1, x.gather(1, at.unsqueeze(1)), rejected.to(p.dtype))
+    _copy_rows(q, at, q_n)
+    # A product is ten times faster than a mask, but would keep the NaN that padding may hold.
+    return p_n, q_n.mul_(rejected) if lengths is None else q_n.masked_fill_(~rejected, 0)
+
+
+def _copy_rows(rows: Tensor, index: Tensor, out: Tensor) -> None:
+    if rows.is_contiguous() and rows.dtype == out.dtype:  # three times faster than indexing
+        first = torch.arange(0, rows.shape[:2].numel(), rows.shape[1], device=rows.device)
+        torch.index_select(rows.flatten(0, 1), 0, first + index, out=out)
+    else:
+        out.copy_(row_at(rows, index))
+
+
 def _widened(probs: Tensor) -> Tensor:
     if probs.dtype.itemsize >= 4:
-        return probs
-    wide = probs.float()
+        return probs.detach() if probs.requires_grad else probs
+    wide = probs.detach().float()
     return wide / wide.sum(-1, keepdim=True)  # rounded rows miss 1 by up to 0.4%
