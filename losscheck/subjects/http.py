@@ -3,11 +3,11 @@
 import json
 import os
 import re
-import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
+from threading import Event
 from typing import Any
 from urllib.parse import unquote
 
@@ -25,6 +25,7 @@ _ROUTE = re.compile(r"(/v1)?(/chat/completions|/completions?|/models)?/*$")
 _KEY_IN_PATH = re.compile(r"sk-[\w-]+|(?=[\w-]*\d)[\w-]{20,}")
 _BUSY = (429, 503)  # turned away at the door, so that trying again cannot depend on an output
 _BROKEN = (408, 500, 502, 504)
+_BROKEN_BY_OUTPUT = "Failed to parse input"  # llama.cpp, on invalid UTF-8: a retry is a redraw
 _LONGEST_WAIT = 120.0  # seconds; a server that asks for more is out of quota, not busy
 _LOOKUP_TIMEOUT = 10.0
 _LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1|0\.0\.0\.0")
@@ -80,7 +81,7 @@ class Client:
         self._secrets = {secret for secret in (*self._keys, *inside) if secret}
         self._secrets |= {unquote(secret) for secret in self._secrets}
         self._reached = False
-        self._closed = threading.Event()
+        self._closed = Event()
         self._http = httpx.Client(
             trust_env=not _LOOPBACK.fullmatch(url.host),
             # A connection that the server closes while idle would look like a lost reply.
@@ -143,6 +144,8 @@ class Client:
                 problem = f"answered {path} with HTTP {status}: {reason}"
                 if status not in (*_BUSY, *_BROKEN):
                     raise Refused(f"{self.name} {problem}{self._advice(status)}", status, reason)
+                if _BROKEN_BY_OUTPUT in reason:
+                    raise Failed(f"{self.name} {problem}")
                 pause = max(pause, _retry_after(headers))
                 waits, redraws = waits + (status in _BUSY), redraws + (status in _BROKEN)
                 if waits > 2 * retries or pause > _LONGEST_WAIT:

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from itertools import chain
+from itertools import chain, tee
 from pathlib import Path
 
 from losscheck.errors import UsageError
@@ -31,7 +31,7 @@ class Recorded:
         waiting = iter(requests)
         for request in waiting:
             if (saved := next(self._saved, None)) is None:
-                yield from self._fresh([request, *waiting])
+                yield from self._fresh(chain([request], waiting))
                 return
             self.resumed += 1
             if saved.request_key != self._key(request):
@@ -45,8 +45,9 @@ class Recorded:
     def speculation_ran(self) -> bool | None:
         return self._drafted or self.source.speculation_ran()
 
-    def _fresh(self, requests: list[Request]) -> Iterator[Generation]:
-        generations = self.source.generate(requests)
+    def _fresh(self, requests: Iterator[Request]) -> Iterator[Generation]:
+        requests, to_send = tee(requests)
+        generations = self.source.generate(to_send)
         first = next(generations)  # a source that cannot start leaves no empty file in the way
         with open_transcript(self.path, append=True) as file:
             for request, generation in zip(requests, chain([first], generations), strict=True):

@@ -76,7 +76,9 @@ def _generation(choice: Choice, reply: Reply, request: Mapping[str, Any]) -> Gen
     entries = _entries(choice.logprobs)
     if request.get("echo") or (entries and entries[0].value is None):
         entries = _without_echo(fields, entries, usage)
-    fields |= _tokens(entries, choice.token_ids, fields["text"] or "")
+    # llama.cpp has no entry for a token that ends mid-character, or within a stop string.
+    stopped = reply.timings is not None and bool(settings.get("stop"))
+    fields |= _tokens(entries, choice.token_ids, stopped or not (fields["text"] or "").isascii())
     if choice.message and choice.message.reasoning:  # the tokens cover more than the text
         fields["token_bytes"] = None
     if ranked := choice.prompt_logprobs or reply.prompt_logprobs:
@@ -148,10 +150,11 @@ def _with_id(entry: Entry) -> Entry:
 def _without_echo(fields: dict[str, Any], entries: list[Entry], usage: Usage) -> list[Entry]:
     """Move an echoed prompt's logprobs to `fields`, and return the entries of the new tokens."""
     count = usage.prompt_tokens or len(fields.get("prompt_token_ids") or ())
-    if not (count and len(entries) >= count and entries[0].value is None):
+    both = count + (usage.completion_tokens or 0) == len(entries) and usage.completion_tokens
+    if not (count and len(entries) >= count and (entries[0].value is None or both)):
         return entries  # the server ignored `echo`
     echoed = entries[:count]
-    fields["prompt_logprobs"] = [entry.value for entry in echoed]
+    fields["prompt_logprobs"] = [None, *(entry.value for entry in echoed[1:])]
     fields["prompt_top_logprobs"] = _alternatives(echoed).get("top_logprobs")
     if all(entry.id is not None for entry in echoed):
         fields["prompt_token_ids"] = [entry.id for entry in echoed]
@@ -159,11 +162,12 @@ def _without_echo(fields: dict[str, Any], entries: list[Entry], usage: Usage) ->
     if (fields["text"] or "").startswith(prompt):
         fields["prompt"], fields["text"] = prompt, fields["text"].removeprefix(prompt)
     elif fields.get("prompt_token_ids"):
-        fields["text"] = None if any(e.id is not None for e in entries[count:]) else ""
+        by_text = all(entry.id is None for entry in entries[count:])
+        fields["text"] = "".join(entry.token for entry in entries[count:]) if by_text else None
     return entries[count:]
 
 
-def _tokens(entries: Sequence[Entry], ids: list[int] | None, text: str) -> dict[str, Any]:
+def _tokens(entries: Sequence[Entry], ids: list[int] | None, has_gaps: bool) -> dict[str, Any]:
     if not entries:
         return {"token_ids": ids}
     fields: dict[str, Any] = {"token_ids": ids}
@@ -172,7 +176,7 @@ def _tokens(entries: Sequence[Entry], ids: list[int] | None, text: str) -> dict[
         fields["token_texts"] = [entry.token for entry in entries]
     elif ids is None:
         fields["token_ids"] = [entry.id for entry in entries]
-    elif len(entries) < len(ids) and not text.isascii():
+    elif len(entries) < len(ids) and has_gaps:
         placed = _aligned(entries, ids)
     fields["logprobs"] = [entry and entry.value for entry in placed]
     if any(entry.bytes is not None for entry in entries) and placed is entries:
@@ -198,7 +202,7 @@ def _table(top: Sequence[Entry], by_id: bool) -> dict[Any, float]:
 
 
 def _aligned(entries: Sequence[Entry], ids: Sequence[int]) -> Sequence[Entry | None]:
-    """Entries in their tokens' places: llama.cpp has none for a token that ends mid-character."""
+    """Entries in their tokens' places, and None where a token has none or the place is in doubt."""
 
     def earliest(entries: Sequence[Entry], ids: Sequence[int]) -> list[Entry | None]:
         waiting = list(reversed(entries))

@@ -106,4 +106,7 @@ class NativeReply(BaseModel):
             finish_reason=reasons.get(self.stop_type or ""),
         )
         usage = Usage(prompt_tokens=self.tokens_evaluated, completion_tokens=self.tokens_predicted)
-        return Reply(choices=[choice], usage=usage, timings=self.timings)
+        timings = self.timings or Timings()
+        if self.generation_settings.get("speculative.types", "none") != "none":
+            timings = Timings(draft_n=timings.draft_n or 0)  # it leaves out a count of 0
+        return Reply(choices=[choice], usage=usage, timings=timings)

@@ -58,6 +58,7 @@ class Server:
         self.replays_seeds = False  # once that is shown, a retry is no fresh draw
         self.form = dialects.recognise(self.client, options.model, pair.name if pair else None)
         self.tokenizer = pair.tokenizer if pair else None
+        self._eos = pair.eos_token_ids if pair else ()
         self._settled = False
         self._watch = SpeculationWatch(self.client, self.form.dialect)
         self._drafted: int | None = None
@@ -81,17 +82,31 @@ class Server:
         seen = self._watch.ran()
         return False if seen is None and self._drafted == 0 else seen
 
-    def ask(self, request: Request, *, omit: Collection[str] = ()) -> Generation:
-        """One generation, from a request that leaves out the fields in `omit`."""
-        self._settle(request)
-        return self._ask(request, omit)
+    def ask(self, request: Request, *, omit: Collection[str] = (), route: str = "") -> Generation:
+        """One generation, perhaps without the fields in `omit`, or from another route."""
+        self.settle(request)
+        return self._ask(request, replace(self.form, route=route or self.form.route), omit)
+
+    def tokenise(self, text: str) -> list[int] | None:
+        """The ids that the server makes of a prompt, if it has a route that tells."""
+        if self.form.dialect == dialects.GENERIC:
+            return None
+        body: dict[str, Any] = {"model": self.form.model, "prompt": text}
+        if self.form.dialect == "llama.cpp":
+            body = {"content": text, "add_special": True}
+        try:
+            tokens = self.client.post("/tokenize", body).body["tokens"]
+        except (SubjectError, KeyError, TypeError):
+            return None
+        whole = isinstance(tokens, list) and all(type(t) is int and t >= 0 for t in tokens)
+        return tokens if whole and tokens else None
 
     def _in_order(self, requests: Iterable[Request], width: int) -> Iterator[Generation]:
         pool = ThreadPoolExecutor(width)
         window: deque[Future[Generation]] = deque()
         try:
             for request in requests:
-                self._settle(request)
+                self.settle(request)
                 window.append(pool.submit(self._ask_or_fail, request))
                 if len(window) == width:
                     yield window.popleft().result()
@@ -102,7 +117,7 @@ class Server:
 
     def _ask_or_fail(self, request: Request) -> Generation:
         try:
-            return self._ask(request)
+            return self._ask(request, self.form)
         except Failed as error:
             return Generation(
                 prompt_token_ids=request.prompt_token_ids,
@@ -111,8 +126,7 @@ class Server:
                 failure=str(error),
             )
 
-    def _ask(self, request: Request, omit: Collection[str] = ()) -> Generation:
-        form = self.form
+    def _ask(self, request: Request, form: Form, omit: Collection[str] = ()) -> Generation:
         body = self._body(request, form)
         answer = self.client.post(form.route, {k: v for k, v in body.items() if k not in omit})
         try:
@@ -127,7 +141,16 @@ class Server:
             "settings": self._settings(request),
             "redraws": 0 if self.replays_seeds and request.seed is not None else answer.redraws,
         }
-        return with_ids(generation.model_copy(update=known), self.tokenizer)
+        generation = with_ids(generation.model_copy(update=known), self.tokenizer)
+        return generation if request.settings.greedy else self._with_eos(generation, request)
+
+    def _with_eos(self, generation: Generation, request: Request) -> Generation:
+        """Put back an EOS that the reply leaves out: without it, EOS would seem never to come."""
+        ids, eos = generation.token_ids or [], {*self._eos, *request.settings.eos_token_ids}
+        stopped = generation.finish_reason == "stop" and len(ids) < request.max_new_tokens
+        if not (stopped and generation.output_is_exact and len(eos) == 1) or request.stop:
+            return generation
+        return generation if eos & set(ids[-1:]) else generation.plus(*eos)
 
     def _body(self, request: Request, form: Form) -> dict[str, Any]:
         ids = request.prompt_token_ids
@@ -146,7 +169,7 @@ class Server:
             values["seed"] = request.seed
         return values | ({"stop": list(request.stop)} if request.stop else {})
 
-    def _settle(self, request: Request) -> None:
+    def settle(self, request: Request) -> None:
         """Find, with a request for one token, the wording that this server accepts."""
         if self._settled:
             return

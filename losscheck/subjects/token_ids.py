@@ -1,6 +1,7 @@
 """Token ids for a generation that came with only text, or with its tokens spelled out."""
 
 import json
+import math
 import re
 import zlib
 from collections import defaultdict
@@ -62,21 +63,23 @@ def _may_collide(text: str) -> bool:
 
 def _prompt_ids(generation: Generation, tokenizer: Any) -> dict[str, Any]:
     """The prompt's ids. They count as the subject's own where its count of them agrees."""
-    if generation.prompt_token_ids is not None:
+    ids, count = generation.prompt_token_ids, generation.prompt_token_count
+    if ids is not None and count in (None, len(ids)):
         return {}
-    text, chat = generation.prompt, generation.messages is not None
-    if generation.messages is not None:
-        text = chat_text(tokenizer, generation.messages)
-    if text is None:
-        return {}
-    ids = _encode(tokenizer, text, special=not chat)
-    count, bos = generation.prompt_token_count, tokenizer.bos_token_id
-    doubtful = generation.retokenised or count != len(ids)
-    if bos is not None and count == len(ids) + 1 and ids[:1] != [bos]:
+    if ids is None:
+        chat = generation.messages
+        text = generation.prompt if chat is None else chat_text(tokenizer, chat)
+        if text is None:
+            return {}
+        ids = _encode(tokenizer, text, special=chat is None)
+    if count == len(ids):
+        return {"prompt_token_ids": ids}
+    bos = tokenizer.bos_token_id
+    if bos is not None and count == len(ids) + 1:
         ids = [bos, *ids]
     elif count == len(ids) - 1 and ids[:1] == [bos]:
         ids = ids[1:]
-    return {"prompt_token_ids": ids, "retokenised": doubtful}
+    return {"prompt_token_ids": ids, "retokenised": True, "prompt_retokenised": True}
 
 
 def chat_text(tokenizer: Any, messages: list[dict[str, Any]]) -> str | None:
@@ -182,11 +185,9 @@ def _certain(text: str, names: _Names) -> bool:
 
 def _by_id(table: Mapping[str, float] | None, names: _Names) -> dict[int, float] | None:
     """The alternatives, as far down as each is certain: a list with holes would mislead."""
-    ordered = list(table or ())
-    doubtful = [table[name] for name in ordered if not _certain(name, names)] if table else []
-    floor = max(doubtful, default=float("-inf"))
-    kept = {names[n][0]: v for n, v in (table or {}).items() if _certain(n, names) and v >= floor}
-    return kept or None
+    listed = (table or {}).items()
+    floor = max((value for name, value in listed if not _certain(name, names)), default=-math.inf)
+    return {names[name][0]: value for name, value in listed if value > floor} or None
 
 
 def _spelling(

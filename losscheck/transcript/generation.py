@@ -41,6 +41,7 @@ class Generation(BaseModel):
 
     # How far the ids can be trusted.
     retokenised: bool = False  # some ids come from the text, not from the subject
+    prompt_retokenised: bool = False  # the prompt's ids are among them
     exact_tokens: Count | None = None  # of a retokenised output, this many lead with their own ids
     prompt_token_count: Count | None = None  # as the subject counted them
 
@@ -50,10 +51,24 @@ class Generation(BaseModel):
     failure: str | None = None  # why there is no output at all
     request_key: str | None = None  # matches the line to its request when a recording is resumed
 
+    @property
+    def output_is_exact(self) -> bool:
+        """Whether `token_ids` is all of the output, and the subject's own."""
+        guessed = self.exact_tokens is not None or self.retokenised > self.prompt_retokenised
+        return self.token_ids is not None and not guessed
+
     def head(self, count: int) -> "Generation":
         """The first `count` new tokens, without what describes the whole output."""
         kept = {name: value[:count] for name in _PER_TOKEN if (value := getattr(self, name))}
         return self.model_copy(update=kept | {"text": None, "finish_reason": None})
+
+    def plus(self, token: int) -> "Generation":
+        """With one more token, of which nothing else is known."""
+        lists = {name: [*value, None] for name in _PER_TOKEN if (value := getattr(self, name))}
+        unknown = {"token_texts": None, "token_bytes": self.token_bytes and [*self.token_bytes, []]}
+        return self.model_copy(
+            update=lists | unknown | {"token_ids": [*(self.token_ids or ()), token]}
+        )
 
 
 _PER_TOKEN = (

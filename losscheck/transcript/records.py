@@ -19,8 +19,7 @@ MAX_NESTING = 64  # replies nest about 10 deep, tool schemas in a saved request 
 
 _ALL_BUT_BRACKETS = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|[^\[\]{}"]++')
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
-# Code fences, the framing of server-sent events, and the headers that `curl -i` keeps.
-_FRAMING = re.compile(r"```|:|HTTP/\d|[A-Za-z][\w-]*:")
+_FRAMING = re.compile(r"```|(event|id|retry|):")  # code fences, and around server-sent events
 _UNDECODABLE = re.compile("[\udc80-\udcff]")
 
 
@@ -82,13 +81,16 @@ class _Parser:
         self.path = path
         self.held: list[str] = []
         self.start = self.size = self.depth = 0
-        self.in_array = self.event = False
+        self.in_array = self.in_headers = self.event = False
 
     def feed(self, number: int, line: str) -> Iterator[Record]:
         if self.held and line.startswith("{") and self._last_character() not in ",[:":
             yield from self._parse()  # the line before was cut short, and this says where
         if not self.held:
             line = line.lstrip("\ufeff \t")
+            if self.in_headers or line.startswith("HTTP/"):  # as `curl -i` saves them
+                self.in_headers = bool(line.strip())
+                return
             self.start, self.size = number, 0
             self.event = line.startswith("data:")
             line = line.removeprefix("data:").lstrip(" ")
