@@ -36,6 +36,9 @@ class Opaque(NamedTuple):
     """A random value that is not modelled. Carrying it is harmless; looking at it refuses."""
 
     origin: str
+    # For an entry of a softmax: the row that went in, and the entry's place in it.
+    before: Sequence[Cell] | None = None
+    place: int = 0
 
 
 SYMBOLIC = (Lazy, Noise, Opaque)
@@ -64,20 +67,20 @@ def chain(cell: Cell, precision: Precision, *steps: tuple[str, float]) -> Cell:
     return cell.then(*steps[-1], precision)
 
 
-def unary(path: Path, name: str, cell: Cell, precision: Precision) -> Cell:
+def unary(name: str, cell: Cell, precision: Precision) -> Cell:
     """`name(cell)` for noise."""
     if isinstance(cell, Opaque):
-        return cell
+        return Opaque(cell.origin)
     if name == "isnan":
         return 0
     return chain(cell, precision, *_AS_STEPS.get(name, ((name, 0.0),)))
 
 
-def binary(path: Path, name: str, left: Cell, right: Cell, precision: Precision) -> Cell:
+def binary(name: str, left: Cell, right: Cell, precision: Precision) -> Cell:
     """`name(left, right)`, where at least one side is noise."""
     for side in (left, right):
         if isinstance(side, Opaque):
-            return side
+            return Opaque(side.origin)
     if isinstance(left, Noise) and isinstance(right, Noise):
         return _noise_with_noise(name, left, right)
     if isinstance(left, Noise):
@@ -122,9 +125,7 @@ def to_integer(cell: Noise, rounding: str) -> Cell:
     return Lazy(rounded.integer, int(low), int(high))
 
 
-def search(
-    path: Path, edges: Sequence[float], value: Cell, right: bool, precision: Precision
-) -> Cell:
+def search(edges: Sequence[float], value: Cell, right: bool, precision: Precision) -> Cell:
     """The binary search that `searchsorted` runs, so unsorted edges give the same answer too."""
     if isinstance(value, Opaque) or any(edge != edge for edge in edges):
         return Opaque("a search of noise among NaN or unmodelled values")
@@ -146,9 +147,12 @@ def ranks(
     path: Path, row: Sequence[Cell], count: int, *, largest: bool, first_wins_ties: bool
 ) -> list[Cell]:
     """The indices of the `count` largest (or smallest) entries of a row, in order."""
+    before = row[0].before if isinstance(row[0], Opaque) else None
+    if before is not None and largest and count == 1 and _is_softmax_of(before, row):
+        row = before
     for cell in row:
         if isinstance(cell, Opaque):
-            return [cell] * count
+            return [Opaque(cell.origin)] * count
     entries = [lazy.force(cell) for cell in row]
     ranking = races.Ranking(path, entries, largest=largest, first_wins_ties=first_wins_ties)
 
@@ -156,6 +160,25 @@ def ranks(
         return lazy.simplify(Lazy(lambda: ranking.place(rank), 0, len(row) - 1))
 
     return [place(rank) for rank in range(count)]
+
+
+def squashed(row: Sequence[Cell]) -> list[Cell]:
+    """The softmax of a row. None stands for what the real operation gets right."""
+    if not any(isinstance(cell, SYMBOLIC) for cell in row):
+        return [None] * len(row)
+    spans = [cell.span if isinstance(cell, Noise) else (cell, cell) for cell in row]
+    # Very faint noise would be rounded into ties, and +inf makes the whole row NaN.
+    clear = not any(isinstance(cell, Opaque) for cell in row) and all(
+        high < math.inf and not 0 < high - low < 1 for low, high in spans
+    )
+    return [Opaque("a softmax of noise", row if clear else None, i) for i in range(len(row))]
+
+
+def _is_softmax_of(before: Sequence[Cell], row: Sequence[Cell]) -> bool:
+    return len(row) == len(before) and all(
+        isinstance(cell, Opaque) and cell.before is before and cell.place == place
+        for place, cell in enumerate(row)
+    )
 
 
 def sample(path: Path, weights: Sequence[float], count: int, replacement: bool) -> list[Cell]:

@@ -2,13 +2,14 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 from losscheck.exact.noise import COMPARISONS, Noise, Precision
 
 Bounds = tuple[int, int]
 # Bounds are recomputed recursively, so an expression is settled before it grows beyond this.
-_MAX_NODES = 300
+_MAX_NODES = 100
 
 
 class Lazy:
@@ -99,6 +100,24 @@ def combine(name: str, *operands: Discrete) -> Discrete:
 def truth(value: Discrete) -> Discrete:
     low, high = bounds(value)
     return value if low >= 0 and high <= 1 else combine("ne", value, 0)
+
+
+def fold(name: str, row: Sequence[Discrete]) -> Discrete:
+    """`name` applied along a row. It stops at the first entry that settles the result."""
+    rule = _RULES[name]
+    low, high = reduce(rule, map(bounds, row))
+    absorbing = {"mul": 0, "minimum": low, "maximum": high}.get(name)
+
+    def decide() -> int:
+        total = force(row[0])
+        for entry in row[1:]:
+            if total == absorbing:
+                break
+            value = force(entry)
+            total, _ = rule((total, total), (value, value))
+        return total
+
+    return simplify(Lazy(decide, low, high))
 
 
 def first_extreme(row: Sequence[Discrete], largest: bool) -> Discrete:

@@ -9,12 +9,15 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from torch._C import _functorch
 
-from losscheck.exact import cells
+from losscheck.exact import cells, lazy
 from losscheck.exact.cells import SYMBOLIC, Cell
 from losscheck.exact.path import Path
 
 _storage_id = torch._C._storage_id  # type: ignore[attr-defined]
+_PLAIN = frozenset({int, float, bool, type(None), torch.dtype, torch.device, torch.Size})
+_SEQUENCES = (list, tuple)
 
 
 class _Shadow:
@@ -56,10 +59,12 @@ class Memory:
     def touches(self, values: Iterable[Any]) -> bool:
         """Whether any tensor among `values`, at any depth, shares a storage with symbolic cells."""
         for value in values:
+            if type(value) in _PLAIN:
+                continue
             if isinstance(value, torch.Tensor):
                 if self._shadow(value) is not None:
                     return True
-            elif isinstance(value, list | tuple):
+            elif isinstance(value, _SEQUENCES):
                 if self.touches(value):
                     return True
             elif type(value) is slice and self.touches((value.start, value.stop, value.step)):
@@ -69,8 +74,11 @@ class Memory:
     def _shadow(self, tensor: torch.Tensor) -> _Shadow | None:
         try:
             return self.shadows.get(_storage_id(tensor))
-        except (RuntimeError, NotImplementedError):
-            self.path.refuse("a tensor without plain storage (sparse, or under vmap) is in use")
+        except RuntimeError:  # it has no storage of its own: it is sparse, or under vmap
+            wrapped = _functorch.is_functorch_wrapped_tensor(tensor)
+            if wrapped and self._shadow(_functorch.get_unwrapped(tensor)) is not None:
+                self.path.refuse("random values under `vmap` are not modelled")
+            return None
 
     def symbols(self, tensor: Any) -> dict[int, Cell]:
         """The symbolic elements of `tensor`, by their position in row-major order."""
@@ -101,10 +109,18 @@ class Memory:
             f"{cells.MAX_CELLS} elements"
         )
 
-    def store(self, tensor: torch.Tensor, values: Sequence[Cell]) -> None:
-        """Set the elements of `tensor`. None keeps the number that is there."""
+    def store(self, tensor: torch.Tensor, values: Sequence[Cell], *, shared: bool = False) -> None:
+        """Set the elements of `tensor`. None keeps the number that is there.
+
+        A numpy array on the same memory would read past the table, so integers are then decided
+        at once, and noise is refused unless `shared` allows it.
+        """
         if tensor.device.type != "cpu":
             self.path.refuse(f"random values on {tensor.device.type} are not modelled")
+        if not tensor.untyped_storage().resizable():
+            values = [lazy.force(value) for value in values]
+            if not shared and any(isinstance(value, SYMBOLIC) for value in values):
+                self.path.refuse("noise is written to a tensor that shares memory with numpy")
         key = _storage_id(tensor)
         shadow = self.shadows.get(key) or _Shadow(tensor)
         for offset, value in zip(_offsets(tensor), values, strict=True):
@@ -114,12 +130,10 @@ class Memory:
                 shadow.cells.pop(offset, None)
                 if value is not None:
                     shadow.flat[offset] = value
-        if not shadow.cells:
-            self.shadows.pop(key, None)
-        elif tensor.untyped_storage().resizable():
+        if shadow.cells:
             self.shadows[key] = shadow
         else:
-            self.path.refuse("random values are written to a tensor that shares memory with numpy")
+            self.shadows.pop(key, None)
 
     def settle(self, values: Iterable[Any], use: str) -> None:
         """Decide every symbolic element among `values`, so that real code can read them."""

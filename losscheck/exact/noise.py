@@ -15,7 +15,7 @@ import numpy as np
 
 from losscheck.exact.path import Path
 
-Precision = type[np.float32] | type[np.float64]
+Precision = Callable[[Any], Any]  # np.float32 or np.float64
 Step = tuple[str, float, Precision]
 Steps = tuple[Step, ...]
 

@@ -82,9 +82,6 @@ class Path:
         self.mass *= probabilities[choice.taken]
         if options > self.max_paths or depth >= self.max_paths:
             self.refuse_budget()
-        # The first path is the likeliest at every step, so few others can be much heavier.
-        if not self.prefix and self.mass * self.max_paths < 0.25:
-            self.refuse_budget()
         return choice.taken
 
     def draw(self, weights: Sequence[float]) -> int:

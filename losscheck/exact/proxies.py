@@ -98,7 +98,7 @@ def elementwise(name: str, function: Callable[..., Any], *operands: Any) -> Any:
         grids = np.broadcast_arrays(*map(_grid, operands))
         rows = list(map(list, zip(*(grid.flat for grid in grids), strict=True)))
     held = [
-        rule(path, name, *row, precision) if any(isinstance(x, SYMBOLIC) for x in row) else number
+        rule(name, *row, precision) if any(isinstance(x, SYMBOLIC) for x in row) else number
         for row, number in zip(rows, np.ravel(result).tolist(), strict=True)
     ]
     return lend(path, result, held)
@@ -320,7 +320,7 @@ def _searchsorted(function: Any, a: Any, v: Any, side: str = "left") -> Any:
         _refuse(v, "`numpy.searchsorted` among unsorted edges")
     precision = _precision(v.path, edges, np.asarray(v.real_value))
     held = [
-        cells.search(v.path, edges.tolist(), cell, side == "right", precision)
+        cells.search(edges.tolist(), cell, side == "right", precision)
         if isinstance(cell, SYMBOLIC)
         else number
         for cell, number in zip(v.cells, np.ravel(result).tolist(), strict=True)

@@ -203,5 +203,5 @@ def exceeds(left: Noise, right: Noise) -> bool:
             logs = [_log_weight(forms[0])] * 2
         winner = runners[index]
         winner.draw.race = None
-        winner.draw.won = (winner.steps, float(np.logaddexp(*logs)))
+        winner.draw.won = (winner.steps, float(np.logaddexp.reduce(logs)))
     return (index == 0) == largest

@@ -19,7 +19,15 @@ from losscheck.exact import hooks
 from losscheck.exact.patches import Patches
 
 _MAX_OBJECTS = 20_000
-_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "scipy", "transformers", "_pytest"}
+_LIBRARIES = sys.stdlib_module_names | {
+    "torch",
+    "numpy",
+    "scipy",
+    "transformers",
+    "pydantic",
+    "_pytest",
+}
+_OURS = ("losscheck.exact", "losscheck.checks", "losscheck.models", "losscheck.report")
 _GENERATORS = (
     torch.Generator,
     random.Random,
@@ -33,7 +41,7 @@ _LEAVES = (str, bytes, int, float, type(None), torch.Tensor, np.ndarray, CodeTyp
 def _is_library(module: Any) -> bool:
     if not isinstance(module, str):
         return False
-    return module.partition(".")[0] in _LIBRARIES or module.startswith("losscheck.exact")
+    return module.partition(".")[0] in _LIBRARIES or module.startswith(_OURS)
 
 
 def _names(code: CodeType) -> Iterator[str]:
@@ -89,7 +97,7 @@ def rebind_and_collect(patches: Patches, function: Any) -> list[Any]:
                 queue.extend((*vars(value).values(), *value.__bases__))
         elif kind is dict and "__builtins__" in value:
             continue  # a module's globals, reached through a frame
-        elif not issubclass(kind, ModuleType) and kind.__module__.partition(".")[0] != "_pytest":
+        elif not issubclass(kind, ModuleType) and not str(kind.__module__).startswith("_pytest"):
             queue.extend(gc.get_referents(value))
             attributes = None if _is_library(kind.__module__) else getattr(value, "__dict__", None)
             if type(attributes) is dict:

@@ -58,9 +58,9 @@ def preserved_generators() -> Iterator[None]:
 def read(generator: Any) -> State:
     if isinstance(generator, torch.Generator):
         with torch._C.DisableTorchFunction():
-            state = generator.get_state().numpy()
+            state = generator.get_state().numpy().tobytes()
         if generator.device.type != "cpu":
-            return State(state.tobytes(), False)
+            return State(state, False)
         left, position, *key = _TORCH_HEADER.unpack_from(state)
         fresh = left == 1 and position == 0
         return State((*key, _TWISTER_WORDS if fresh else position), fresh)

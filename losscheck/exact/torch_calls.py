@@ -76,6 +76,8 @@ def convert(cell: Cell, dtype: torch.dtype) -> Cell:
         if dtype in (torch.int32, torch.int64):
             return cells.to_integer(cell, "trunc")
         return Opaque(f"noise in {describe(dtype)}")
+    if isinstance(cell, Opaque) and dtype not in PRECISIONS:
+        return Opaque(cell.origin)
     if isinstance(cell, Lazy):
         if dtype == torch.bool:
             return lazy.truth(cell)

@@ -57,18 +57,20 @@ def _load(call: Call, operands: Sequence[Any]) -> list[tuple[Cell, ...]]:
 
 
 def _finish(call: Call, results: Sequence[Cell]) -> torch.Tensor:
-    result = call.run()
-    call.memory.store(result, [convert(cell, result.dtype) for cell in results])
-    return result
+    returned = call.run()
+    result = call.args[0] if returned is None else returned  # `__setitem__`
+    # Logits often come from numpy, and noise is added to them in place.
+    call.memory.store(result, [convert(cell, result.dtype) for cell in results], shared=True)
+    return returned
 
 
-def _pair(call: Call, name: str, left: Cell, right: Cell, dtype: torch.dtype) -> Cell:
+def _pair(name: str, left: Cell, right: Cell, dtype: torch.dtype) -> Cell:
     """One element of a binary operation, or None if the real operation gets it right."""
     if isinstance(left, Noise | Opaque) or isinstance(right, Noise | Opaque):
         if dtype not in PRECISIONS:
             opaque = [side for side in (left, right) if isinstance(side, Opaque)]
-            return opaque[0] if opaque else Opaque(f"noise in {describe(dtype)}")
-        return cells.binary(call.path, name, left, right, PRECISIONS[dtype])
+            return Opaque(opaque[0].origin if opaque else f"noise in {describe(dtype)}")
+        return cells.binary(name, left, right, PRECISIONS[dtype])
     if not isinstance(left, Lazy) and not isinstance(right, Lazy):
         return None
     if name not in lazy.OPERATIONS or not (is_whole(left) and is_whole(right)):
@@ -85,7 +87,7 @@ def _binary(name: str, reflected: bool, call: Call) -> torch.Tensor:
         operands.reverse()
     pairs = _load(call, operands)
     dtype = torch.result_type(*operands)
-    return _finish(call, [_pair(call, name, left, right, dtype) for left, right in pairs])
+    return _finish(call, [_pair(name, left, right, dtype) for left, right in pairs])
 
 
 def _unary(name: str, call: Call) -> torch.Tensor:
@@ -95,10 +97,9 @@ def _unary(name: str, call: Call) -> torch.Tensor:
         if isinstance(cell, Lazy):
             raise NoRule
         if isinstance(cell, Noise):
-            cell = cells.unary(call.path, name, cell, PRECISIONS[tensor.dtype])
-        elif not isinstance(cell, Opaque):
-            cell = None
-        results.append(cell)
+            results.append(cells.unary(name, cell, PRECISIONS[tensor.dtype]))
+        else:
+            results.append(Opaque(cell.origin) if isinstance(cell, Opaque) else None)
     return _finish(call, results)
 
 
@@ -124,14 +125,14 @@ def _clamp(call: Call) -> torch.Tensor:
     limits = {name: x for name, x in (("maximum", low), ("minimum", high)) if x is not None}
     if any(getattr(x, "dtype", tensor.dtype) != tensor.dtype for x in limits.values()):
         raise NoRule
-    results = []
+    results: list[Cell] = []
     for cell, *numbers in _load(call, [tensor, *limits.values()]):
         if not isinstance(cell, SYMBOLIC):
             results.append(None)
             continue
         for name, number in zip(limits, numbers, strict=True):
             if isinstance(cell, SYMBOLIC):
-                cell = _pair(call, name, cell, number, tensor.dtype)
+                cell = _pair(name, cell, number, tensor.dtype)
             else:
                 cell = max(cell, number) if name == "maximum" else min(cell, number)
         results.append(cell)
@@ -143,6 +144,11 @@ def _where(call: Call) -> torch.Tensor:
         chosen, condition, other = call.bind("input", "condition", "other")
     else:
         condition, chosen, other = call.bind("condition", "input", "other")
+    return select(call, condition, chosen, other)
+
+
+def select(call: Call, condition: Any, chosen: Any, other: Any) -> Any:
+    """Run a call that takes `chosen` where `condition` holds, and `other` elsewhere."""
     results = []
     for test, left, right in _load(call, [condition, chosen, other]):
         if isinstance(test, Lazy) and is_whole(left) and is_whole(right):

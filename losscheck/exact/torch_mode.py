@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from losscheck.exact import cells, escapes, torch_draws, torch_math, torch_moves, torch_rows
@@ -49,6 +50,16 @@ def _to_float(call: Call) -> Any:
     escapes.refuse_float(call.path)
 
 
+def _gumbel_softmax(
+    logits: torch.Tensor, tau: float = 1, hard: bool = False, eps: float = 0, dim: int = -1
+) -> torch.Tensor:
+    """torch hands this function to a mode whole, so its steps are spelled out for the rules."""
+    soft = ((logits - torch.empty_like(logits).exponential_().log()) / tau).softmax(dim)
+    if not hard:
+        return soft
+    return torch.zeros_like(logits).scatter_(dim, soft.argmax(dim, keepdim=True), 1.0)
+
+
 def _shaped_like(call: Call) -> Any:
     call.settle(call.args[1:], list(call.kwargs.values()))
     return call.run()
@@ -62,7 +73,7 @@ _RULES: dict[str, Callable[[Call], Any]] = {
     **dict.fromkeys(("full_like", "new_full", "new_tensor"), _shaped_like),
     "__float__": _to_float,
 }
-_WATCHED = frozenset(torch_draws.RULES) | {
+_WATCHED = frozenset({*torch_draws.RULES, functional.gumbel_softmax}) | {
     getattr(owner, name)
     for owner in (torch, torch.Tensor)
     for name in torch_draws.UNMODELLED
@@ -102,6 +113,9 @@ class EnumeratingMode(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _draw(self, call: Call) -> Any:
+        if call.function is functional.gumbel_softmax:
+            with self:
+                return _gumbel_softmax(*call.args, **call.kwargs)
         rule = torch_draws.RULES.get(call.function)
         if rule is None:
             self.path.refuse(f"the random call `{call.name}` is not modelled")

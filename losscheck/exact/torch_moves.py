@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from losscheck.exact import cells
+from losscheck.exact import cells, torch_math
 from losscheck.exact.cells import Cell
-from losscheck.exact.torch_calls import Call, NoRule, call_real, convert
+from losscheck.exact.torch_calls import Call, NoRule, convert
 
 # For each operation, the positions of the arguments whose elements are moved.
 _SOURCES: dict[str, tuple[int, ...]] = {
@@ -82,7 +82,7 @@ def _move(call: Call) -> Any:
             return result
     labels = _Labels(call)
     args = [labels.of(x) if index in sources else x for index, x in enumerate(call.args)]
-    moved = call_real(call.function, args, call.kwargs)
+    moved = call.function(*args, **call.kwargs)
     if in_place:
         result = call.run()
         labels.store(first, args[0])
@@ -91,6 +91,25 @@ def _move(call: Call) -> Any:
     else:
         for output, output_labels in zip(result, moved, strict=True):
             labels.store(output, output_labels)
+    return result
+
+
+def _fill(call: Call) -> Any:
+    """`masked_fill` and `x[mask] = number` need not decide a lazy mask."""
+    if len(call.args) == 3 and isinstance(call.args[2], int | float):
+        tensor, mask, number = call.args
+        if call.memory.symbols(mask) and mask.dtype == torch.bool and mask.shape == tensor.shape:
+            return torch_math.select(call, mask, number, tensor)
+    return _move(call)
+
+
+def _pad(call: Call) -> Any:
+    tensor, widths, mode, _ = call.bind("input", "pad", mode="constant", value=None)
+    if mode != "constant" or call.memory.touches([*call.args[1:], *call.kwargs.values()]):
+        raise NoRule
+    labels = _Labels(call)
+    moved, result = call.function(labels.of(tensor), widths), call.run()
+    labels.store(result, moved)
     return result
 
 
@@ -128,6 +147,8 @@ def _construct(call: Call) -> Any:
 
 RULES: dict[str, Callable[[Call], Any]] = {
     **dict.fromkeys(_SOURCES, _move),
+    **dict.fromkeys(("masked_fill", "masked_fill_", "__setitem__"), _fill),
+    "pad": _pad,
     **dict.fromkeys(_CASTS.split(), _cast),
     **dict.fromkeys(("tensor", "as_tensor"), _construct),
 }

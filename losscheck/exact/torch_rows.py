@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -49,19 +49,19 @@ def _store_rows(call: Call, result: torch.Tensor, dim: int, rows: Sequence[list[
 
 
 def _fold(call: Call) -> torch.Tensor:
-    tensor, dim, _, dtype = call.bind("input", dim=None, keepdim=False, dtype=None)
+    tensor, dim, _, _ = call.bind("input", dim=None, keepdim=False, dtype=None)
     rows = _whole_rows(call, tensor, dim)
     if call.name in ("all", "any"):
         rows = [[lazy.truth(cell) for cell in row] for row in rows]
     result = call.run()
     if result.dtype not in (torch.int64, torch.int32, torch.bool, *PRECISIONS):
         raise NoRule
-    _store(call, result, [reduce(partial(lazy.combine, _FOLDS[call.name]), row) for row in rows])
+    _store(call, result, [lazy.fold(_FOLDS[call.name], row) for row in rows])
     return result
 
 
 def _scan(call: Call) -> torch.Tensor:
-    tensor, dim, dtype = call.bind("input", "dim", dtype=None)
+    tensor, dim, _ = call.bind("input", "dim", dtype=None)
     rows = _whole_rows(call, tensor, dim)
     result = call.run()
     if result.dtype not in (torch.int64, torch.int32, *PRECISIONS):
@@ -77,7 +77,7 @@ def _best(call: Call, row: list[Cell], largest: bool) -> tuple[Cell, Cell]:
         return None, None
     if all(map(is_whole, row)):
         entries = [whole(cell) for cell in row]
-        value = reduce(partial(lazy.combine, "maximum" if largest else "minimum"), entries)
+        value = lazy.fold("maximum" if largest else "minimum", entries)
         return value, lazy.first_extreme(entries, largest)
     (index,) = cells.ranks(call.path, row, 1, largest=largest, first_wins_ties=True)
     return Opaque("the winning value of an argmax over noise"), index
@@ -138,6 +138,19 @@ def _order(call: Call) -> Any:
     return result
 
 
+def _softmax(call: Call) -> torch.Tensor:
+    """A softmax of noise keeps only which entry is the largest."""
+    tensor, dim, *_ = call.bind("input", "dim", _stacklevel=None, dtype=None)
+    rows = _rows(call, tensor, dim)
+    if dim is None or any(isinstance(cell, Lazy) for row in rows for cell in row):
+        raise NoRule
+    result = call.run()
+    if result.dtype not in PRECISIONS:
+        raise NoRule
+    _store_rows(call, result, dim, [cells.squashed(row) for row in rows])
+    return result
+
+
 def _search(call: Call) -> torch.Tensor:
     if call.name == "bucketize":
         values, edges, _, right = call.bind("input", "boundaries", out_int32=False, right=False)
@@ -157,7 +170,7 @@ def _search(call: Call) -> torch.Tensor:
     rows = edges.reshape(math.prod(edges.shape[:-1]), -1).tolist()
     per_row = len(loaded) // len(rows)
     found = [
-        cells.search(call.path, rows[index // per_row], cell, right, PRECISIONS[dtype])
+        cells.search(rows[index // per_row], cell, right, PRECISIONS[dtype])
         if isinstance(cell, SYMBOLIC)
         else None
         for index, cell in enumerate(loaded)
@@ -172,5 +185,6 @@ RULES: dict[str, Callable[[Call], Any]] = {
     **dict.fromkeys(("argmax", "argmin"), _argbest),
     **dict.fromkeys(("max", "min", "amax", "amin"), _extreme),
     **dict.fromkeys(("topk", "sort", "argsort"), _order),
+    **dict.fromkeys(("softmax", "log_softmax"), _softmax),
     **dict.fromkeys(("searchsorted", "bucketize"), _search),
 }

@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from losscheck.models.compat import vocabulary_size
+
 
 def assisted(
     target: Any,
@@ -56,6 +58,8 @@ def prompt_lookup(
     settings = _sampling(temperature, top_k, top_p, min_p, repetition_penalty)
     settings |= _lengths(max_new_tokens, min_new_tokens, eos_token_ids)
     settings["prompt_lookup_num_tokens"] = num_draft_tokens
+    if not eos_token_ids:  # older releases crash without an EOS, so name one that cannot occur
+        settings["eos_token_id"] = settings["pad_token_id"] = vocabulary_size(target)
     return _generate(target, prompt, **settings | options)
 
 

@@ -56,6 +56,7 @@ COINS = {
     "uniform_": lambda: torch.empty(3).uniform_(2, 4)[1] < 2.6,
     "gathered": lambda: rand(2, 3).gather(1, torch.tensor([[2], [0]]))[1] < 0.3,
     "stacked": lambda: torch.stack([rand(), p])[0] < 0.3,
+    "beside vmap": lambda: rand(4)[1] < 0.3 + torch.vmap(torch.sin)(P)[1],
     "where": lambda: torch.where(rand(2) < 0.3, 1, 0)[0],
     "exponential": lambda: torch.empty(()).exponential_() > -math.log(0.3),
     "bernoulli": lambda: torch.bernoulli(p / q),
@@ -142,6 +143,10 @@ CATEGORICALS = {
     "gumbel from exponential": lambda: (P.log() - exponential().log()).argmax(),
     "gumbel scaled": lambda: (0.5 * P.log() - 0.5 * exponential().log()).topk(1).indices,
     "gumbel log1p": lambda: (P.log() - (-torch.log1p(-rand(4))).log()).argsort(descending=True)[0],
+    "gumbel softmax": lambda: (P.log() - exponential().log()).softmax(-1).argmax(),
+    "gumbel_softmax": lambda: torch.nn.functional.gumbel_softmax(P.log(), tau=0.5).argmax(),
+    "hard gumbel_softmax": lambda: torch.nn.functional.gumbel_softmax(P.log(), hard=True).argmax(),
+    "gumbel in place": lambda: torch.from_numpy(LOGITS.copy()).sub_(exponential().log()).argmax(),
     "Gumbel": lambda: (P.log() + distributions.Gumbel(0.0, 1.0).sample((4,))).argmax(),
     "Exponential": lambda: (P / distributions.Exponential(torch.ones(4)).sample()).argmax(),
     "searchsorted": lambda: torch.searchsorted(CDF, rand(1) * CDF[-1]),
@@ -259,6 +264,19 @@ def test_discarded_draws_cost_nothing():
         return output[:, 7].item()
 
     assert enumerate_law(keeps_one).paths == 3
+
+
+def test_masking_keeps_values_lazy():
+    def pads_after_a_mismatch():
+        tokens = torch.multinomial(P, 9, replacement=True)
+        tokens = tokens.masked_fill(tokens == 3, 0)
+        kept = torch.nn.functional.pad((tokens[:-1] == 2).cumprod(0), (1, 0), value=1)
+        tokens[kept == 0] = -1
+        return tuple(tokens.tolist())
+
+    result = enumerate_law(pads_after_a_mismatch)
+    assert result.paths == 19
+    assert result.law[(2, 0) + (-1,) * 7] == pytest.approx(0.25)
 
 
 def test_lazy_values_work_as_indices_and_slice_ends():
