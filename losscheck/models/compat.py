@@ -13,6 +13,7 @@ from losscheck.errors import UsageError
 
 # The layers whose whole state is one key and one value for each token.
 _ATTENTION_LAYERS = frozenset({"full_attention", "sliding_attention", "chunked_attention"})
+_POSITIONS_FROM_MASK = frozenset({"bloom", "mpt", "opt"})
 
 
 @functools.cache
@@ -48,10 +49,15 @@ def logits_to_keep(model: Any, count: int) -> dict[str, int]:
 
 
 def takes_positions(model: Any) -> bool:
-    """Whether to pass `position_ids`. Models without them work from the attention mask."""
+    """Whether to pass `position_ids`."""
     named = _forward_parameters(type(model))
     passes_everything_on = named.isdisjoint({"cache", "past_key_values"})
     return "position_ids" in named or passes_everything_on
+
+
+def takes_padding(model: Any) -> bool:
+    """Whether rows that are padded on the left can be given their own positions."""
+    return takes_positions(model) or model.config.model_type in _POSITIONS_FROM_MASK
 
 
 def context_length(model: Any) -> int | None:

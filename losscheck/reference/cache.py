@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from losscheck.errors import UsageError
 from losscheck.models import compat
 
 
@@ -42,10 +43,11 @@ class CachedModel:
         if compat.takes_positions(self.model):
             inputs["position_ids"] = self.positions(pads, slots - width, slots)
         if any(pads):
-            first = self._tensor(pads).unsqueeze(1)
-            inputs["attention_mask"] = (torch.arange(slots, device=self.device) >= first).long()
+            inputs["attention_mask"] = self._mask(pads, slots)
         output = self.model(input_ids=self._tensor(fresh), use_cache=True, **inputs)
-        self.cache = getattr(output, compat.cache_keyword())
+        self.cache = getattr(output, compat.cache_keyword(), None)
+        if self.cache is None:
+            raise UsageError(f"{type(self.model).__name__} has no key-value cache to decode with")
         self.held, self.slots = sequences, slots
         return output.logits if width == count else output.logits[:, -count:]
 
@@ -88,6 +90,14 @@ class CachedModel:
             row_of = {key: row for row, key in enumerate(self.held)}
             shifts = [new - old for new, old in zip(pads, before, strict=True)]
             self.realign([row_of.get(key, 0) for key in keys], shifts, slots)
+
+    def _mask(self, pads: list[int], slots: int) -> Tensor:
+        if not compat.takes_padding(self.model):
+            raise UsageError(
+                f"{type(self.model).__name__} takes no positions, so it cannot decode rows of "
+                "different lengths together; give it one prompt at a time"
+            )
+        return (torch.arange(slots, device=self.device) >= self._tensor(pads).unsqueeze(1)).long()
 
     def _tensor(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.device)

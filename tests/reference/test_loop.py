@@ -198,6 +198,10 @@ def test_unsuitable_models_are_refused():
         reference.decode(tiny("rotary"), tiny("rotary", 5), [1], 2)
     with pytest.raises(UsageError, match="cannot be rolled back"):
         reference.decode(tiny("recurrent"), tiny("rotary"), [1], 2)
+    with pytest.raises(UsageError, match="no key-value cache"):
+        reference.decode_plain(tiny("cacheless"), [1], 2)
+    with pytest.raises(UsageError, match="one prompt at a time"):
+        reference.generate(tiny("unpaddable"), PROMPTS, GREEDY, 2)
 
 
 @pytest.mark.parametrize("temperature", [0, 1])

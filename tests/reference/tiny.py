@@ -20,6 +20,8 @@ ARCHITECTURES = {
     "rotary": ("llama", _ROTARY),
     "sliding": ("mistral", _ROTARY | {"sliding_window": 4}),
     "alibi": ("bloom", {"hidden_size": 16, "n_layer": 2, "n_head": 2}),
+    "cacheless": ("openai-gpt", {"n_embd": 16, "n_layer": 1, "n_head": 2}),
+    "unpaddable": ("bart", {"d_model": 16, "decoder_layers": 1, "decoder_ffn_dim": 16}),
     "recurrent": ("mamba", {"hidden_size": 8, "num_hidden_layers": 1, "state_size": 2}),
 }
 
