@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from losscheck.errors import UsageError
+from losscheck.models.compat import dtype_keyword
 from losscheck.models.devices import resolve_device, resolve_dtype
 from losscheck.models.precision import rounded_copy, speed_up_half_precision
 
@@ -62,6 +63,14 @@ class ModelPair:
         return None if _lacks_tokenizer(self.name) else load_tokenizer(self.name)
 
     @property
+    def stored_dtype(self) -> torch.dtype:
+        """The precision that the weights were published in, which engines use by default."""
+        saved = self.config.to_dict()
+        with suppress(UsageError):
+            return resolve_dtype(saved.get("dtype") or saved.get("torch_dtype"))
+        return torch.float32
+
+    @property
     def vocabulary(self) -> int:
         return vocabulary_size(self.config)
 
@@ -83,15 +92,14 @@ def load_model(
     """The causal language model with this hub name, or in this folder."""
     dtype, device = resolve_dtype(dtype), resolve_device(device)
     config = load_config(name)
-    # Every release that we support takes `torch_dtype`; only the newer ones take `dtype`.
     model, loaded = _from_pretrained(
         "AutoModelForCausalLM",
         name,
         config=config,
-        torch_dtype=dtype,
         use_safetensors=True,
         trust_remote_code=False,
         output_loading_info=True,
+        **dtype_keyword(dtype),
     )
     if missing := sorted(loaded["missing_keys"]):
         raise UsageError(f"model {name!r} lacks {len(missing)} weights, such as {missing[0]}")
@@ -127,7 +135,7 @@ def encode_prompt(tokenizer: Any, text: str, chat: bool = False) -> list[int]:
         raise UsageError(f"a prompt is not valid UTF-8, at character {error.start}") from error
     if chat:
         if not getattr(tokenizer, "chat_template", None):
-            raise UsageError(f"--chat needs a chat template, and {tokenizer.name_or_path} has none")
+            raise UsageError("--chat needs a chat template, and the model has none")
         messages = [{"role": "user", "content": text}]
         text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     ids = tokenizer(text, add_special_tokens=not chat, verbose=False)["input_ids"]

@@ -38,14 +38,19 @@ class WideningLinear(nn.Linear):
         few = input.numel() <= _NATIVE_ROWS * self.in_features
         if few or input.dtype == torch.float32 or input.device.type != "cpu":
             return super().forward(input)
-        wide = input.float()
-        output = input.new_empty(*input.shape[:-1], self.out_features)
-        step = max(1, _WIDENED_WEIGHTS // self.in_features)
-        for start in range(0, self.out_features, step):
-            part = slice(start, start + step)
-            bias = None if self.bias is None else self.bias[part].float()
-            output[..., part] = nn.functional.linear(wide, self.weight[part].float(), bias)
-        return output
+        return widened_product(self, input, input.dtype)
+
+
+def widened_product(layer: nn.Linear, input: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """What `layer` makes of `input`, computed in float32 and stored as `dtype`."""
+    wide = input.float()
+    output = input.new_empty(*input.shape[:-1], layer.out_features, dtype=dtype)
+    step = max(1, _WIDENED_WEIGHTS // layer.in_features)
+    for start in range(0, layer.out_features, step):
+        part = slice(start, start + step)
+        bias = None if layer.bias is None else layer.bias[part].float()
+        output[..., part] = nn.functional.linear(wide, layer.weight[part].float(), bias)
+    return output
 
 
 def speed_up_half_precision(model: Any) -> Any:
@@ -68,11 +73,16 @@ def speed_up_half_precision(model: Any) -> Any:
 
 def rounded_copy(model: Any, dtype: torch.dtype) -> Any:
     """`model` as it would load in `dtype`: buffers, such as rotary frequencies, stay as is."""
-    rounded = {
-        id(weight): nn.Parameter(weight.detach().to(dtype), requires_grad=False)
+    return speed_up_half_precision(light_copy(model, dtype))
+
+
+def light_copy(model: Any, dtype: torch.dtype | None = None) -> Any:
+    """A copy that can be hooked, moved or cast without harm. Unless cast, it shares memory."""
+    weights = {
+        id(weight): nn.Parameter(weight.detach().to(dtype or weight.dtype), requires_grad=False)
         for weight in model.parameters()
     }
-    return speed_up_half_precision(copy.deepcopy(model, rounded))
+    return copy.deepcopy(model, weights)
 
 
 def _widening(weight: nn.Parameter, bias: nn.Parameter) -> WideningLinear:

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from losscheck.models.loading import require_fit, vocabulary_size
-from losscheck.models.precision import without_tf32
+from losscheck.models.precision import widened_product, without_tf32
 
 Scored = tuple[Sequence[int], Sequence[int]]
 """A prompt, and the tokens that followed it."""
@@ -34,15 +35,19 @@ def score(
     *,
     batch_tokens: int | None = None,
     chunk_rows: int | None = None,
+    unrounded: bool = False,
 ) -> Iterator[Chunk]:
     """The model's logits at every output token, in order. An empty output gives no chunk.
 
-    `sequences` is read about `batch_tokens` ahead of the chunks given back.
+    `sequences` is read about `batch_tokens` ahead of the chunks given back. With `unrounded`, a
+    half-precision model's logits skip their last rounding, unless it scales or caps them.
     """
     on_cpu = model.device.type == "cpu"
     batch_tokens = batch_tokens or (_CPU_BATCH_TOKENS if on_cpu else _GPU_BATCH_TOKENS)
     for window in _windows(model, sequences, batch_tokens):
         hidden, head = _hidden_states(model, [scored for _, scored in window], batch_tokens)
+        if unrounded and isinstance(head, torch.nn.Linear):
+            head = partial(widened_product, head)
         spans = [(index, len(tokens)) for index, (_, tokens) in window]
         blocks = hidden.split(chunk_rows or _rows_that_fit(model))
         yield from _dealt((_logits(head, block) for block in blocks), spans)

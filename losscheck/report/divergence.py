@@ -23,6 +23,7 @@ class Divergence(Record):
     margin: float | None  # in nats, between the two tokens
     side_at_fault: Literal["baseline", "candidate", "both"] | None
     cause: Cause
+    scenario: str = ""  # the dtype, batch size or concurrency, where a run tried several
     prompt_text: str = ""
     shared_text: str = ""  # the output before the divergence
     baseline: Side
