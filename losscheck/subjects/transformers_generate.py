@@ -63,6 +63,25 @@ def prompt_lookup(
     return _generate(target, prompt, **settings | options)
 
 
+def plain(
+    target: Any,
+    prompt: Sequence[int],
+    max_new_tokens: int,
+    temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
+    repetition_penalty: float = 1.0,
+    min_new_tokens: int = 0,
+    eos_token_ids: Sequence[int] = (),
+    **options: Any,
+) -> list[int]:
+    """`generate` with no speculation: the `baseline` for options that losscheck does not know."""
+    settings = _sampling(temperature, top_k, top_p, min_p, repetition_penalty)
+    settings |= _lengths(max_new_tokens, min_new_tokens, eos_token_ids)
+    return _generate(target, prompt, **settings | options)
+
+
 def verify(draft_tokens: Tensor, draft_logits: Tensor, target_logits: Tensor) -> Tensor:
     """The verifier inside `generate`, which takes one row at a time."""
     from transformers.generation.utils import _speculative_sampling
