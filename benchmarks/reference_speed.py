@@ -99,8 +99,8 @@ def draws_table(device: torch.device) -> str:
     sizes = [
         [
             f"{draws:,}",
-            f"{_largest_tensor(partial(reference.draw_many, probs, draws)) / 1000000.0:.1f}",
-            f"{draws * probs.nbytes / 1000000.0:,.0f}",
+            f"{_largest_tensor(partial(reference.draw_many, probs, draws)) / 1e6:.1f}",
+            f"{draws * probs.nbytes / 1e6:,.0f}",
         ]
         for draws in (1_000, 100_000, 1_000_000)
     ]
