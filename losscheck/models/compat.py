@@ -44,13 +44,13 @@ def logits_to_keep(model: Any, count: int) -> dict[str, int]:
 
     Older models compute every row, so slice the result in any case.
     """
-    named = _forward_parameters(type(model))
+    named = _parameters(model.__class__.forward)
     return {name: count for name in ("logits_to_keep", "num_logits_to_keep") if name in named}
 
 
 def takes_positions(model: Any) -> bool:
     """Whether to pass `position_ids`."""
-    named = _forward_parameters(type(model))
+    named = _parameters(model.__class__.forward)
     passes_everything_on = named.isdisjoint({"cache", "past_key_values"})
     return "position_ids" in named or passes_everything_on
 
@@ -122,8 +122,8 @@ def _dynamic_cache() -> Any:
 
 
 @functools.cache
-def _forward_parameters(kind: Any) -> frozenset[str]:
-    return frozenset(inspect.signature(kind.forward).parameters)
+def _parameters(function: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)
 
 
 def _text_config(model: Any) -> Any:
