@@ -1,0 +1,1 @@
+"""Every sampled token as evidence on the law that it was drawn from."""

@@ -1,0 +1,22 @@
+"""What a verdict rests on, beside the ledger. Every shard of one transcript has the same terms."""
+
+from losscheck.report.exhibits import Record
+
+
+class Terms(Record):
+    alpha: float
+    resolution: float
+    laws: list[str]  # the candidates, of which one must fit: orders, or readings of logprobs
+    conventions: list[str]  # likewise for logprobs
+    checks: list[str]
+    basis: str  # "model", "own logprobs" or "second server"
+    rounding: str  # the allowance, in words
+    twin: bool
+    exact: bool
+    draft: bool
+    copied: bool = False
+    lines: int = 0
+
+
+# How alpha is shared out.
+DISTRIBUTION_SHARE, SUPPORT_SHARE, LOGPROBS_SHARE, RANKS_SHARE = 0.8, 0.1, 0.05, 0.05

@@ -1,0 +1,184 @@
+"""Two paths through one engine must give the same logprobs. None of this needs a model."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from losscheck.checks.evidence.lines import Listing, listings
+from losscheck.checks.logprobs.structure import NOT_REPORTED, entry_at, logprob_at
+from losscheck.checks.logprobs.values import GROSS
+from losscheck.checks.logprobs.verdicts import by_rate
+from losscheck.report import Finding, Witness
+from losscheck.settings import Settings
+from losscheck.subjects.source import Request, Source
+from losscheck.transcript import Generation
+
+_ALTERNATIVES = 5
+_PROBE_TOKENS = 12
+_PREFILLS = (2, 5, 9)  # how many of a probe's tokens are sent again as part of the prompt
+
+Gap = tuple[float, int, Witness]
+"""The largest difference at one position, the number of its pair, and where it is."""
+
+
+def compare_logprobs(
+    first: Iterable[Generation],
+    second: Iterable[Generation],
+    *,
+    tolerance: float,
+    scenario: str = "two paths",
+    alpha: float = 1e-6,
+) -> Finding:
+    """Pair generations by position, and hold their logprobs together while their prefixes agree.
+
+    `tolerance` is the difference, in nats, that rounding may make.
+    """
+    pairs = enumerate(zip(first, second, strict=True))
+    gaps = [gap for number, (one, other) in pairs for gap in _gaps(number, one, other)]
+    fields: dict[str, Any] = {"check": "logprobs", "scenario": scenario}
+    if not gaps:
+        message = "The two paths report no logprob for the same token after the same prefix."
+        return Finding(verdict="inconclusive", message=message, **fields)
+    size, number, witness = max(gaps, key=lambda gap: gap[0])
+    strays = [gap for gap in gaps if gap[0] > tolerance]
+    distinct = {(*each.prompt, *each.prefix) for _, _, each in strays}
+    fields["verdict"] = (
+        "fail" if size > GROSS * tolerance else by_rate(len(distinct), len(gaps), alpha)
+    )
+    message = (
+        f"Logprobs differ by more than {tolerance:.2g} at {len(strays):,} of {len(gaps):,} "
+        f"positions, and by {size:.2g} at most."
+    )
+    if fields["verdict"] != "pass":
+        fields["witness"] = witness
+        message += (
+            f" In generation {number + 1}, token {len(witness.prefix)}, one path gives "
+            f"{witness.expected:.4f} and the other {witness.observed:.4f}."
+        )
+    return Finding(message=message, details={"positions": len(gaps), "largest": size}, **fields)
+
+
+def _gaps(number: int, one: Generation, other: Generation) -> Iterator[Gap]:
+    (tokens, lists), (other_tokens, other_lists) = listings(one), listings(other)
+    for index, (token, other_token) in enumerate(zip(tokens, other_tokens, strict=False)):
+        ours = _known(one, token, lists, index)
+        theirs = _known(other, other_token, other_lists, index)
+        if shared := sorted(ours.keys() & theirs.keys()):
+            worst = max(shared, key=lambda key: abs(ours[key] - theirs[key]))
+            witness = Witness(
+                prompt=one.prompt_token_ids or [],
+                prefix=tokens[:index],
+                token=worst,
+                expected=ours[worst],
+                observed=theirs[worst],
+            )
+            yield abs(ours[worst] - theirs[worst]), number, witness
+        if token != other_token:
+            return
+
+
+def _known(
+    generation: Generation, token: int, lists: Sequence[Listing | None], index: int
+) -> Listing:
+    known = dict(entry_at(lists, index) or {})
+    if (value := logprob_at(generation, index)) is not None:
+        known[token] = value
+    return {key: value for key, value in known.items() if value > NOT_REPORTED}
+
+
+def probe_logprobs(
+    source: Source, requests: Sequence[Request], *, tolerance: float, alpha: float = 1e-6
+) -> list[Finding]:
+    """Send the prompts of a few `requests` down several paths; about 60 tokens for each.
+
+    There are no findings if the source reports no logprobs.
+    """
+
+    def run(batch: Iterable[Request]) -> list[Generation]:
+        return list(source.generate(list(batch)))
+
+    def compare(name: str, one: list[Generation], other: list[Generation]) -> list[Finding]:
+        finding = compare_logprobs(one, other, tolerance=tolerance, scenario=name, alpha=alpha / 3)
+        return [finding] if finding.details else []
+
+    asked = {
+        "max_new_tokens": _PROBE_TOKENS,
+        "top_logprobs": _ALTERNATIVES,
+        "prompt_logprobs": False,
+    }
+    sampled = [replace(each, settings=Settings(), **asked) for each in requests]  # type: ignore[arg-type]
+    greedy = [replace(each, settings=Settings(temperature=0.0)) for each in sampled]
+    alone = run(greedy)
+    if not any(each.logprobs for each in alone):
+        return []
+    silent = run(replace(each, top_logprobs=None) for each in greedy)
+    mixed = run(each for pair in zip(greedy, sampled, strict=True) for each in pair)
+    tails, prefills = _prefills([*greedy, *sampled], [*alone, *mixed[1::2]])
+    return [
+        _same_tokens(alone, silent, tolerance),
+        *compare("decode against prefill", tails, run(prefills)),
+        *compare("greedy rows in a mixed batch", alone, mixed[::2]),
+    ]
+
+
+def _prefills(
+    requests: Sequence[Request], generations: Sequence[Generation]
+) -> tuple[list[Generation], list[Request]]:
+    """Single positions of `generations`, and requests that reach each of them in the prompt."""
+    tails, prefills = [], []
+    for request, generation in zip(requests, generations, strict=True):
+        prompt, tokens = generation.prompt_token_ids, generation.token_ids
+        if generation.retokenised or not prompt or not tokens:
+            continue
+        for cut in (cut for cut in _PREFILLS if cut < len(tokens)):
+            longer = prompt + tokens[:cut]
+            prefills.append(
+                replace(request, prompt_token_ids=longer, prompt=None, max_new_tokens=1)
+            )
+            tails.append(
+                Generation(
+                    prompt_token_ids=longer,
+                    token_ids=[tokens[cut]],
+                    logprobs=[entry_at(generation.logprobs, cut)],
+                    top_logprobs=[entry_at(generation.top_logprobs, cut)],
+                )
+            )
+    return tails, prefills
+
+
+def _same_tokens(asked: list[Generation], silent: list[Generation], tolerance: float) -> Finding:
+    """Greedy outputs may part only at a near-tie. Seeded samples may part anywhere: an engine
+    that stops speculating for the sake of logprobs uses its random numbers differently."""
+    fields: dict[str, Any] = {"check": "logprobs", "scenario": "asking changes nothing"}
+    ties = 0
+    for number, (one, other) in enumerate(zip(asked, silent, strict=True)):
+        if one.retokenised or other.retokenised or not one.token_ids or not other.token_ids:
+            index = _parting_in_text(one, other)
+        else:
+            pairs = enumerate(zip(one.token_ids, other.token_ids, strict=False))
+            index = next((index for index, (a, b) in pairs if a != b), None)
+        if index is None:
+            continue
+        best = sorted((entry_at(listings(one)[1], index) or {}).values(), reverse=True)
+        if len(best) > 1 and best[0] - best[1] > GROSS * tolerance:
+            message = (
+                f"Greedy output {number + 1} changes at token {index} when logprobs are not asked "
+                f"for, though its best token leads by {best[0] - best[1]:.2g} there."
+            )
+            return Finding(verdict="fail", message=message, **fields)
+        ties += 1
+    message = f"{len(asked)} greedy outputs are the same with logprobs and without"
+    message += f", but for {ties} that part at a possible near-tie." if ties else "."
+    return Finding(verdict="pass", message=message, **fields)
+
+
+def _parting_in_text(one: Generation, other: Generation) -> int | None:
+    """The first token of `one` that the text of `other` lacks, where ids cannot be compared."""
+    text, joined = (other.text or "").encode(errors="replace"), b""
+    if one.text == other.text:
+        return None
+    for index, piece in enumerate(one.token_bytes or ()):
+        joined += bytes(piece or ())
+        if not text.startswith(joined[: len(text)]):
+            return index
+    return None
