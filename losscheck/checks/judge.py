@@ -239,7 +239,7 @@ class Judge:
         page = self._ledger.page(line.trust)
         page.add("laws differ", line.settings.temperature != 1 or filters(line.settings))
         for reading in READINGS:
-            sums, trail = settle_listed(line, lists, width, reading, self._allowance.margin)
+            sums, trail = settle_listed(line, lists, width, reading, self._allowance)
             page.page(reading).absorb(sums)
         self._count_copies([line], trail)
 
@@ -306,7 +306,8 @@ def _allowance(dtype: Any, logit_tolerance: float | None, has_model: bool) -> Al
     if logit_tolerance is not None:
         if not 0 <= logit_tolerance < math.inf:
             raise UsageError(f"the logit tolerance must be 0 or more, not {logit_tolerance!r}")
-        return Allowance(2 * logit_tolerance + FLOAT32_MARGIN)  # both logits of a gap may be off
+        # Now and then both logits of a gap are off by the tolerance, in opposite directions.
+        return Allowance(2 * (logit_tolerance + FLOAT32_MARGIN), systematic=0.5)
     if not has_model:
         return Allowance(_OWN_MARGIN)
     precision = resolve_dtype(dtype or "bfloat16")
@@ -317,7 +318,8 @@ def _allowance(dtype: Any, logit_tolerance: float | None, has_model: bool) -> Al
 
 def _described(allowance: Allowance) -> str:
     if allowance.dtype is None:
-        return f"Rounding may move the gap between two logits by {allowance.margin:.2g}."
+        margin = allowance.margin * allowance.systematic
+        return f"Rounding may move the gap between any two logits by {margin:.2g}."
     return (
         f"Rounding is allowed for by a floor of twice what it does to an honest "
         f"{dtype_name(allowance.dtype)} copy of the model on the same tokens."

@@ -19,7 +19,7 @@ FLOAT32_MARGIN = 0.01
 _DEVIATIONS = 8
 _MEASURED_TOKENS = 16  # the best ones, on which the twin's error is measured
 _LEAST_MASS = 1e-30  # of an allowed token, where float32 would underflow
-_MOST_NATS = 30.0  # a margin that allows anything, and whose exponential is still finite
+MOST_NATS = 30.0  # a margin that allows anything, and whose exponential is still finite
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Allowance:
     margin: float  # on the gap between two logits
     dtype: torch.dtype | None = None
     exact: bool = False  # float32, where one impossible token is proof
+    systematic: float = 1.0  # the share of the margin that may lean one way on every token
 
 
 def distinct_orders(settings: Settings, orders: Sequence[str]) -> list[list[str]]:
@@ -97,13 +98,14 @@ class Laws:
         spread = (errors - errors.nanmean(-1, keepdim=True)).square().nanmean(-1, keepdim=True)
         # A row where the twin was lucky still gets about a unit in the last place.
         last_place = torch.finfo(self.allowance.dtype).eps * (values[:, :1].abs() / 2 + 4)
-        measured = _DEVIATIONS * spread.sqrt().nan_to_num(_MOST_NATS) + last_place
-        return fixed + measured.clamp(max=_MOST_NATS)
+        measured = _DEVIATIONS * spread.sqrt().nan_to_num(MOST_NATS) + last_place
+        return fixed + measured.clamp(max=MOST_NATS)
 
     @cached_property
     def odds(self) -> Tensor:
         """`[T, 1]`: the most that rounding multiplies the odds between two tokens by."""
-        return (self.margin / self.temperature).clamp(max=_MOST_NATS).exp()
+        nats = self.margin * self.allowance.systematic / self.temperature
+        return nats.clamp(max=MOST_NATS).exp()
 
     @cached_property
     def kept(self) -> Tensor:

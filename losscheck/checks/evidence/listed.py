@@ -7,7 +7,7 @@ import numpy as np
 
 from losscheck.checks.evidence.blocks import Place
 from losscheck.checks.evidence.cells import Cells, normalised
-from losscheck.checks.evidence.laws import filters
+from losscheck.checks.evidence.laws import MOST_NATS, Allowance, filters
 from losscheck.checks.evidence.ledger import Ledger
 from losscheck.checks.evidence.lines import Line, Listing
 from losscheck.checks.evidence.wagers import Mask, Trail, record_outsiders, settle_bets
@@ -31,10 +31,10 @@ def usable_width(longest: int, longest_so_far: int) -> int:
 
 
 def settle_listed(
-    line: Line, lists: Sequence[Listing | None], width: int, reading: str, margin: float
+    line: Line, lists: Sequence[Listing | None], width: int, reading: str, allowance: Allowance
 ) -> tuple[Ledger, Trail]:
     """All that one line says, if `lists` are true and are of the kind that `reading` names."""
-    ledger, trail = Ledger(), Trail()
+    ledger, trail, margin = Ledger(), Trail(), allowance.margin
     settings = line.settings if reading == "raw" else Settings()
     entries = {index: entry for index, entry in enumerate(lists[: len(line.tokens)]) if entry}
     if not entries or width < 1 or _needs_logits(settings):
@@ -50,7 +50,8 @@ def settle_listed(
     level = np.concatenate([level, level[:, -1:] - _UNLISTED_NATS], -1)
     cells = Cells(normalised(weights), chosen, level=level, temperature=line.settings.temperature)
     chances = cells.at_chosen(cells.p)
-    odds = np.full((len(places), 1), math.exp(min(margin / settings.temperature, 30)))
+    nats = min(margin * allowance.systematic / settings.temperature, MOST_NATS)
+    odds = np.full((len(places), 1), math.exp(nats))
     settle_bets(ledger, {"rank": cells}, places, chances > 0, odds, trail)
     trail.weigh(places, np.where(chances > 0, chances, 1))
     ledger.add("positions", len(places))
@@ -93,7 +94,7 @@ def _surely_kept(values: Floats, settings: Settings, margin: float) -> Mask:
         for temperature in (1, settings.temperature):
             law = normalised(np.exp(level / temperature) * survivors)
             passes &= (law.cumsum(-1) - law) * math.exp(
-                min(margin / temperature, 30)
+                min(margin / temperature, MOST_NATS)
             ) < settings.top_p
     # A token that ties with the first one out, or with the end of the list, may lose its place.
     first_out = np.where(passes, -np.inf, values).max(-1, keepdims=True)
