@@ -7,48 +7,47 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from losscheck.cli.common import Alpha, Device, Html, Json, Seed, Strict, finish, progress
+from losscheck.cli.common import Alpha, Device, Html, Json, Seed, Strict, finish, option, progress
 
 _ADDRESS = "FILE.py:FUNCTION"
-
-
-def _option(metavar: str, help: str) -> Any:
-    return Option(metavar=metavar, help=help)
 
 
 def check(
     subject: Annotated[str, typer.Argument(metavar=_ADDRESS, show_default=False)],
     only: Annotated[
-        list[str] | None, _option("NAME", "Run only this check, or check[scenario]. Repeatable.")
+        list[str] | None, option("NAME", "Run only this check, or check[scenario]. Repeatable.")
     ] = None,
     skip: Annotated[
-        list[str] | None, _option("NAME", "Leave out this check, or check[scenario]. Repeatable.")
+        list[str] | None, option("NAME", "Leave out this check, or check[scenario]. Repeatable.")
     ] = None,
-    method: Annotated[str | None, _option("NAME", "auto (the default), exact or sample.")] = None,
+    method: Annotated[str | None, option("NAME", "auto (the default), exact or sample.")] = None,
     dtype: Annotated[
-        str | None, _option("T", "The precision to run in: float32, float16 or bfloat16.")
+        str | None, option("T", "The precision to run in: float32, float16 or bfloat16.")
     ] = None,
     tolerance: Annotated[
-        float | None, _option("TV", "The total variation that is put down to rounding.")
+        float | None, option("TV", "The total variation that is put down to rounding.")
     ] = None,
     resolution: Annotated[
-        float | None, _option("TV", "The total variation that a pass must rule out.")
+        float | None, option("TV", "The total variation that a pass must rule out.")
     ] = None,
     max_samples: Annotated[
-        int | None, _option("N", "The most samples to draw in one scenario.")
+        int | None, option("N", "The most samples to draw in one scenario.")
     ] = None,
     order: Annotated[
-        str | None, _option("ENGINE", "Decoders, samplers: pin the order of the settings.")
+        str | None, option("ENGINE", "Decoders, samplers: pin the order of the settings.")
     ] = None,
     baseline: Annotated[
-        str | None, _option(_ADDRESS, "Decoders: judge against this plain decoder.")
+        str | None, option(_ADDRESS, "Decoders: judge against this plain decoder.")
     ] = None,
     greedy: Annotated[bool, Option("--greedy", help="Verifiers: judge against argmax.")] = False,
+    unbatched: Annotated[
+        bool, Option("--unbatched", help="Verifiers: pass one row, with no batch dimension.")
+    ] = False,
     children: Annotated[
-        str | None, _option("HOW", "Tree verifiers: how the children of a node are drawn.")
+        str | None, option("HOW", "Tree verifiers: how the children of a node are drawn.")
     ] = None,
     against: Annotated[
-        str | None, _option(_ADDRESS, "Rank functions: a second one that must agree.")
+        str | None, option(_ADDRESS, "Rank functions: a second one that must agree.")
     ] = None,
     json: Json = None,
     html: Html = None,
@@ -77,6 +76,7 @@ def check(
             "order": order,
             "baseline": None if baseline is None else load_function(baseline),
             "greedy": greedy or None,
+            "batched": False if unbatched else None,
             "children": children,
             "against": None if against is None else load_function(against),
         }

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn, TextIO
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TextIO
 
 import typer
 
@@ -40,6 +40,11 @@ Alpha = Annotated[
 Strict = Annotated[bool, typer.Option("--strict", help="Let a warning fail the report.")]
 
 Track = Callable[[str, int, int | None], None]
+
+
+def option(metavar: str, help: str, *names: str) -> Any:
+    """A flag that takes a value."""
+    return typer.Option(*names, metavar=metavar, help=help)
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """Refusing, before the long work, an output file that cannot or must not be written."""
 
 import os
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import combinations
 from pathlib import Path
@@ -14,6 +13,8 @@ _MODEL_FILES = ("*config.json", "*token*", "vocab*", "merges.txt", "*.safetensor
 
 def check_outputs(outputs: Mapping[str, Path], arguments: Iterable[object]) -> None:
     """`outputs` maps a flag to its path; `arguments` are the values of all the other flags."""
+    from losscheck.render.saved import why_unwritable
+
     for (flag, path), (other_flag, other) in combinations(outputs.items(), 2):
         if _same_file(path, other):
             raise UsageError(f"{flag} and {other_flag} both name {path}")
@@ -23,7 +24,7 @@ def check_outputs(outputs: Mapping[str, Path], arguments: Iterable[object]) -> N
             continue
         if any(_same_file(path, file) for file in inputs):
             raise UsageError(f"{flag} {path} would overwrite a file that this command uses")
-        if problem := _why_unwritable(path):
+        if problem := why_unwritable(path):
             raise UsageError(f"cannot write {flag} {path}: {problem}")
 
 
@@ -46,17 +47,3 @@ def _same_file(one: Path, other: Path) -> bool:
         return one.samefile(other) and one.is_file()  # /dev/null may be named twice
     except OSError:
         return os.path.realpath(one) == os.path.realpath(other)
-
-
-def _why_unwritable(path: Path) -> str | None:
-    try:
-        if path.is_dir():
-            return "it is a folder"
-        if path.exists() and not os.access(path, os.W_OK):
-            return "it is read-only"
-        if path.is_file() or not path.exists():
-            folder = next(folder for folder in path.resolve().parents if folder.exists())
-            tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        return error.strerror
-    return None

@@ -4,6 +4,7 @@ import io
 import re
 import textwrap
 import warnings
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -15,9 +16,10 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 from losscheck.render.outline import one_line
 from losscheck.report import Chart, Series
 
-# From Okabe and Ito's palette: distinct to colour-blind readers, on white and on black.
-_COLOURS = ("#2b8cce", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
-_GREY = "#868e96"
+# After Okabe and Ito's palette: distinct to colour-blind readers, on white and on black.
+_COLOURS = ("#2b8cce", "#e69f00", "#009e73", "#cc79a7", "#56b4e9")
+_GREY, _RED = "#868e96", "#d55e00"
+_DASHES = ("--", ":", "-.")
 _MAX_LABELS = 30
 _LINEAR_UP_TO = 1.0  # on a log axis that must also show negative values
 _STYLE = {
@@ -86,26 +88,23 @@ def _draw(axes: Axes, x: np.ndarray, chart: Chart, series: Series) -> Artist:
     x = x[: len(y)]
     if series.style == "band":
         return axes.fill_between(x, 0, y, color=_GREY, alpha=0.25, linewidth=0)
-    colour = _COLOURS[
-        _place(series, [s for s in chart.series if s.style != "band"]) % len(_COLOURS)
-    ]
+    place = _place(series, [other for other in chart.series if other.style == series.style])
+    if series.style == "limit":
+        dashes = _DASHES[place % len(_DASHES)]
+        marker = "_" if len(x) == 1 else ""
+        return axes.plot(x, y, color=_RED, linestyle=dashes, linewidth=1.1, marker=marker)[0]
+    data = [other for other in chart.series if other.style not in ("band", "limit")]
+    colour = _COLOURS[_place(series, data) % len(_COLOURS)]
     if series.style == "bars":
         bars = [other for other in chart.series if other.style == "bars"]
         step = np.diff(np.unique(x)).min() if len(set(x)) > 1 else 1.0
         width = 0.8 * step / len(bars)
-        shift = (_place(series, bars) - (len(bars) - 1) / 2) * width
+        shift = (place - (len(bars) - 1) / 2) * width
         return axes.bar(x + shift, y, width, color=colour)  # type: ignore[return-value]
-    dotted = series.style == "points" or (series.style == "line" and len(x) <= 12)
-    (line,) = axes.plot(
-        x,
-        y,
-        color=colour,
-        linestyle={"line": "-", "limit": "--", "points": ""}[series.style],
-        linewidth=1.4,
-        marker="o" if dotted else "_" if len(x) == 1 else "",
-        markersize=3.5,
-    )
-    return line
+    if series.style == "points":  # the first series is drawn as rings, which others cannot hide
+        ring: dict[str, Any] = {"markersize": 6, "fillstyle": "none"} if place == 0 else {}
+        return axes.plot(x, y, "o", color=colour, **{"markersize": 3} | ring)[0]
+    return axes.plot(x, y, "o-" if len(x) <= 12 else "-", color=colour, markersize=3.5)[0]
 
 
 def _place(series: Series, among: list[Series]) -> int:

@@ -56,14 +56,14 @@ def _findings(report: Report) -> Iterator[str]:
             yield f"{len(labels)} more like that: {_text(', '.join(labels))}"
     for check, findings in outline.passes(report).items():
         yield f"### PASS {_text(check)}"
-        yield _text(outline.summarise_passes(findings))
-        if len(findings) == 1:
-            yield from map(_table, findings[0].tables)
+        yield _lines(outline.summarise_passes(findings))
+        if len(findings) <= outline.PASSES_IN_FULL:
+            yield from (_table(table) for finding in findings for table in finding.tables)
 
 
 def _finding(finding: Finding) -> Iterator[str]:
     yield f"### {finding.verdict.upper()} {_text(finding.label)}"
-    yield "\\\n".join(_text(line) for line in finding.message.split("\n") if line.strip())
+    yield _lines(finding.message)
     if finding.cause:
         yield f"**Fits:** {_text(finding.cause)}"
     if finding.replay:
@@ -92,6 +92,10 @@ def _table(table: Table) -> str:
     more = f" (the first {_ROWS} rows of {len(table.rows)})" * (len(table.rows) > _ROWS)
     lines = (f"| {' | '.join(row)} |" for row in rows)
     return "\n".join([f"**{_text(table.title)}**{more}", "", *lines])
+
+
+def _lines(text: str) -> str:
+    return "\\\n".join(_text(line) for line in text.split("\n") if line.strip())
 
 
 def _text(text: str) -> str:

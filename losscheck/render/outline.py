@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from losscheck.report import Divergence, Finding, Report, Side, printable
 
 MEANINGS = {
-    "pass": "No fault was found. Each finding below says how large a fault it rules out.",
+    "pass": "No fault was found, within the bounds given below.",
     "fail": "A fault was found.",
     "error": "The subject crashed or broke its contract, so it could not be judged in full.",
     "inconclusive": "No fault was shown, but there is too little evidence to rule one out.",
 }
 _RANKED = ("fail", "error", "inconclusive", "warning", "pass")
 _VERDICT_OF_CAUSE = {"fault": "fail", "unknown": "inconclusive", "rounding": "pass", "tie": "pass"}
+PASSES_IN_FULL = 3
 _ALIKE_IN_FULL = 2  # one fault fails many scenarios; the first two tell its story
 
 
@@ -69,12 +70,12 @@ def passes(report: Report) -> dict[str, list[Finding]]:
 
 
 def summarise_passes(findings: list[Finding]) -> str:
-    """One entry of `passes` in a line or two."""
-    first = findings[0]
-    if len(findings) == 1:
-        return f"[{first.scenario}] {first.message}" if first.scenario else first.message
-    which = "The weakest bound is in" if _bound(first) >= 0 else "For example"
-    return f"{len(findings)} scenarios. {which} [{first.scenario}]: {first.message}"
+    """One entry of `passes`, in a few lines."""
+    lines = [f"[{f.scenario}] {f.message}" if f.scenario else f.message for f in findings]
+    if len(lines) <= PASSES_IN_FULL:
+        return "\n".join(lines)
+    which = "The weakest bound" if _bound(findings[0]) >= 0 else "For example"
+    return f"{len(lines)} pass. {which}: {lines[0]}"
 
 
 def divergences(report: Report) -> list[Divergence]:

@@ -1,6 +1,8 @@
 """A report as a JSON file, and back."""
 
 import json
+import os
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,21 @@ MAX_BYTES = 256 * 2**20  # parsed, a file takes about ten times its size in memo
 
 def to_json(report: Report) -> str:
     return json.dumps(report.to_dict(), indent=2) + "\n"
+
+
+def why_unwritable(path: Path) -> str | None:
+    """What would stop a report from being saved at `path`, if anything."""
+    try:
+        if path.is_dir():
+            return "it is a folder"
+        if path.exists() and not os.access(path, os.W_OK):
+            return "it is read-only"
+        if path.is_file() or not path.exists():
+            folder = next(folder for folder in path.resolve().parents if folder.exists())
+            tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        return error.strerror
+    return None
 
 
 def read_report(path: str | Path) -> Report:

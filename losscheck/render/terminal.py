@@ -78,8 +78,8 @@ def _findings(report: Report) -> Iterator[RenderableType]:
         yield Text()
         yield _heading("pass", check)
         yield _body(outline.summarise_passes(findings))
-        if len(findings) == 1:
-            yield from map(_table, findings[0].tables)
+        if len(findings) <= outline.PASSES_IN_FULL:
+            yield from (_table(table) for finding in findings for table in finding.tables)
 
 
 def _finding(finding: Finding) -> Iterator[RenderableType]:

@@ -95,8 +95,8 @@ def test_the_page_in_chromium(tmp_path):
     assert left["top"] == right["top"] and left["right"] < right["left"]
     assert len(wide["charts"]) == 3
     assert all(chart["width"] > 400 and chart["height"] > 200 for chart in wide["charts"])
-    assert "Total variation is below 0.01" not in wide["folded"]
-    assert "Total variation is below 0.01" in wide["unfolded"]
+    assert "observed\n0.312" not in wide["folded"]
+    assert "observed\n0.312" in wide["unfolded"]
 
     assert wide["overflow"] == phone["overflow"] == 0
     assert phone["sides"][0]["bottom"] <= phone["sides"][1]["top"]

@@ -23,8 +23,8 @@ def test_the_verdict_comes_first_then_failures_then_passes():
 
 
 def test_passes_are_summarised_by_their_weakest_bound():
-    text = to_terminal(report(success("a", 0.01), success("b", 0.04), success("c", 0.02)))
-    assert "3 scenarios. The weakest bound is in [b]: Total variation is below 0.04." in text
+    text = to_terminal(report(*map(success, "abcd", [0.01, 0.04, 0.02, 0.02])))
+    assert "4 pass. The weakest bound: [b] Total variation is below 0.04." in text
     assert "0.02" not in text
 
 
