@@ -11,7 +11,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "check_decoder": "checks.decoder",
     "check_verifier": "checks.verifier",
-    "check_tree_verifier": "checks.tree",
+    "check_tree_verifier": "checks.verifier",
     "check_sampler": "checks.sampler",
     "check_ranks": "checks.ranks",
     "exact_distribution": "exact",

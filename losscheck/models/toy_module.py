@@ -18,7 +18,7 @@ from transformers import DynamicCache, GPT2Config, GPT2LMHeadModel
 from transformers.modeling_outputs import CausalLMOutputWithCrossAttentions
 
 from losscheck.models import toy
-from losscheck.models.compat import transformers_version
+from losscheck.models.compat import GPT2_TAKES_CACHE_OBJECTS
 
 _CACHE_NAMES = ("cache", "past_key_values")
 _UNDERSTOOD = {"input_ids", "attention_mask", "position_ids", "use_cache", "logits_to_keep"}
@@ -67,8 +67,7 @@ def build_module(
     model.generation_config._from_model_config = False
     if on_call:
         model.transformer.wte.register_forward_pre_hook(lambda *_: on_call())
-    # Before release 5, GPT-2 may hand back its cache as tuples.
-    if transformers_version() >= (5, 0) and dtype == torch.float32 and model.device.type == "cpu":
+    if GPT2_TAKES_CACHE_OBJECTS and dtype == torch.float32 and model.device.type == "cpu":
         _SHORTCUTS[model] = _Shortcut.of(model, on_call)
     return model
 

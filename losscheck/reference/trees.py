@@ -87,7 +87,7 @@ def walk(
     Try each child of the current node in turn. Accept it with probability min(1, p(x) / q(x))
     and move there; otherwise p becomes the residual. When no child is left, draw from p.
     """
-    depths = _depths(parents, x.shape[1])
+    depths = node_depths(parents, x.shape[1])
     p = target_probs[:, 0]
     u = torch.rand(x.shape, generator=generator, dtype=p.dtype, device=p.device)
     current, length = x.new_full((len(x),), -1), x.new_zeros(len(x))
@@ -103,7 +103,7 @@ def walk(
     return assemble(path, length, draw(p, generator))
 
 
-def _depths(parents: Sequence[int], nodes: int) -> list[int]:
+def node_depths(parents: Sequence[int], nodes: int) -> list[int]:
     if len(parents) != nodes:
         raise UsageError(f"{nodes} nodes need as many parents, not {len(parents)}")
     depths: list[int] = []

@@ -1,0 +1,215 @@
+"""Judging a decoder against the user's own plain one, when losscheck cannot compute the law."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+
+import numpy as np
+import torch
+
+from losscheck.checks.decoder.calling import Case, Decoder
+from losscheck.checks.decoder.long import Cases
+from losscheck.checks.decoder.short import experiment
+from losscheck.checks.decoder.target import token_rounding
+from losscheck.checks.harness.enumeration import (
+    Experiment,
+    breach_masses,
+    crash_warning,
+    enumerate_confirmed,
+)
+from losscheck.checks.harness.joint import with_fallback, with_inputs
+from losscheck.checks.harness.outputs import Output, after, breach_findings
+from losscheck.checks.harness.run import Run
+from losscheck.exact import NotEnumerable
+from losscheck.report import Finding, Witness
+from losscheck.stats.distance import samples_to_rule_out, total_variation, upper_margin
+from losscheck.stats.pairs import difference_p_value
+from losscheck.stats.sequential import RISK, SUSPICION, look_sizes
+
+_PILOT, _BINS = 400, 8
+Binning = Callable[[tuple[int, ...]], int]
+
+
+def compare_short(decoder: Decoder, baseline: Decoder, case: Case) -> Iterator[Finding]:
+    run = decoder.run
+    sides = experiment(decoder, case), experiment(baseline, case)
+    samples = [side.sample(side.confirmation) for side in sides]
+    tolerance = run.tolerance(2 * token_rounding(case, run.options.precision) * case.max_new_tokens)
+    masses = {}
+    try:
+        ours, theirs = (
+            enumerate_confirmed(run, *each) for each in zip(sides, samples, strict=True)
+        )
+    except NotEnumerable as reason:
+        if run.wants("distribution"):
+            finding = _by_sampling(run, sides, samples[0], case, tolerance)
+            yield with_inputs(with_fallback(run, finding, reason), case.describe())
+    else:
+        masses = breach_masses(ours.law)
+        yield from crash_warning(run, ours)
+        paths = ours.paths + theirs.paths
+        yield with_inputs(
+            _exactly(run, ours.law, theirs.law, case, tolerance, paths), case.describe()
+        )
+    seen = [breach for output in samples[0] for breach in output.breaches]
+    yield from breach_findings(run, seen, f"{samples[0].total():,} outputs", masses, tolerance)
+
+
+def compare_greedy(
+    decoder: Decoder, baseline: Decoder, cases: Cases, inputs: str
+) -> Iterator[Finding]:
+    """Without the logits a near tie cannot be seen, so one differing output proves nothing.
+
+    In float32 about one position in a million is that close, so two outputs do.
+    """
+    run, breaches, differences, tokens = decoder.run, [], [], 0
+    for case in cases(run.rng):
+        for prompt, ours, theirs in zip(
+            case.prompts, decoder.outputs(case), baseline.outputs(case), strict=True
+        ):
+            breaches += ours.breaches
+            tokens += len(ours.tokens)
+            if ours.tokens != theirs.tokens:
+                pairs = zip((*ours.tokens, None), (*theirs.tokens, None), strict=False)
+                index, (token, other) = next((i, p) for i, p in enumerate(pairs) if p[0] != p[1])
+                differences.append((index, list(prompt), list(ours.tokens[:index]), token, other))
+    if differences:
+        _, start, prefix, token, other = min(differences, key=lambda each: each[0])
+        proven = len(differences) > 1 and run.options.precision == torch.float32
+        message = (
+            f"{after(start, prefix)}, the subject gives {token} and the baseline {other}; "
+            f"{len(differences)} outputs differ."
+        )
+        message += "" if proven else " That may be rounding; `losscheck diagnose` can tell."
+        witness = Witness(prompt=start, prefix=prefix, token=token)
+        finding = run.finding(
+            "greedy", "fail" if proven else "inconclusive", message, witness=witness
+        )
+    else:
+        verdict = "pass" if tokens else "inconclusive"
+        finding = run.finding("greedy", verdict, f"All {tokens:,} tokens equal the baseline's.")
+    yield with_inputs(finding, inputs)
+    yield from breach_findings(run, breaches, f"{tokens:,} tokens")
+
+
+def _exactly(
+    run: Run,
+    ours: Mapping[Output, float],
+    theirs: Mapping[Output, float],
+    case: Case,
+    tolerance: float,
+    paths: int,
+) -> Finding:
+    outputs = sorted({output.tokens for output in (*ours, *theirs)})
+    masses = [_by_key(law, lambda tokens: tokens) for law in (ours, theirs)]
+    distance = total_variation(*(np.array([side[o] for o in outputs]) for side in masses))
+    message = (
+        f"Total variation from the baseline over {len(outputs)} sequences: {distance:.3g} "
+        f"(exact, {paths:,} paths; allowed {tolerance:.2g})."
+    )
+    details = {"tv": distance, "tolerance": tolerance, "paths": paths}
+    if distance <= tolerance:
+        verdict = "pass" if distance <= run.resolution else "inconclusive"
+        details["bound"] = distance
+        return run.finding("distribution", verdict, message, method="exact", details=details)
+    where, witness = _witness(ours, theirs, case)
+    return run.finding(
+        "distribution",
+        "fail",
+        f"{where}\n{message}",
+        method="exact",
+        details=details,
+        witness=witness,
+    )
+
+
+def _by_sampling(
+    run: Run, sides: Sequence[Experiment], kept: Counter[Output], case: Case, tolerance: float
+) -> Finding:
+    """Compare two samples, over bins that a separate pilot sample has chosen."""
+    pilot = sides[0].sample(_PILOT // 2) + sides[1].sample(_PILOT // 2)
+    keys: list[Callable[[tuple[int, ...]], Hashable]] = [lambda tokens: tokens]
+    keys += [lambda tokens, i=i: tokens[i : i + 1] for i in range(case.max_new_tokens)]  # type: ignore[misc]
+    binnings = [_binning(pilot, key) for key in keys]
+    # Two samples have twice the variance of one, so they need twice the size.
+    planned = 2 * samples_to_rule_out(np.full(_BINS, 1 / _BINS), run.resolution, RISK)
+    sizes = look_sizes(planned, run.options.max_samples)
+    sets = (np.arange(1, 2 ** (_BINS - 1))[:, None] >> np.arange(_BINS)) & 1
+    sets = np.concatenate([sets, 1 - sets])
+    samples: list[Counter[Output]] = [Counter(), Counter()]
+    for size in sizes:
+        for side, sample in zip(sides, samples, strict=True):
+            sample.update(side.sample(size - sample.total()))
+        counts = [[_counted(sample, binning) for sample in samples] for binning in binnings]
+        p_value = len(counts) * min(difference_p_value(a, b, sets, tolerance) for a, b in counts)
+        distance = max(total_variation(a / size, b / size) for a, b in counts)
+        upper = distance + math.sqrt(2) * upper_margin(size, min(planned, sizes[-1]), RISK)
+        failed = p_value <= run.alpha / len(sizes)
+        if failed or (upper <= run.resolution and p_value > SUSPICION):
+            break
+    kept.update(samples[0])
+    details = {"samples": size, "tv": distance, "tolerance": tolerance, "p_value": min(p_value, 1)}
+    over = f"Total variation from the baseline over {_BINS} bins of outputs"
+    if failed:
+        where, witness = _witness(*samples, case)
+        message = (
+            f"{where}\n{over}: {distance:.3g} in {size:,} samples a side (p-value {p_value:.1g})."
+        )
+        return run.finding(
+            "distribution", "fail", message, method="sample", details=details, witness=witness
+        )
+    message = (
+        f"{over} is below {upper:.3g}, with {1 - RISK:.1%} confidence ({size:,} samples a side)."
+    )
+    verdict = "pass" if upper <= run.resolution else "inconclusive"
+    if verdict != "pass":
+        message += f" max_samples={4 * max(size, planned)} should settle it."
+    details["bound"] = upper
+    return run.finding("distribution", verdict, message, method="sample", details=details)
+
+
+def _by_key(outputs: Mapping[Output, float], key: Callable[[tuple[int, ...]], Hashable]) -> Counter:
+    weights: Counter = Counter()
+    for output, weight in outputs.items():
+        weights[key(output.tokens)] += weight  # type: ignore[assignment]
+    return weights
+
+
+def _binning(pilot: Counter[Output], key: Callable[[tuple[int, ...]], Hashable]) -> Binning:
+    """Bins of about equal mass, from the commonest values down. The last takes all unseen ones."""
+    bins, current, mass, left = {}, 0, 0, pilot.total()
+    for value, count in _by_key(pilot, key).most_common():
+        bins[value] = current
+        mass += count
+        if mass >= left / (_BINS - current) and current < _BINS - 2:
+            current, left, mass = current + 1, left - mass, 0
+    return lambda tokens: bins.get(key(tokens), _BINS - 1)
+
+
+def _counted(sample: Counter[Output], binning: Binning) -> np.ndarray:
+    counts = _by_key(sample, binning)
+    return np.array([counts[index] for index in range(_BINS)])
+
+
+def _witness(
+    ours: Mapping[Output, float], theirs: Mapping[Output, float], case: Case
+) -> tuple[str, Witness]:
+    """The shortest beginning whose probability differs by at least half the most that any does."""
+    gaps = []
+    for length in range(1, case.max_new_tokens + 1):
+        a, b = (_by_key(side, lambda tokens, n=length: tokens[:n]) for side in (ours, theirs))  # type: ignore[misc]
+        shares = [(a[s] / a.total(), b[s] / b.total(), s) for s in a.keys() | b.keys()]
+        gaps.append(max(shares, key=lambda each: (abs(each[0] - each[1]), each[2])))
+    largest = max(abs(a - b) for a, b, _ in gaps)
+    observed, expected, start = next(gap for gap in gaps if abs(gap[0] - gap[1]) >= largest / 2)
+    message = (
+        f"After prompt {list(case.prompt)}, the output begins {list(start)} with probability "
+        f"{observed:.4g}; the baseline gives {expected:.4g}."
+    )
+    return message, Witness(
+        prompt=list(case.prompt),
+        prefix=list(start[:-1]),
+        token=start[-1] if start else None,
+        expected=expected,
+        observed=observed,
+    )

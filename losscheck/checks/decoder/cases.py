@@ -1,0 +1,143 @@
+"""The inputs that a decoder is tried on, given what it names and what it has bound."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from losscheck.checks.decoder.calling import Case
+from losscheck.errors import UsageError
+from losscheck.models.toy import POSITIONS, Toy
+from losscheck.settings import Settings
+from losscheck.subjects.function import Subject
+
+FILTERS = ("top_k", "top_p", "min_p")
+PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+STOPS = ("eos_token_ids", "stop_sequences")
+
+# How far each draft is from the target: the share of its output layer that is replaced.
+IDENTICAL, GOOD, FAIR, BAD = 0.0, 0.35, 0.75, 1.0
+
+# Strong values, for vocabularies of 3 to 5 tokens.
+STRONG: Mapping[str, Mapping[str, Any]] = {
+    "logit_bias": {"logit_bias": {0: 1.5, 2: -1.0}},
+    "repetition_penalty": {"repetition_penalty": 2.5},
+    "presence_penalty": {"presence_penalty": 1.2},
+    "frequency_penalty": {"frequency_penalty": 0.8},
+    "min_new_tokens": {"min_new_tokens": 2, "eos_token_ids": [1]},
+    "temperature": {"temperature": 0.55},
+    "top_k": {"top_k": 3},
+    "top_p": {"top_p": 0.7},
+    "min_p": {"min_p": 0.3},
+}
+
+# Values that leave an output of 40 tokens some freedom, for a vocabulary of 16.
+MILD: Mapping[str, Mapping[str, Any]] = {
+    "logit_bias": {"logit_bias": {0: 1.0, 3: -2.0, 5: 0.5}},
+    "repetition_penalty": {"repetition_penalty": 1.5},
+    "presence_penalty": {"presence_penalty": 0.6},
+    "frequency_penalty": {"frequency_penalty": 0.3},
+    "min_new_tokens": {"min_new_tokens": 21, "eos_token_ids": [2, 7]},
+    "temperature": {"temperature": 1.4},
+    "top_k": {"top_k": 6},
+    "top_p": {"top_p": 0.8},
+    "min_p": {"min_p": 0.2},
+}
+
+
+@dataclass(frozen=True)
+class Bench:
+    subject: Subject
+    fixed: Mapping[str, Any]  # the settings that no scenario may change
+
+    def __post_init__(self) -> None:
+        if "prompts" in self.subject.bound or {"prompt", "prompts"} <= self.subject.names:
+            raise UsageError("name either `prompt` or `prompts`, and leave `prompts` unbound")
+        bound = self.subject.bound
+        if len(bound.get("prompt", ())) + bound.get("max_new_tokens", 0) > POSITIONS // 2:
+            raise UsageError(f"a bound prompt and budget may hold {POSITIONS // 2} tokens in all")
+
+    def varies(self, name: str) -> bool:
+        """Whether scenarios may set `name`."""
+        needed = ("eos_token_ids",) if name == "min_new_tokens" else ()
+        return all(n in self.subject.names and n not in self.fixed for n in (name, *needed))
+
+    @property
+    def settings(self) -> list[str]:
+        """The settings of the distribution that scenarios may set."""
+        return [name for name in STRONG if self.varies(name)]
+
+    @property
+    def samples(self) -> bool:
+        return self.fixed.get("temperature") != 0
+
+    def case(
+        self,
+        vocabulary: int,
+        length: int,
+        drafts: int,
+        noise: float = FAIR,
+        values: Mapping[str, Any] | None = None,
+        prompts: Sequence[Sequence[int]] = ((0, 1),),
+        **toy: Any,
+    ) -> Case:
+        """The case, less what the subject does not name and with what it has bound."""
+        bound = self.subject.bound
+        wanted = {name: value for name, value in (values or {}).items() if self.varies(name)}
+        settings = Settings.from_mapping(wanted | dict(self.fixed))
+        if "prompt" in bound:
+            prompts = [bound["prompt"]]
+        target = Toy(max(vocabulary, self.least_vocabulary), **toy)
+        # The draft likes the token that the target all but rules out, so any leak shows at once.
+        draft = dataclasses.replace(target, noise=noise, decoy=toy.get("decoy") and 0.5)
+        return Case(
+            target,
+            draft,
+            tuple(tuple(prompt) for prompt in prompts),
+            bound.get("max_new_tokens", length),
+            bound.get("num_draft_tokens", drafts),
+            settings,
+        )
+
+    @property
+    def least_vocabulary(self) -> int:
+        """Enough for every token id that the subject has bound."""
+        fixed = Settings.from_mapping(self.fixed)
+        stops = itertools.chain(*fixed.stop_sequences)
+        ids = (
+            *fixed.logit_bias,
+            *fixed.eos_token_ids,
+            *stops,
+            *self.subject.bound.get("prompt", ()),
+        )
+        return max(ids, default=0) + 1
+
+
+def values_of(table: Mapping[str, Mapping[str, Any]], names: Sequence[str]) -> dict[str, Any]:
+    return {key: value for name in names for key, value in table[name].items()}
+
+
+def combinations(names: Sequence[str]) -> list[tuple[str, ...]]:
+    """Groups that hold every pair of `names`: the pairs themselves, or triples if there are many."""
+    pairs = list(itertools.combinations(names, 2))
+    if len(names) <= 5:
+        return list(pairs)
+    left, groups = set(pairs), []
+    while left:
+        triples = itertools.combinations(names, 3)
+        groups.append(max(triples, key=lambda t: len(left & set(itertools.combinations(t, 2)))))
+        left -= set(itertools.combinations(groups[-1], 2))
+    return list(groups)
+
+
+def echoing_prompt(rng: np.random.Generator, vocabulary: int, middle: int = 1) -> tuple[int, ...]:
+    """A prompt that ends as it begins, so that n-gram lookup has something to draft.
+
+    It leaves one token out, so that a penalty on the prompt differs from one on every token.
+    """
+    tokens = rng.permutation(vocabulary)[: max(2, vocabulary - 1)]
+    start, rest = rng.choice(tokens, 3).tolist(), rng.choice(tokens, middle).tolist()
+    return (*start, *rest, *start)

@@ -1,0 +1,354 @@
+"""The list of scenarios for a decoder."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from losscheck import strategies
+from losscheck.checks.decoder import baseline, long, seeding, short
+from losscheck.checks.decoder.calling import DRAFTS, Case, Decoder
+from losscheck.checks.decoder.cases import (
+    BAD,
+    FAIR,
+    FILTERS,
+    GOOD,
+    IDENTICAL,
+    MILD,
+    PENALTIES,
+    STOPS,
+    STRONG,
+    Bench,
+    combinations,
+    echoing_prompt,
+    values_of,
+)
+from losscheck.checks.harness.run import Run, Scenario
+from losscheck.checks.harness.search import search
+from losscheck.report import Finding
+from losscheck.settings import Settings
+from losscheck.subjects.function import Subject
+
+_SAMPLED = ("distribution", "support", "length")
+_GREEDY = ("greedy", "length")
+_CANDIDATES = 24  # the prompts from which a short scenario takes the most telling
+_MOST_SEQUENCES = 256  # with more, as under a bound budget, a scenario goes token by token
+
+
+@dataclass
+class Scenarios:
+    bench: Bench
+    baseline: Subject | None
+    draft_calls: list[int] = field(default_factory=list)  # of each scenario that has run
+
+    def __iter__(self) -> Iterator[Scenario]:
+        if self.bench.samples:
+            yield from self._rounds()
+            yield from self._settings()
+            yield from self._stops()
+            yield from self._seeds()
+            if self.baseline is None:
+                yield from self._per_token()
+                yield from self._unusual()
+        if self.bench.varies("temperature") or not self.bench.samples:
+            yield from self._greedy()
+        if self.baseline is None:
+            yield from self._endings()
+
+    def _rounds(self) -> Iterator[Scenario]:
+        yield self._short("plain", 3, 3, 2)
+        if not self.bench.subject.names.isdisjoint(DRAFTS):
+            yield self._short("identical draft", 2, 4, 2, IDENTICAL)
+        if self.bench.varies("num_draft_tokens"):
+            yield self._short("one draft, bad", 3, 3, 1, BAD)
+            yield self._short("three drafts, good", 2, 4, 3, GOOD)
+
+    def _settings(self) -> Iterator[Scenario]:
+        names = self.bench.settings
+        for group in (*((name,) for name in names), *combinations(names)):
+            filters = sum(name in FILTERS for name in group)
+            values = values_of(STRONG, group)
+            if filters < 2 and "top_k" in group:
+                values["top_k"] = 2
+            elif filters and "temperature" in group:  # else the filters leave a single token
+                values["temperature"] = 1.8
+            remembers = "frequency_penalty" in group or "min_new_tokens" in group
+            length = 3 if remembers or (len(group) == 1 and group != ("logit_bias",)) else 2
+            drafts = 2 if len(group) == 1 and (filters or group[0] in PENALTIES) else 1
+            yield self._short("+".join(group), 3 + min(filters, 2), length, drafts, FAIR, values)
+        if self.bench.varies("top_k"):
+            yield self._short("top_k with ties", 4, 2, 1, FAIR, {"top_k": 2}, tied=True)
+
+    def _stops(self) -> Iterator[Scenario]:
+        if self.bench.varies("eos_token_ids"):
+            yield self._short("eos", 3, 3, 2, GOOD, {"eos_token_ids": [1]})
+            yield self._short("two eos", 4, 3, 2, GOOD, {"eos_token_ids": [3, 0]})
+        if self.bench.varies("stop_sequences"):
+            yield self._short("stop sequences", 3, 3, 2, GOOD, {"stop_sequences": [[0, 1], [2]]})
+
+    def _seeds(self) -> Iterator[Scenario]:
+        subject = self.bench.subject
+        varied = self.bench.case(16, 16, 3, FAIR, scale=0.5)
+        brief = self.bench.case(4, 2, 1, BAD, prompts=[(0, 1, 2, 3, 0, 1, 2)])
+
+        def add(name: str, judge: Any, case: Case, check: str = "seeding") -> Scenario:
+            return self._scenario(name, (check,), lambda decoder: judge(decoder, case))
+
+        if "seed" in subject.names:
+            yield add("same seed", seeding.judge_same_seed, varied)
+        if self.baseline is None:
+            yield add("repeats", seeding.judge_repeats, varied)
+            if subject.defaults.get("seed", 0) is None:
+                yield add("no seed", functools.partial(seeding.judge_repeats, seed=None), varied)
+        yield add("successive calls", seeding.judge_calls, brief)
+        if "prompts" in subject.names:
+            yield add("rows of a batch", seeding.judge_rows, brief, "batching")
+
+    def _per_token(self) -> Iterator[Scenario]:
+        bench = self.bench
+        yield self._long(
+            "long",
+            "V=8, 128 tokens, 3 to 8 drafts",
+            _SAMPLED,
+            lambda rng: [
+                bench.case(8, 128, drafts, GOOD, prompts=[echoing_prompt(rng, 7)], decoy=-30.0)
+                for drafts in (4, 8, 3, 6)
+            ],
+        )
+        yield self._long(
+            "wide vocabulary",
+            "V=2,053, 32 tokens",
+            _SAMPLED,
+            lambda rng: [
+                bench.case(2053, 32, 3, GOOD, prompts=[echoing_prompt(rng, 2053)], scale=2.0)
+            ],
+        )
+        if bench.settings:
+            values = values_of(MILD, bench.settings) | {"stop_sequences": [[4, 9, 4]]}
+            checks = (*_SAMPLED, *self._stopping(bench.case(16, 1, 1, values=values)))
+            yield self._long(
+                "all settings",
+                "V=16, 40 tokens",
+                checks,
+                lambda rng: [
+                    bench.case(16, 40, drafts, GOOD, values, [echoing_prompt(rng, 16)])
+                    for drafts in (3, 5)
+                ],
+            )
+        if not bench.varies("temperature"):
+            # With no greedy mode, logits this far apart do its work: a wrong context shows at once.
+            yield self._long(
+                "peaked",
+                "V=8, 128 tokens",
+                ("support", "length"),
+                lambda rng: [
+                    bench.case(
+                        8, 128, drafts, noise, prompts=[echoing_prompt(rng, 8)], scale=1000.0
+                    )
+                    for drafts, noise in (
+                        (1, FAIR),
+                        (2, GOOD),
+                        (4, GOOD),
+                        (8, GOOD),
+                        (5, IDENTICAL),
+                    )
+                ],
+            )
+        if "prompts" in bench.subject.names:
+            values = values_of(MILD, bench.settings)
+            yield self._ragged("ragged batch", "distribution", values, 1.0)
+            if not bench.varies("temperature"):
+                yield self._ragged("ragged batch, peaked", "support", {}, 1000.0)
+
+    def _unusual(self) -> Iterator[Scenario]:
+        bench = self.bench
+        # The draft is sure of tokens that the target rules out.
+        opposed = bench.case(8, 4, 2, BAD, {"top_k": 2}, [(0, 1, 2, 0, 1)], scale=1000.0, seed=2)
+        yield self._scenario("extremes", ("support",), lambda d: long.judge_forced(d, opposed))
+        names = [name for name in bench.settings if name != "min_new_tokens"]
+        if not names or bench.least_vocabulary > 4 or "max_new_tokens" in bench.subject.bound:
+            return
+
+        def judge(decoder: Decoder) -> Iterable[Finding]:
+            def example(run: Run, settings: Settings) -> Iterable[Finding]:
+                case = bench.case(4, 2, 1, FAIR, settings.active(), [(0, 2, 1, 0, 2)])
+                return short.judge_example(Decoder(bench.subject, run, decoder.models), case)
+
+            # Sampling every example would take minutes, so a law is judged only if enumerable.
+            examples = min(12, 3 * len(names))
+            settings = strategies.settings(4, names=names)
+            return search(decoder.run, settings, example, examples, skip="distribution")
+
+        yield self._scenario("search", _SAMPLED, judge)
+
+    def _greedy(self) -> Iterator[Scenario]:
+        bench, greedy = self.bench, {"temperature": 0.0}
+
+        def cases(rng: np.random.Generator) -> list[Case]:
+            shapes = itertools.product((1, 2, 3, 5, 8), (IDENTICAL, GOOD, BAD))
+            runs = [*((24, *shape) for shape in shapes), (200, 4, GOOD), (140, 7, FAIR)]
+            return [
+                bench.case(8, *run, greedy, [echoing_prompt(rng, 8, 1 + index)])
+                for index, run in enumerate(runs)
+            ]
+
+        yield self._long("greedy", "V=8, up to 200 tokens, 1 to 8 drafts", _GREEDY, cases)
+        if names := [name for name in bench.settings if name != "temperature"]:
+            groups = [*([name] for name in names if name not in FILTERS), names, names]
+            everything = bench.case(16, 1, 1, values=values_of(MILD, names))
+            checks = (*_GREEDY, *self._stopping(everything))
+            yield self._long(
+                "greedy with settings",
+                "V=16, 32 tokens",
+                checks,
+                lambda rng: [
+                    bench.case(
+                        16,
+                        32,
+                        drafts,
+                        GOOD,
+                        values_of(MILD, group) | greedy,
+                        [echoing_prompt(rng, 16)],
+                    )
+                    for group in groups
+                    for drafts in (2, 5)
+                ],
+            )
+        if self.baseline is None:
+
+            def tied(rng: np.random.Generator) -> list[Case]:
+                prompts = [echoing_prompt(rng, 4) for _ in range(3)]
+                return [
+                    bench.case(4, 24, 3, GOOD, greedy, [prompt], tied=True) for prompt in prompts
+                ]
+
+            inputs = "toy models whose tokens 1 and 2 tie exactly"
+            yield self._scenario("greedy ties", _GREEDY, lambda d: long.judge_ties(d, tied, inputs))
+        if "prompts" in bench.subject.names:
+            yield self._ragged("greedy ragged batch", "greedy", greedy, 1.0)
+
+    def _endings(self) -> Iterator[Scenario]:
+        """Budgets and stops that fall at every offset of a block."""
+        bench = self.bench
+        shapes = list(itertools.product((1, 2, 3, 5, 8), (IDENTICAL, GOOD)))
+        modes = [{}, {"temperature": 0.0}]
+        yield self._long(
+            "budgets",
+            "V=4, 1 to 10 tokens",
+            ("length", "support"),
+            lambda rng: [
+                bench.case(4, budget, drafts, noise, modes[budget % 2], [echoing_prompt(rng, 4)])
+                for drafts, noise in shapes
+                for budget in range(1, drafts + 3)
+            ],
+        )
+        stops: list[Mapping[str, Any]] = [
+            {"eos_token_ids": [5]},
+            {"eos_token_ids": [6, 1, 3], "min_new_tokens": 3},
+            {"stop_sequences": [[2, 3], [1, 1], [0, 6], [4, 7], [6, 2], [3, 3, 1]]},
+            {"stop_sequences": [[1, 2], [7], [2, 2, 2]], "eos_token_ids": [0]},
+        ]
+        if any(bench.varies(name) for name in STOPS):
+            checks = ("stopping", "length", "support")
+            # Most prompts end with the start of a stop sequence, which must not count.
+            yield self._long(
+                "stops",
+                "V=8, up to 12 tokens",
+                checks,
+                lambda rng: [
+                    bench.case(8, 12, drafts, noise, {**values, **mode}, [echoing_prompt(rng, 8)])
+                    for drafts, noise in shapes
+                    for values in stops
+                    if any(bench.varies(name) for name in values.keys() & set(STOPS))
+                    for mode in (modes[0], *modes)
+                ],
+            )
+
+    def _short(self, name: str, vocabulary: int, *shape: Any, **toy: Any) -> Scenario:
+        case = self.bench.case(vocabulary, *shape, **toy)
+        checks = (*_SAMPLED, *self._stopping(case))
+        if self.baseline is not None:
+            checks = tuple(check for check in checks if check != "support")
+        few = case.target.vocabulary**case.max_new_tokens <= _MOST_SEQUENCES
+
+        def with_prompt(rng: np.random.Generator) -> Case:
+            return self.bench.case(
+                vocabulary, *shape, prompts=[echoing_prompt(rng, vocabulary)], **toy
+            )
+
+        def judge(decoder: Decoder) -> Iterable[Finding]:
+            run = decoder.run
+            # The prompt depends on the name alone, so that shards and seeds share one scenario.
+            rng = np.random.default_rng(list(name.encode()))
+            prompts = sorted({with_prompt(rng).prompt for _ in range(_CANDIDATES)})
+            chosen = (
+                short.most_telling(case, prompts, run.options.precision)
+                if few
+                else with_prompt(rng)
+            )
+            if self.baseline is not None:
+                return baseline.compare_short(decoder, Decoder(self.baseline, run), chosen)
+            if few:
+                return short.judge_short(decoder, chosen)
+            return long.judge_long(decoder, lambda rng: [with_prompt(rng)], case.describe())
+
+        return self._scenario(name, checks, judge)
+
+    def _long(self, name: str, inputs: str, checks: tuple[str, ...], cases: long.Cases) -> Scenario:
+        inputs = f"toy models, {inputs}"
+
+        def judge(decoder: Decoder) -> Iterable[Finding]:
+            if self.baseline is None:
+                return long.judge_long(decoder, cases, inputs)
+            return baseline.compare_greedy(
+                decoder, Decoder(self.baseline, decoder.run), cases, inputs
+            )
+
+        return self._scenario(name, checks, judge)
+
+    def _ragged(self, name: str, check: str, values: Mapping[str, Any], scale: float) -> Scenario:
+        stops = {"eos_token_ids": [2], "min_new_tokens": 4}
+
+        def cases(rng: np.random.Generator) -> list[Case]:
+            return [
+                self.bench.case(
+                    16,
+                    24,
+                    drafts,
+                    GOOD,
+                    {**values, **more},
+                    [
+                        echoing_prompt(rng, 16, int(middle))[middle % 6 :]
+                        for middle in rng.permutation(14)[:rows]
+                    ],
+                    scale=scale,
+                )
+                for rows, drafts, more in ((2, 2, {}), (8, 4, {}), (3, 1, stops), (5, 3, stops))
+            ]
+
+        inputs = "toy models, V=16, batches of 2 to 8 prompts of different lengths"
+        if self.baseline is not None:
+            return self._long(
+                name, inputs.removeprefix("toy models, "), (*_GREEDY, "stopping"), cases
+            )
+        checks = tuple(dict.fromkeys(("batching", check, "support", "length", "stopping")))
+        return self._scenario(name, checks, lambda d: long.judge_ragged(d, cases, inputs, check))
+
+    def _stopping(self, case: Case) -> tuple[str, ...]:
+        return ("stopping",) if case.settings.eos_token_ids or case.settings.stop_sequences else ()
+
+    def _scenario(
+        self, name: str, checks: tuple[str, ...], judge: Callable[[Decoder], Iterable[Finding]]
+    ) -> Scenario:
+        if any(self.bench.fixed.get(stop) for stop in STOPS) and "length" in checks:
+            checks = tuple(dict.fromkeys((*checks, "stopping")))
+
+        def run(run: Run) -> Iterator[Finding]:
+            decoder = Decoder(self.bench.subject, run)
+            yield from judge(decoder)
+            self.draft_calls.append(decoder.draft_calls)
+
+        return Scenario(name, checks, run)

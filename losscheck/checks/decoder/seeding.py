@@ -1,0 +1,85 @@
+"""The seed contract, and independence between calls and between the rows of a batch."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from losscheck.checks.decoder.calling import FRESH, TARGETS, Case, Decoder
+from losscheck.checks.decoder.target import rows_along
+from losscheck.checks.harness.independence import judge_independence, pairs_wanted
+from losscheck.checks.harness.outputs import brief
+from losscheck.report import Finding
+
+# Among this many calls, a subject that keeps only 8 bits of its seed repeats 99% of the time.
+_CALLS = 48
+
+
+def judge_same_seed(decoder: Decoder, case: Case) -> Iterator[Finding]:
+    """One seed gives one output, whatever was called in between. 0 is a seed like any other."""
+    run = decoder.run
+    seeds = [run.seed(), run.seed(), run.seed(), 0]
+    first = [decoder(case, seed)[0] for seed in seeds]
+    for seed, before in zip(seeds, first, strict=True):
+        if (again := decoder(case, seed)[0]) != before:
+            message = (
+                f"With seed={seed}, one call gave {brief(before)} and the next {brief(again)}."
+            )
+            cause = "the seed is ignored, some draws do not use it, or state outlives a call."
+            if seed == 0:
+                cause = "seed 0 is taken for no seed."
+            yield run.finding("seeding", "fail", message, cause=cause)
+            return
+    yield run.finding("seeding", "pass", f"Each of {len(seeds)} seeds gave the same output twice.")
+
+
+def judge_repeats(decoder: Decoder, case: Case, seed: Any = FRESH) -> Iterator[Finding]:
+    """Long outputs do not repeat, unless they come from one random stream."""
+    run, seen = decoder.run, set()
+    calls = (
+        "calls with different seeds"
+        if seed and "seed" in decoder.subject.names
+        else "unseeded calls"
+    )
+    for _ in range(_CALLS):
+        output = tuple(decoder(case, seed)[0])
+        if output in seen and _chance(decoder, case, output) * _CALLS**2 <= run.alpha:
+            message = f"Two {calls} gave the same {len(output)} tokens, {brief(output)}."
+            cause = "calls repeat one random stream, or the subject does not sample."
+            yield run.finding("seeding", "fail", message, cause=cause)
+            return
+        seen.add(output)
+    message = f"{_CALLS} {calls} repeated no output that chance would not."
+    yield run.finding("seeding", "pass", message)
+
+
+def judge_calls(decoder: Decoder, case: Case) -> Iterator[Finding]:
+    count = pairs_wanted(decoder.run, 2)
+    outputs = _padded([decoder(case)[0] for _ in range(2 * count)], case)
+    pairs = {"successive calls": (outputs[0::2], outputs[1::2])}
+    cause = "noise or state is kept between calls."
+    yield judge_independence(decoder.run, "seeding", pairs, cause, decoder.run.alpha)
+
+
+def judge_rows(decoder: Decoder, case: Case) -> Iterator[Finding]:
+    batch = dataclasses.replace(case, prompts=case.prompts * 3)
+    rows = np.stack([_padded(decoder(batch), case) for _ in range(pairs_wanted(decoder.run, 3))])
+    pairs = {f"rows 0 and {other} of a batch": (rows[:, 0], rows[:, other]) for other in (1, 2)}
+    cause = "the rows of a batch share a coin, a noise vector or a seed."
+    yield judge_independence(decoder.run, "batching", pairs, cause, decoder.run.alpha)
+
+
+def _chance(decoder: Decoder, case: Case, output: tuple[int, ...]) -> float:
+    """The probability of `output`, and so of a given pair of calls agreeing on it."""
+    tokens = case.settings.cut(output, case.max_new_tokens)
+    if not tokens or decoder.subject.names.isdisjoint(TARGETS):
+        return 1.0
+    p = rows_along(case.target, case.settings, [(case.prompt, tokens)], 0.0).p
+    return math.prod(p[np.arange(len(tokens)), tokens])
+
+
+def _padded(outputs: list[list[int]], case: Case) -> np.ndarray:
+    length = case.max_new_tokens
+    return np.array([(output + [-1] * length)[:length] for output in outputs])

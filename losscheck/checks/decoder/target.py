@@ -1,0 +1,85 @@
+"""What a toy target gives for a case: computed in float64, with no loop and no cache."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from losscheck.checks.decoder.calling import Case
+from losscheck.checks.harness.law import Rows, SequenceLaw, next_token_law
+from losscheck.models.toy import Toy, exact_logits
+from losscheck.settings import Settings, contexts_along
+
+
+def logit_error(toy: Toy, dtype: torch.dtype) -> float:
+    """A bound on what rounding does to one of a toy's logits.
+
+    The largest errors seen are 1.4e-6 in float32 and 5 epsilons in half precision, times the
+    scale. tests/models/test_toy.py holds these bounds to three times what it measures.
+    """
+    return toy.scale * (2e-5 if dtype == torch.float32 else 16 * torch.finfo(dtype).eps)
+
+
+def token_rounding(case: Case, dtype: torch.dtype) -> float:
+    """The TV that rounding causes at one token: four times the mean of a quarter epsilon.
+
+    A low temperature and the repetition penalty stretch the logits, and their errors with them.
+    """
+    settings = case.settings
+    stretch = max(settings.repetition_penalty, 1) / min(settings.temperature or 1, 1)
+    return torch.finfo(dtype).eps * case.target.scale * stretch
+
+
+def rows_along(
+    toy: Toy,
+    settings: Settings,
+    outputs: Sequence[tuple[Sequence[int], Sequence[int]]],
+    error: float,
+) -> Rows:
+    """The law that each token of each (prompt, output) was to be drawn from."""
+    logits = [
+        exact_logits(toy, [[*prompt, *tokens[:-1]]])[0, len(prompt) - 1 :]
+        for prompt, tokens in outputs
+    ]
+    contexts = (c for prompt, tokens in outputs for c in contexts_along(prompt, tokens))
+    return next_token_law(np.concatenate(logits), settings, contexts, error)
+
+
+def prefix_logits(toy: Toy, prompts: Sequence[Sequence[int]], length: int) -> list[NDArray]:
+    """For each depth below `length`, the logits `[prompts * V ** depth, V]` after every prefix."""
+    size = toy.vocabulary
+    whole = [
+        [*p, *rest] for p in prompts for rest in itertools.product(range(size), repeat=length - 1)
+    ]
+    logits = exact_logits(toy, whole)[:, len(prompts[0]) - 1 :]
+    return [logits[:: size ** (length - 1 - depth), depth] for depth in range(length)]
+
+
+def sequence_laws(
+    logits: Sequence[NDArray], prompts: Sequence[Sequence[int]], settings: Settings, error: float
+) -> list[SequenceLaw]:
+    """The law after each prompt, from `prefix_logits`. A stopped output goes on with token 0."""
+    size = logits[0].shape[-1]
+    steps = []
+    for depth, rows in enumerate(logits):
+        prefixes = list(itertools.product(range(size), repeat=depth))
+        law = next_token_law(
+            np.ascontiguousarray(rows), settings, itertools.product(prompts, prefixes), error
+        )
+        stopped = [settings.ends(settings.cut(prefix)) for prefix in prefixes]
+        over = np.tile(stopped, len(prompts))
+        p = np.where(over[:, None], np.arange(size) == 0, law.p)
+        parts = (np.split(part, len(prompts)) for part in (p, law.possible, law.slack * ~over))
+        steps.append([Rows(*each) for each in zip(*parts, strict=True)])
+    return [SequenceLaw(each) for each in zip(*steps, strict=True)]
+
+
+def without(settings: Settings, name: str) -> Settings:
+    return dataclasses.replace(settings, **{name: getattr(Settings(), name)})
+
+
+def in_order(settings: Settings, order: str) -> Settings:
+    return dataclasses.replace(settings, order=order)

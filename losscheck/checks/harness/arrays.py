@@ -1,0 +1,117 @@
+"""What the subjects that take tensors share: verifiers and samplers."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from losscheck.checks.harness.independence import judge_independence, pairs_wanted
+from losscheck.checks.harness.run import Run, show_call
+from losscheck.errors import SubjectError
+from losscheck.report import Finding
+from losscheck.subjects.function import Subject
+
+# 16 MB of float32 in a call. Larger tensors come fresh from the system each time, which is slow.
+_ELEMENTS = 2**22
+_MOST_ROWS = 4096
+
+
+def rows_per_call(elements_per_row: int) -> int:
+    return min(_MOST_ROWS, max(2, _ELEMENTS // elements_per_row))
+
+
+def generator_for(run: Run, subject: Subject, seed: int | None) -> torch.Generator | None:
+    if "generator" not in subject.names:
+        return None
+    return torch.Generator(run.device).manual_seed(run.seed() if seed is None else seed)
+
+
+def call_for_ids(
+    run: Run,
+    subject: Subject,
+    arguments: Callable[[], Mapping[str, Any]],
+    shape: tuple[int, ...],
+    ids: range,
+    *,
+    watch: bool,
+    ragged: bool = False,
+) -> NDArray:
+    """Call the subject on fresh `arguments`, and return its ids, which must have `shape`.
+
+    With `watch`, note whether it changes them. A `ragged` result is padded with -1 if short.
+    """
+    given = arguments()
+
+    def call() -> str:
+        return show_call(subject, arguments())
+
+    result = run.call(subject, given, call)
+    if watch and not run.changed_input:
+        for name, value in arguments().items():
+            if name in subject.names and not _same(value, given[name]):
+                run.changed_input = f"{call()} changed its argument {name!r} in place."
+    try:
+        array = np.array(result.tolist() if isinstance(result, torch.Tensor) else result)
+    except (ValueError, TypeError, RuntimeError):
+        array = np.array(None)
+    if array.dtype.kind not in "iu":
+        kind = getattr(result, "dtype", None) or type(result).__name__
+        raise SubjectError(f"{call()} returned {kind}; expected integer ids of shape {list(shape)}")
+    if ragged and array.ndim == 1 and len(array) < shape[0]:
+        array = np.pad(array, (0, shape[0] - len(array)), constant_values=-1)
+    if array.shape != shape:
+        raise SubjectError(f"{call()} returned shape {list(array.shape)}; expected {list(shape)}")
+    if (outside := (array < ids.start) | (array >= ids.stop)).any():
+        raise SubjectError(
+            f"{call()} returned token id {array[outside][0]}, outside the vocabulary of {ids.stop}"
+        )
+    return array.astype(np.int64)
+
+
+def judge_streams(
+    run: Run, seeded: bool, call: Callable[[int | None], NDArray]
+) -> Iterator[Finding]:
+    """One seed gives one output, and other calls give others.
+
+    `call(seed)` must be all but certain to differ between two independent calls.
+    """
+    if seeded:
+        seed = run.seed()
+        first, _, again = call(seed), call(None), call(seed)
+        if not np.array_equal(first, again):
+            message = f"Two calls with the same input and seed ({seed}) gave different tokens."
+            cause = "the generator or seed is ignored, or some draws do not use it."
+            yield run.finding("seeding", "fail", message, cause=cause)
+            return
+    outputs = [call(None).tobytes() for _ in range(8)]
+    if len(set(outputs)) < len(outputs):
+        message = "Two calls that share no seed gave the same tokens in every row."
+        cause = "calls repeat one random stream, or the subject does not sample."
+        yield run.finding("seeding", "fail", message, cause=cause)
+    else:
+        repeats = "One seed gave one output, and " if seeded else ""
+        yield run.finding("seeding", "pass", f"{repeats}8 independent calls gave 8 outputs.")
+
+
+def judge_rows_and_calls(run: Run, rows: int, call: Callable[[], NDArray]) -> Iterator[Finding]:
+    """`call` gives the outputs `[rows, positions]` for copies of one input."""
+    count, alpha = pairs_wanted(run, 2 * rows), run.alpha / 2
+    outputs = np.stack([call() for _ in range(2 * count)])
+    if rows > 1:
+        pairs = {
+            f"rows {a} and {b} of a batch": (outputs[:, a], outputs[:, b])
+            for a, b in ((0, 1), (0, 2), (2, 3), (0, 3))
+        }
+        cause = "the rows of a batch share a coin or a noise vector."
+        yield judge_independence(run, "batching", pairs, cause, alpha)
+    ends = outputs[:, sorted({0, rows - 1})].reshape(2 * count, -1)
+    pairs = {"successive calls": (ends[0::2], ends[1::2])}
+    yield judge_independence(run, "seeding", pairs, "noise or state is kept between calls.", alpha)
+
+
+def _same(first: Any, second: Any) -> bool:
+    if isinstance(first, torch.Tensor):
+        return first.shape == second.shape and torch.equal(first, second)
+    return not isinstance(first, list) or first == second

@@ -1,0 +1,147 @@
+"""Where a wrong law is first wrong, and which known mistake fits it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from losscheck.checks import mechanisms
+from losscheck.checks.harness.law import SequenceLaw
+from losscheck.checks.harness.outputs import Output, after
+from losscheck.report import Chart, Series, Witness
+
+Suspects = Mapping[str, Sequence[NDArray]]
+"""For each mistake, the rows that it would give in place of each step of a law."""
+
+# A cause is named when it accounts for this share of the squared deviation. Given one weight for
+# each prefix, a wrong cause accounts for a quarter by chance, so that freer fit must do better.
+_FIT_BY_POSITION, _FIT_BY_PREFIX = 0.9, 0.97
+
+
+def explain(
+    law: SequenceLaw,
+    outputs: Mapping[Output, float],
+    prompt: Sequence[int],
+    suspects: Suspects,
+    sampled: bool,
+) -> dict[str, Any]:
+    """The message, witness, cause and chart for outputs, by mass or by count, that failed."""
+    emitted = [np.zeros_like(step.p) for step in law.steps]
+    for output, weight in outputs.items():
+        for depth, token in enumerate(output.tokens):
+            emitted[depth][law.row_of(output.tokens[:depth]), token] += weight
+    depth, row, token = _first_deviation(law, emitted, sampled)
+    expected = law.steps[depth].p[row]
+    observed = emitted[depth][row] / max(emitted[depth][row].sum(), 1e-300)
+    prefix = law.prefix_of(depth, row)
+    digits = int(np.clip(2 - np.log10(abs(observed[token] - expected[token]) + 1e-12), 3, 9))
+    return {
+        "message": (
+            f"{after(prompt, prefix)}, token {token} has {'frequency' if sampled else 'probability'}"
+            f" {observed[token]:.{digits}f}; the target gives {expected[token]:.{digits}f}."
+        ),
+        "witness": Witness(
+            prompt=list(prompt),
+            prefix=prefix,
+            token=token,
+            expected=expected[token],
+            observed=observed[token],
+        ),
+        "cause": _best_fit(law, emitted, suspects, sampled),
+        "charts": [
+            expected_against_observed(
+                after(prompt, prefix),
+                "token",
+                list(map(str, range(len(expected)))),
+                expected,
+                observed,
+            )
+        ],
+    }
+
+
+def expected_against_observed(
+    title: str, axis: str, labels: list[str], expected: NDArray, observed: NDArray
+) -> Chart:
+    series = [
+        Series(name=name, y=values.tolist(), style="bars")
+        for name, values in (("expected", expected), ("observed", observed))
+    ]
+    return Chart(title=title, x_label=axis, y_label="probability", x=labels, series=series)
+
+
+def speculation_suspects(p: Sequence[NDArray], q: Sequence[NDArray]) -> dict[str, list[NDArray]]:
+    """The known mistakes of a verifier, for the steps `p` of a law and the draft's steps `q`."""
+
+    def drafted(mechanism: Any) -> list[NDArray]:
+        pairs = zip(map(torch.from_numpy, p), map(torch.from_numpy, q), strict=False)
+        return [*(mechanism(a, b).numpy() for a, b in pairs), *p[len(q) :]]
+
+    return {
+        "after a rejection the token is drawn from p, not from max(p - q, 0).": drafted(
+            mechanisms.resample_from_p
+        ),
+        "drafts are chosen by argmax, but verified against the soft q.": drafted(
+            mechanisms.argmax_drafts
+        ),
+        "some draft tokens are accepted without a fair test, so q leaks into the output.": drafted(
+            lambda _, draft: draft
+        ),
+        "tokens are chosen or verified by argmax (for a greedy subject, pass greedy=True).": [
+            mechanisms.point_mass(torch.from_numpy(rows)).numpy() for rows in p
+        ],
+        "a token is drawn from the previous position's row.": [
+            p[0],
+            *(np.repeat(rows, rows.shape[-1], axis=0) for rows in p[:-1]),
+        ],
+    }
+
+
+def _first_deviation(
+    law: SequenceLaw, emitted: Sequence[NDArray], sampled: bool
+) -> tuple[int, int, int]:
+    """The shortest prefix whose deviation is at least half the largest, and its worst token."""
+    sizes = []
+    for step, weights in zip(law.steps, emitted, strict=True):
+        expected = weights.sum(-1, keepdims=True) * step.p
+        scale = np.sqrt(expected * (1 - step.p) + 1) if sampled else 1  # in standard errors
+        sizes.append(np.abs(weights - expected) / scale)
+    largest = max(size.max() for size in sizes)
+    depth = next(depth for depth, size in enumerate(sizes) if size.max() >= largest / 2)
+    row, token = np.unravel_index(sizes[depth].argmax(), sizes[depth].shape)
+    return depth, int(row), int(token)
+
+
+def _best_fit(
+    law: SequenceLaw, emitted: Sequence[NDArray], suspects: Suspects, sampled: bool
+) -> str | None:
+    """A mistake bites only at some positions, so each is fitted as a mixture with the target."""
+    if law.vocabulary < 3 or not suspects:  # with two tokens, any deviation fits any mistake
+        return None
+    weights = np.concatenate([step.sum(-1) for step in emitted])
+    seen = weights > 0
+    weights = weights[seen]
+    p = np.concatenate([step.p for step in law.steps])[seen]
+    observed = np.concatenate(emitted)[seen] / weights[:, None]
+    depths = np.concatenate([np.full(len(step), d) for d, step in enumerate(emitted)])[seen]
+    noise = float((1 - (observed**2).sum(-1)).sum()) if sampled else 0.0
+    total = float(weights @ ((observed - p) ** 2).sum(-1)) - noise
+
+    def share(steps: Sequence[NDArray], groups: NDArray) -> float:
+        direction = np.concatenate(steps)[seen] - p
+        along = np.bincount(groups, weights * (direction * (observed - p)).sum(-1))
+        length = np.bincount(groups, weights * (direction**2).sum(-1))
+        mixed = (along / np.maximum(length, 1e-300)).clip(0, 1)[groups, None] * direction
+        return 1 - (float(weights @ ((observed - p - mixed) ** 2).sum(-1)) - noise) / total
+
+    fits = [(depths, _FIT_BY_POSITION)]
+    if len(p) >= 8 and not sampled:
+        fits.append((np.arange(len(p)), _FIT_BY_PREFIX))
+    for groups, needed in fits if total > 0 else ():
+        shares = {cause: share(steps, groups) for cause, steps in suspects.items()}
+        best = max(shares, key=lambda cause: round(shares[cause], 3))
+        if shares[best] >= needed:
+            return best
+    return None

@@ -1,0 +1,49 @@
+"""Forcing the random values that sampling never meets. What goes wrong there is a warning."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+from losscheck.checks.harness.outputs import Breach
+from losscheck.checks.harness.run import Run
+from losscheck.errors import SubjectError
+from losscheck.exact import forced
+from losscheck.report import Finding
+from losscheck.subjects.function import Subject
+
+_WORDS = {
+    "zero_coin": ("a uniform of exactly 0", "`u <= p` or a search from the left admits p = 0."),
+    "top_coin": ("a uniform just under 1", "a cumulative sum or a ratio falls short of 1."),
+    "zero_noise": ("exponential noise of exactly 0", "0 / 0 is NaN, and NaN wins an argmax."),
+}
+_DRAWS = 3  # the subject's first few draws are forced, one at a time, as chance would
+
+
+def judge_extremes(
+    run: Run, subject: Subject, attempt: Callable[[], Sequence[Breach]], columns: Sequence[int]
+) -> Iterator[Finding]:
+    """`attempt` calls the subject, and returns what it got wrong. `columns` are forced in turn."""
+    if any(attempt() for _ in range(4)):
+        run.untested.append("the subject goes wrong even when nothing is forced")
+        return
+    reached, warned = False, False
+    for extreme, (what, cause) in _WORDS.items():
+        for call, column in itertools.product(range(_DRAWS), columns):
+            with forced(extreme, column=column, call=call, subject=subject.function) as record:  # type: ignore[arg-type]
+                try:
+                    problems = [breach.message for breach in attempt()]
+                except SubjectError as error:
+                    problems = [f"{error}."]
+            reached |= bool(record.count)
+            if record.count and problems:
+                message = (
+                    f"Given {what}, which about {record.rate:.1g} of {record.dtype} draws are: "
+                    f"{problems[0]}"
+                )
+                details = {"extreme": extreme, "rate": record.rate}
+                yield run.finding("support", "warning", message, cause=cause, details=details)
+                warned = True
+                break
+    if reached and not warned:
+        yield run.finding("support", "pass", "No extreme draw gave an impossible token.")
+    elif not reached:
+        run.untested.append("the subject makes no uniform or exponential draw that can be forced")

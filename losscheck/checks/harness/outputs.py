@@ -1,0 +1,76 @@
+"""What one call of a subject gave, and the rules that it can break whatever its law."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from losscheck.checks.harness.run import Run
+from losscheck.report import Finding, Witness
+
+_KEPT = {
+    "support": "No output held a token that the target rules out",
+    "length": "Every output had a valid length",
+    "stopping": "Every output ended at its first stop",
+}
+
+
+@dataclass(frozen=True)
+class Breach:
+    """One output that no correct subject gives. Breaches of one check count as equal."""
+
+    check: str
+    message: str = field(compare=False)
+    cause: str | None = field(default=None, compare=False)
+    witness: Witness | None = field(default=None, compare=False)
+
+
+class Output(NamedTuple):
+    tokens: tuple[int, ...]  # cut where the output should have ended
+    breaches: tuple[Breach, ...] = ()
+
+
+def after(prompt: Sequence[int], prefix: Sequence[int]) -> str:
+    """The place in an output, to begin a sentence."""
+    parts = [
+        f"{name} {brief(ids)}" for name, ids in (("prompt", prompt), ("output", prefix)) if ids
+    ]
+    return f"After {' and '.join(parts)}" if parts else "At the first position"
+
+
+def brief(ids: Sequence[int]) -> str:
+    if len(ids) <= 16:
+        return str(list(ids))
+    return f"[..., {', '.join(map(str, ids[-8:]))}] ({len(ids)} tokens)"
+
+
+def impossible_token(
+    prompt: Sequence[int], prefix: Sequence[int], token: int, where: str = ""
+) -> Breach:
+    return Breach(
+        "support",
+        f"{after(prompt, prefix)}{where}, token {token} was emitted; the target gives it 0.",
+        witness=Witness(prompt=list(prompt), prefix=list(prefix), token=token, expected=0.0),
+    )
+
+
+def breach_findings(
+    run: Run,
+    seen: Iterable[Breach],
+    covered: str,
+    masses: Mapping[Breach, float] | None = None,
+    tolerance: float = 0.0,
+) -> Iterator[Finding]:
+    """A finding for each rule that the scenario watches.
+
+    A breach `seen` in a real run fails at once. One found by enumeration counts by its mass.
+    """
+    masses = masses or {}
+    found = [*seen, *(breach for breach, mass in masses.items() if mass > tolerance)]
+    for check in (check for check in run.scenario.checks if check in _KEPT):
+        breach = next((breach for breach in found if breach.check == check), None)
+        if breach is None:
+            yield run.finding(check, "pass", f"{_KEPT[check]} ({covered}).")
+            continue
+        chance = f" This happens with probability {masses[breach]:.3g}." if breach in masses else ""
+        message = breach.message + chance
+        yield run.finding(check, "fail", message, cause=breach.cause, witness=breach.witness)

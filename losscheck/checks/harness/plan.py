@@ -1,0 +1,188 @@
+"""Running a list of scenarios into one report."""
+
+import contextlib
+import dataclasses
+import random
+import shlex
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from losscheck.checks.harness.run import Run, RunOptions, Scenario
+from losscheck.checks.options import Options, names_in
+from losscheck.errors import SubjectError, UsageError
+from losscheck.models.devices import resolve_device
+from losscheck.report import Finding, Report
+from losscheck.settings import ORDERS, SETTING_NAMES, Settings
+from losscheck.subjects.function import Subject
+
+_EVERY_KIND = (*(item.name for item in dataclasses.fields(Options)), "max_samples", "shard")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a check will do. Making one is cheap, and calls no subject."""
+
+    kind: str
+    subject: Subject
+    options: RunOptions
+    scenarios: Sequence[Scenario]
+    untested: Sequence[str] = ()
+    notes: Sequence[str] = ()
+    # Judges what no single scenario can, once all have run.
+    review: Callable[[Sequence[Finding]], list[Finding]] = lambda findings: []
+
+    def __post_init__(self) -> None:
+        known = {f"{check}[{s.name}]" for s in self.scenarios for check in (*s.checks, "all")}
+        for name in (*names_in(self.options.only), *names_in(self.options.skip)):
+            if ("[" in name or name == "all") and name not in known:
+                listed = "; ".join(scenario.name for scenario in self.scenarios)
+                raise UsageError(f"this subject has no {name!r}; its scenarios are: {listed}")
+
+    @property
+    def selected(self) -> list[Scenario]:
+        return [s for s in self.scenarios if any(self.options.selects(c, s.name) for c in s.checks)]
+
+
+def read_options(kind: str, keywords: Mapping[str, Any], extra: Collection[str]) -> RunOptions:
+    known = (*_EVERY_KIND, *extra)
+    for name in keywords:
+        if name not in (*known, "progress"):
+            raise UsageError(f"a {kind} check has no option {name!r}; it takes {', '.join(known)}")
+    return RunOptions(**keywords)
+
+
+def fixed_settings(subject: Subject, greedy: bool) -> Mapping[str, Any]:
+    """The settings that the subject runs with whatever it is passed."""
+    fixed = {name: value for name, value in subject.bound.items() if name in SETTING_NAMES}
+    if greedy and fixed.setdefault("temperature", 0.0) != 0:
+        raise UsageError("greedy=True contradicts the temperature that the subject has bound")
+    Settings.from_mapping(fixed)  # refuses a bad value before anything runs
+    return {name: value for name, value in fixed.items() if value is not None}
+
+
+def carry_out(plan: Plan) -> Report:
+    started, options = time.perf_counter(), plan.options
+    device = _device_for(plan.subject, options.device)
+    # The share is the same whichever scenarios are selected, so that a replay repeats the run.
+    alpha = options.alpha / len(plan.scenarios) / (options.shard[1] if options.shard else 1)
+    findings: list[Finding] = []
+    untested, changed = list(plan.untested), None
+    selected = plan.selected
+    with _restoring_generators():
+        for done, scenario in enumerate(selected):
+            if options.progress:
+                options.progress("Scenarios", done, len(selected))
+            run = Run(scenario, options, alpha, device)
+            findings += _findings_of(run)
+            untested += [f"{scenario.name}: {reason}" for reason in run.untested]
+            if run.changed_input and not changed:
+                check = next(check for check in scenario.checks if run.wants(check))
+                changed = run.finding(check, "warning", run.changed_input)
+    findings += [*plan.review(findings), *settle_order(findings), *([changed] if changed else [])]
+    if len(selected) < len(plan.scenarios):
+        untested.append(f"{len(plan.scenarios) - len(selected)} scenarios left out by only or skip")
+    return Report(
+        kind=plan.kind,
+        subject=plan.subject.label,
+        findings=[_with_replay(plan, finding) for finding in findings],
+        untested=untested,
+        notes=list(plan.notes),
+        strict=options.strict,
+        options=options.to_dict() | {"device": str(device)},
+        seconds=time.perf_counter() - started,
+    )
+
+
+def settle_order(findings: Sequence[Finding]) -> list[Finding]:
+    """Each scenario passed under some engine's order. One order must serve for all of them."""
+    telling = [f for f in findings if f.verdict == "pass" and "orders" in f.details]
+    if not telling:
+        return []
+    fits: dict[str, Any] = {finding.scenario: finding.details["orders"] for finding in telling}
+    common = [order for order in ORDERS if all(order in orders for orders in fits.values())]
+    if common:
+        message = f"The settings are applied in the order of {' or '.join(common)}."
+    else:
+        message = "No one engine's order of settings fits every scenario. " + " ".join(
+            f"[{scenario}] fits {', '.join(orders)}." for scenario, orders in fits.items()
+        )
+    verdict: Any = "pass" if common else "fail"
+    return [Finding(check=telling[0].check, verdict=verdict, message=message)]
+
+
+def seed_generators(seed: int) -> None:
+    """Seed the global generators, for subjects that draw from them."""
+    # Different values, because all three are Mersenne Twisters and would share a stream.
+    first, second, third = map(int, np.random.SeedSequence(seed).generate_state(3))
+    random.seed(first)
+    np.random.seed(second)
+    torch.default_generator.manual_seed(third)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(third)
+
+
+def _findings_of(run: Run) -> list[Finding]:
+    seed_generators(run.seed())
+    findings: list[Finding] = []
+    try:
+        for finding in run.scenario.run(run):
+            if finding.verdict == "error" or run.wants(finding.check):
+                findings.append(finding)
+    except NotImplementedError as error:
+        run.untested.append(f"the subject declined it ({error or 'NotImplementedError'})")
+    except SubjectError as error:
+        check = next(check for check in run.scenario.checks if run.wants(check))
+        findings.append(run.finding(check, "error", str(error)))
+    return findings
+
+
+def _device_for(subject: Subject, asked: Any) -> torch.device:
+    if "device" in subject.bound:
+        return resolve_device(subject.bound["device"] or "cpu")
+    return resolve_device("cpu" if asked == "auto" and "device" not in subject.names else asked)
+
+
+@contextlib.contextmanager
+def _restoring_generators() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    try:
+        with torch.random.fork_rng(devices=list(gpus)):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def _with_replay(plan: Plan, finding: Finding) -> Finding:
+    if finding.verdict == "pass":
+        return finding
+    defaults = RunOptions().to_dict()
+    given = {name: v for name, v in plan.options.to_dict().items() if v != defaults[name]}
+    if finding.scenario:
+        given = given | {"only": [finding.label], "skip": []}
+    given["seed"] = int(plan.options.seed)
+    baseline = plan.options.baseline
+    in_files = plan.subject.address and (baseline is None or Subject(baseline).address)
+    if in_files and "shard" not in given:
+        replay = shlex.join(["losscheck", "check", str(plan.subject.address), *_flags(given)])
+    else:
+        shown = {name: v if name == "baseline" else repr(v) for name, v in given.items() if v != []}
+        keywords = ", ".join(f"{name}={value}" for name, value in shown.items())
+        call = "check_tree_verifier" if plan.kind == "tree" else f"check_{plan.kind}"
+        replay = f"losscheck.{call}({plan.subject.label.rpartition(':')[2]}, {keywords})"
+    return finding.model_copy(update={"replay": replay})
+
+
+def _flags(given: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in given.items():
+        if isinstance(value, bool):
+            yield f"--{name}" if value else f"--un{name}"
+            continue
+        for item in value if isinstance(value, list) else [value]:
+            yield from (f"--{name.replace('_', '-')}", str(item))

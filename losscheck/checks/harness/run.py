@@ -1,0 +1,151 @@
+"""One scenario in progress: its options, its random stream and its share of alpha."""
+
+import hashlib
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+
+from losscheck.checks.options import FLOAT32_TOLERANCE, Options
+from losscheck.errors import SubjectError, UsageError
+from losscheck.models.devices import resolve_dtype
+from losscheck.report import Finding
+from losscheck.settings import ORDERS
+from losscheck.subjects.function import Subject, describe_exception
+
+DEFAULT_RESOLUTION = 0.05
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(Options):
+    """The keywords of the checks that call a function many times."""
+
+    max_samples: int | None = None  # for each scenario
+    shard: tuple[int, int] | None = None  # (i, n): draw the i-th of n parts of `max_samples`
+    order: str = "auto"
+    greedy: bool = False
+    baseline: Callable[..., Any] | None = None
+    batched: bool = True
+    children: str | None = None
+    progress: Callable[[str, int, int], None] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        most = self.max_samples
+        if most is not None and not (isinstance(most, Integral) and most > 0):
+            raise UsageError(f"max_samples must be a whole number above 0, not {most!r}")
+        if self.shard is not None and not (most and 0 <= self.shard[0] < self.shard[1] <= most):
+            raise UsageError("shard=(i, n) needs max_samples, and 0 <= i < n <= max_samples")
+        if self.order != "auto" and self.order not in ORDERS:
+            raise UsageError(f"unknown order {self.order!r}; known: auto, {', '.join(ORDERS)}")
+        if self.dtype is not None:
+            resolve_dtype(self.dtype)
+
+    @property
+    def orders(self) -> list[str]:
+        return list(ORDERS) if self.order == "auto" else [self.order]
+
+    @property
+    def precision(self) -> torch.dtype:
+        return torch.float32 if self.dtype is None else resolve_dtype(self.dtype)
+
+    def to_dict(self) -> dict[str, Any]:
+        values = super().to_dict()
+        del values["progress"]
+        return values | {
+            "shard": self.shard and list(self.shard),
+            "baseline": self.baseline and Subject(self.baseline).label,
+        }
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    checks: tuple[str, ...]  # those that it can report on; an error is filed under the first
+    run: Callable[["Run"], Iterable[Finding]]
+
+
+@dataclass
+class Run:
+    scenario: Scenario
+    options: RunOptions
+    alpha: float
+    device: torch.device
+    rng: np.random.Generator = field(init=False)
+    untested: list[str] = field(default_factory=list)
+    changed_input: str | None = None  # the first sign that the subject works in place
+    _seeds: set[int] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        shard = self.options.shard[0] + 1 if self.options.shard else 0
+        name = zlib.crc32(self.scenario.name.encode())
+        self.rng = np.random.default_rng([int(self.options.seed) % 2**64, name, shard])
+        self._chain = self.rng.bytes(16)
+
+    def wants(self, check: str) -> bool:
+        return self.options.selects(check, self.scenario.name)
+
+    def seed(self) -> int:
+        """A seed that this scenario has not used, small enough for every library.
+
+        It is a hash and not a draw, which enumeration would take for one of the subject's.
+        """
+        while True:
+            digest = hashlib.blake2b(self._chain, digest_size=16).digest()
+            self._chain, seed = digest, int.from_bytes(digest) % (2**31 - 2) + 1
+            if seed not in self._seeds:
+                self._seeds.add(seed)
+                return seed
+
+    def tolerance(self, rounding: float = 0.0, slack: float = 0.0) -> float:
+        """The TV allowed: what the user set, or else what `rounding` in this dtype can do.
+
+        `slack` is mass that lies on the edge of a filter, and that either choice would be right for.
+        """
+        given = self.options.tolerance
+        return slack + (max(FLOAT32_TOLERANCE, rounding) if given is None else given)
+
+    @property
+    def resolution(self) -> float:
+        return self.options.resolution or max(DEFAULT_RESOLUTION, self.options.tolerance or 0)
+
+    def finding(self, check: str, verdict: Any, message: str, **more: Any) -> Finding:
+        return Finding(
+            check=check, verdict=verdict, message=message, scenario=self.scenario.name, **more
+        )
+
+    def call(
+        self, subject: Subject, arguments: Mapping[str, Any], describe: Callable[[], str]
+    ) -> Any:
+        """Call the subject. A crash becomes a SubjectError that says what it was given."""
+        try:
+            return subject(arguments)
+        except NotImplementedError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise SubjectError(f"{describe()} raised {describe_exception(error)}") from error
+
+
+def show_call(subject: Subject, arguments: Mapping[str, Any]) -> str:
+    """The call, with small inputs in full and large ones by their shape."""
+    shown = (f"{name}={_show(arguments[name])}" for name in arguments if name in subject.names)
+    return f"{subject.label.rpartition(':')[2]}({', '.join(shown)})"
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        if value.numel() > 24:
+            return f"<{str(value.dtype).removeprefix('torch.')} {list(value.shape)}>"
+        return str(
+            (
+                value.cpu().double().round(decimals=4) if value.is_floating_point() else value
+            ).tolist()
+        )
+    if value is None or isinstance(value, int | float | dict | Sequence):
+        text = repr(value)
+        return text if len(text) <= 120 else f"{text[:117]}..."
+    return "..."

@@ -1,0 +1,256 @@
+"""Judging outputs too long or too varied to repeat: every token is a draw from a known row.
+
+Each token is placed on a ruler along which its row's tokens are laid end to end. For a correct
+subject the places are independent and uniform, whatever the rows were, so they can be pooled.
+"""
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from losscheck.checks.harness.explain import expected_against_observed
+from losscheck.checks.harness.joint import with_inputs
+from losscheck.checks.harness.law import Rows
+from losscheck.checks.harness.outputs import Breach, after, breach_findings, impossible_token
+from losscheck.checks.harness.run import Run
+from losscheck.checks.harness.sampling import order_details, settle
+from losscheck.report import Finding, Witness
+from losscheck.stats.counts import cell_tails
+from losscheck.stats.ruler import Ruler
+from losscheck.stats.sequential import Decision, Tally
+
+_EIGHTHS = np.linspace(0, 1, 9)
+_TAILS = np.array([0, 1e-4, 1e-3, 1e-2, 0.1, 0.9, 0.99, 0.999, 0.9999, 1])
+_BY_P, _BY_RATIO, _BY_ID = "from least to most likely", "by q/p", "by id"
+
+# A row with more mass than this on the edge of a filter is left out. That depends on the row and
+# not on the token drawn, so it biases nothing. The rest add their slack to the tolerance.
+_MOST_SLACK = 1e-3
+
+_WITHOUT_DISTRIBUTION = 512  # the tokens to draw when only the other checks are wanted
+
+
+@dataclass(frozen=True)
+class Contexts:
+    """The target's rows, the draft's if there are any, and how to name one of them."""
+
+    rows: Rows
+    q: NDArray | None = None
+    name: str | None = None  # set if the same rows are drawn from again and again
+
+    @functools.cached_property
+    def rulers(self) -> dict[str, Ruler]:
+        p = self.rows.p
+        rulers = {_BY_P: Ruler.ordered_by(p, p), _BY_ID: Ruler(p.cumsum(-1) - p, p)}
+        if self.q is not None:
+            rulers[_BY_RATIO] = Ruler.ordered_by(self.q / np.maximum(p, 1e-300), p)
+        return rulers
+
+
+@dataclass(frozen=True)
+class Draws:
+    contexts: Mapping[str, Contexts]  # for each order of the settings
+    rows: NDArray  # [N]: the row that each token was drawn from
+    tokens: NDArray  # [N]
+    place: Callable[[int], tuple[Sequence[int], Sequence[int], str]]  # prompt, prefix and a remark
+    group: str = ""  # draws of one group are also tested apart from the rest
+
+
+@dataclass(frozen=True)
+class Stream:
+    # About that many more tokens, and the rules broken on the way. At least one output is drawn.
+    draw: Callable[[int], tuple[list[Draws], list[Breach]]]
+    orders: Mapping[str, list[str]]
+    rounding: float  # the TV that rounding in this dtype can cause at one token
+    inputs: str
+    least_samples: int = 0
+
+
+@dataclass
+class _Evidence:
+    """All that has been drawn so far, as seen under one order of the settings."""
+
+    places: dict[tuple[str, str], list[NDArray]] = field(default_factory=lambda: defaultdict(list))
+    repeated: dict[tuple[str, str], tuple[Rows, NDArray]] = field(default_factory=dict)
+    impossible: Breach | None = None
+    slack: float = 0.0
+    tokens: int = 0
+
+    def add(self, draws: Draws, contexts: Contexts, jitter: NDArray) -> None:
+        rows = contexts.rows
+        if not self.impossible and (bad := ~rows.possible[draws.rows, draws.tokens]).any():
+            prompt, prefix, remark = draws.place(int(bad.argmax()))
+            self.impossible = impossible_token(prompt, prefix, int(draws.tokens[bad][0]), remark)
+        usable = rows.slack[draws.rows] <= _MOST_SLACK
+        index, tokens = draws.rows[usable], draws.tokens[usable]
+        self.slack += float(rows.slack[index].sum())
+        self.tokens += len(tokens)
+        for name, ruler in contexts.rulers.items():
+            self.places[name, draws.group].append(ruler.place(index, tokens, jitter[usable]))
+        if contexts.name:
+            empty = (rows, np.zeros(rows.p.shape, dtype=int))
+            _, counts = self.repeated.setdefault((contexts.name, draws.group), empty)
+            np.add.at(counts, (draws.rows, draws.tokens), 1)
+
+    def tallies(self, tolerance: float) -> list[Tally]:
+        allowed = tolerance + self.slack / max(self.tokens, 1)
+        tallies = []
+        for order in sorted({order for order, _ in self.places}):
+            groups = {
+                g: np.concatenate(v) for (o, g), v in sorted(self.places.items()) if o == order
+            }
+            pooled = np.concatenate(list(groups.values()))
+            name = f"8 bins of tokens ordered {order}"
+            tallies.append(_binned(name, pooled, _EIGHTHS, allowed, bounds=order == _BY_P))
+            tallies.append(
+                _binned(f"the extremes of tokens ordered {order}", pooled, _TAILS, allowed)
+            )
+            for group, places in groups.items() if len(groups) > 1 else ():
+                most = tolerance + (_MOST_SLACK if self.slack else 0)
+                tallies.append(_binned(f"{name}, {group}", places, _EIGHTHS, most))
+        for (name, group), (rows, counts) in sorted(
+            self.repeated.items(), key=lambda item: item[0]
+        ):
+            tallies += [
+                Tally(
+                    f"the tokens of {name} {row}, {group}".rstrip(", "),
+                    counts[row].copy(),
+                    p,
+                    tolerance + slack,
+                )
+                for row, (p, slack) in enumerate(zip(rows.p, rows.slack, strict=True))
+            ]
+        return tallies
+
+
+def judge_tokens(run: Run, stream: Stream) -> Iterator[Finding]:
+    evidence = {law: _Evidence() for law in stream.orders}
+    breaches: list[Breach] = []
+    tolerance = run.tolerance(stream.rounding)
+    drawn = 0
+
+    def tallies_at(size: int) -> dict[str, list[Tally]]:
+        nonlocal drawn
+        # Rows may be left out and outputs may be empty, so allow for more rounds, but not for ever.
+        for _ in range(8):
+            if (missing := size - min(seen.tokens for seen in evidence.values())) <= 0:
+                break
+            batch, broken = stream.draw(missing)
+            breaches.extend(dict.fromkeys(broken))
+            for draws in batch:
+                drawn += len(draws.tokens)
+                jitter = run.rng.random(len(draws.tokens))
+                for law, seen in evidence.items():
+                    seen.add(draws, draws.contexts[law], jitter)
+        return {law: seen.tallies(tolerance) or [_NOTHING] for law, seen in evidence.items()}
+
+    if "distribution" in run.scenario.checks and run.wants("distribution"):
+        finding = settle(
+            run,
+            tallies_at,
+            np.diff(_EIGHTHS),
+            least=stream.least_samples,
+            explain=_explain,
+            orders=stream.orders,
+        )
+        yield with_inputs(_without_refuted(finding, stream, evidence), stream.inputs)
+    else:
+        tallies_at(
+            min(max(stream.least_samples, _WITHOUT_DISTRIBUTION), run.options.max_samples or 10**9)
+        )
+    impossible = [seen.impossible for seen in evidence.values() if seen.impossible]
+    if len(impossible) == len(evidence):
+        breaches.append(impossible[0])
+    yield from breach_findings(run, breaches, f"{drawn:,} tokens")
+
+
+_NOTHING = Tally("no tokens", np.zeros(8, dtype=int), np.diff(_EIGHTHS), 0.0, bounds=True)
+
+
+def _binned(
+    name: str, places: NDArray, edges: NDArray, tolerance: float, bounds: bool = False
+) -> Tally:
+    counts = np.bincount(np.searchsorted(edges[1:-1], places, "right"), minlength=len(edges) - 1)
+    return Tally(name, counts, np.diff(edges), tolerance, bounds)
+
+
+def _without_refuted(
+    finding: Finding, stream: Stream, evidence: Mapping[str, _Evidence]
+) -> Finding:
+    """An order under which some token was impossible does not fit, however rare the token."""
+    if "orders" not in finding.details:
+        return finding
+    fitting: Any = finding.details["orders"]
+    laws = [law for law, seen in evidence.items() if law in fitting and not seen.impossible]
+    return finding.model_copy(
+        update={"details": finding.details | order_details(stream.orders, laws)}
+    )
+
+
+def _explain(decision: Decision) -> dict[str, Any]:
+    tally = decision.looks[-1].worst
+    cell = int(cell_tails(tally.counts, tally.probabilities, tally.tolerance).argmin())
+    expected, observed = tally.probabilities, tally.counts / tally.samples
+    figures = (
+        f"came up {tally.counts[cell]:,} times in {tally.samples:,}; the target gives "
+        f"{expected[cell] * tally.samples:.3g}."
+    )
+    witness = Witness(expected=expected[cell], observed=observed[cell])
+    if tally.name.startswith("the tokens of"):
+        return {
+            "message": f"Among {tally.name}, token {cell} {figures}",
+            "witness": witness.model_copy(update={"token": cell}),
+        }
+    edges = np.concatenate([[0], expected.cumsum()])
+    labels = [f"{low:.4g} to {high:.4g}" for low, high in itertools.pairwise(edges)]
+    lost = _BY_P in tally.name and edges[cell + 1] <= 0.125 and observed[cell] < expected[cell]
+    return {
+        "message": f"In {tally.name}, the mass from {labels[cell]} {figures}",
+        "witness": witness,
+        "cause": "unlikely tokens are too rare: a filter or a lower temperature that was not asked "
+        "for, or a tail lost to rounding."
+        if lost
+        else None,
+        "charts": [expected_against_observed(tally.name, "mass", labels, expected, observed)],
+    }
+
+
+def judge_greedy(run: Run, stream: Stream, tokens: int) -> Iterator[Finding]:
+    """Every token must be a maximiser of its row, to within rounding."""
+    batch, breaches = stream.draw(tokens)
+    misses = {law: list(_misses(batch, law)) for law in stream.orders}
+    total = sum(len(draws.tokens) for draws in batch)
+    fitting = [law for law in misses if not misses[law]]
+    if fitting and total:
+        message = f"All {total:,} tokens were the target's best."
+        details = {"tokens": total} | order_details(stream.orders, fitting)
+        finding = run.finding("greedy", "pass", message, details=details)
+    elif fitting:
+        finding = run.finding("greedy", "inconclusive", "The subject produced no tokens.")
+    else:
+        fewest = min(misses.values(), key=len)
+        witness, best, remark = min(fewest, key=lambda miss: len(miss[0].prefix))
+        message = (
+            f"{after(witness.prompt, witness.prefix)}{remark}, token {witness.token} was emitted; "
+            f"the target's best is {best}. {len(fewest):,} of {total:,} tokens were not the best, "
+            "by more than rounding."
+        )
+        finding = run.finding("greedy", "fail", message, witness=witness)
+    yield with_inputs(finding, stream.inputs)
+    yield from breach_findings(run, breaches, f"{total:,} tokens")
+
+
+def _misses(batch: Sequence[Draws], law: str) -> Iterator[tuple[Witness, int, str]]:
+    for draws in batch:
+        rows = draws.contexts[law].rows
+        for index in np.flatnonzero(~rows.possible[draws.rows, draws.tokens]):
+            prompt, prefix, remark = draws.place(int(index))
+            token = int(draws.tokens[index])
+            witness = Witness(prompt=list(prompt), prefix=list(prefix), token=token, expected=0.0)
+            yield witness, int(rows.p[draws.rows[index]].argmax()), remark

@@ -1,0 +1,172 @@
+"""The check of a sampler: logits and settings in, one token a row out."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from hypothesis import strategies as st
+from numpy.typing import NDArray
+
+from losscheck import strategies
+from losscheck.checks.harness.plan import Plan, carry_out, fixed_settings, read_options
+from losscheck.checks.harness.run import Run, Scenario
+from losscheck.checks.harness.search import search
+from losscheck.checks.sampler import judging
+from losscheck.checks.sampler.judging import Sampler
+from losscheck.models.real_rows import real_rows
+from losscheck.report import Finding, Report
+from losscheck.settings import Settings
+from losscheck.subjects.function import Subject, bind
+
+SETTINGS = ("temperature", "top_k", "top_p", "min_p")
+ARGUMENTS = ("logits", *SETTINGS, "generator", "seeds", "device")
+_SAMPLED = ("distribution", "support")
+
+# On this row each of these values bites alone, and each pair tells the engines' orders apart.
+_ROW = np.log([[0.07, 0.03, 0.3, 0.11, 0.21, 0.045, 0.15, 0.085]]) + 3
+_VALUES = {"temperature": 0.6, "top_k": 5, "top_p": 0.7, "min_p": 0.33}
+
+
+def check_sampler(f: Callable[..., Any], **options: Any) -> Report:
+    """Check that `f` draws each row's token from its logits, under the settings that it names.
+
+    Beside the options of every check, this one takes `order` and `greedy`.
+    """
+    return carry_out(plan(f, **options))
+
+
+def plan(f: Callable[..., Any], **keywords: Any) -> Plan:
+    options = read_options("sampler", keywords, ("order", "greedy"))
+    subject = bind(f, ARGUMENTS)
+    scenarios = _Scenarios(subject, fixed_settings(subject, options.greedy))
+    unnamed = [name for name in SETTINGS if name not in (*scenarios.free, *scenarios.fixed)]
+    untested = [f"settings that the subject does not name: {', '.join(unnamed)}"] if unnamed else []
+    return Plan("sampler", subject, options, list(scenarios), untested)
+
+
+@dataclass(frozen=True)
+class _Scenarios:
+    subject: Subject
+    fixed: Mapping[str, Any]
+
+    @property
+    def free(self) -> list[str]:
+        return [name for name in SETTINGS if name in self.subject.names and name not in self.fixed]
+
+    def __iter__(self) -> Iterator[Scenario]:
+        greedy_only = self.fixed.get("temperature") == 0
+        if not greedy_only:
+            yield from self._short()
+            yield from self._wide()
+            yield from self._randomness()
+        if greedy_only or "temperature" in self.free:
+            greedy = partial(
+                self._scenario, checks=("greedy",), values=_VALUES | {"temperature": 0.0}
+            )
+            yield greedy("greedy", judging.judge_rows, partial(_normal, 256, 16))
+            yield greedy("greedy, GPT-2", judging.judge_rows, partial(_real, "GPT-2"))
+            yield greedy("greedy ties", judging.judge_ties, lambda: _normal(32, 8).round())
+
+    def _short(self) -> Iterator[Scenario]:
+        for size in (0, 1, 2, 3, 4):
+            for names in itertools.combinations(self.free, size):
+                values = {name: _VALUES[name] for name in names}
+                if size > 2 and "temperature" in names:
+                    values["temperature"] = 1.5
+                yield self._scenario(
+                    "+".join(names) or "plain", judging.judge_row, _ROW.copy, values
+                )
+        yield self._scenario("two tokens", judging.judge_row, lambda: np.array([[-1.0, 0.5]]))
+        yield self._scenario("large logits", judging.judge_row, lambda: _ROW.round() * 0.5 - 110)
+        if "top_k" in self.free:
+            tie = np.array([[1.0, 2.0, 0.0, 1.0, 1.0]])
+            yield self._scenario("top_k with ties", judging.judge_row, tie.copy, {"top_k": 2})
+        yield Scenario("search", _SAMPLED, self._search)
+        yield self._scenario("many rows", judging.judge_rows, partial(_normal, 16, 32), _VALUES)
+
+    def _wide(self) -> Iterator[Scenario]:
+        rows = partial(self._scenario, judge=judging.judge_rows)
+        yield rows("GPT-2", logits=partial(_real, "GPT-2"))
+        filters = {"temperature": 0.8, "top_k": 50, "min_p": 0.02}
+        yield rows("SmolLM2", logits=partial(_real, "SmolLM2"), values=filters)
+        if "top_p" in self.free:
+            yield rows("GPT-2, top_p", logits=partial(_real, "GPT-2"), values={"top_p": 0.9})
+        yield rows("131,073 tokens", logits=_mostly_masked)
+
+    def _randomness(self) -> Iterator[Scenario]:
+        flat, mixed = partial(np.zeros, (1, 16)), (True, True, False, False)
+        yield self._scenario("seeds", judging.judge_seeding, flat, checks=("seeding",))
+        if "seeds" in self.subject.names:
+            for name, pattern in (("unseeded", (False,)), ("seeded and unseeded", (False, *mixed))):
+                logits = partial(_normal, 4, 16)
+                yield self._scenario(name, judging.judge_rows, logits, seeded=pattern)
+                checks = ("seeding",)
+                yield self._scenario(
+                    f"seeds, {name}", judging.judge_seeding, flat, {}, checks, pattern
+                )
+        four, checks = partial(np.zeros, (1, 4)), ("batching", "seeding")
+        yield self._scenario("independence", judging.judge_independence, four, {}, checks, mixed)
+        masked = np.pad(_normal(8, 5), ((0, 0), (1, 1)), constant_values=-np.inf)
+        yield self._scenario("extremes", judging.judge_forced, masked.copy, checks=("support",))
+
+    def _search(self, run: Run) -> Iterable[Finding]:
+        def judge(inner: Run, example: tuple[NDArray, Settings]) -> Iterable[Finding]:
+            row, settings = example
+            logits = torch.from_numpy(row[None]).log().numpy()
+            what = f"the logits of {row.round(4).tolist()}"
+            sampler = Sampler(self.subject, inner, logits, self._settings(settings.active()), what)
+            on_an_edge = any(law.slack.any() for law in sampler.laws.values())
+            return () if on_an_edge else judging.judge_row(sampler)
+
+        examples = st.integers(2, 6).flatmap(
+            lambda size: st.tuples(
+                strategies.distributions(size), strategies.settings(size, names=self.free)
+            )
+        )
+        return search(run, examples, judge, examples=16)
+
+    def _settings(self, values: Mapping[str, Any]) -> Settings:
+        wanted = {name: value for name, value in values.items() if name in self.free}
+        return Settings.from_mapping(wanted | dict(self.fixed))
+
+    def _scenario(
+        self,
+        name: str,
+        judge: Callable[[Sampler], Iterable[Finding]],
+        logits: Callable[[], NDArray],
+        values: Mapping[str, Any] | None = None,
+        checks: tuple[str, ...] = _SAMPLED,
+        seeded: tuple[bool, ...] = (True,),
+    ) -> Scenario:
+        def run(run: Run) -> Iterable[Finding]:
+            rows = logits()
+            what = f"logits {rows[0].round(3).tolist()}" if rows.size <= 8 else f"{len(rows)} rows"
+            return judge(
+                Sampler(self.subject, run, rows, self._settings(values or {}), what, seeded)
+            )
+
+        return Scenario(name, checks, run)
+
+
+def _normal(rows: int, vocabulary: int) -> NDArray:
+    return np.random.default_rng(vocabulary).standard_normal((rows, vocabulary))
+
+
+def _real(name: str) -> NDArray:
+    rows = real_rows(name)[:2]
+    return rows - rows.max(-1, keepdims=True) + 4
+
+
+def _mostly_masked() -> NDArray:
+    """A Zipf row whose best token is the last, with three quarters of the rest at -inf.
+
+    Noise that underflows in float16 lets a masked token win 3 draws in 1,000 here, so a scenario
+    of 3,000 draws misses it once in 10,000 runs.
+    """
+    rng, size = np.random.default_rng(0), 131_073
+    ranks = np.append(rng.permutation(size - 1) + 2, 1)
+    return np.where(ranks <= size // 4, 4 - np.log(ranks), -np.inf)[None]

@@ -1,0 +1,190 @@
+"""Calling a sampler on rows of logits, and the ways in which it is judged."""
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from losscheck.checks.harness import arrays
+from losscheck.checks.harness.enumeration import Experiment
+from losscheck.checks.harness.extremes import judge_extremes
+from losscheck.checks.harness.joint import Trial, judge_joint
+from losscheck.checks.harness.law import Rows, SequenceLaw, distinct_orders, next_token_law
+from losscheck.checks.harness.outputs import Breach, Output, impossible_token
+from losscheck.checks.harness.run import Run
+from losscheck.checks.harness.tokens import Contexts, Draws, Stream, judge_greedy, judge_tokens
+from losscheck.report import Finding
+from losscheck.settings import Settings
+from losscheck.subjects.function import Subject
+
+_CHEAP_VOCABULARY, _CHEAP_SAMPLES = 64, 20_000
+
+
+@dataclass
+class Sampler:
+    """The subject on a few rows of logits, under one set of settings."""
+
+    subject: Subject
+    run: Run
+    given: NDArray  # [R, V]
+    settings: Settings
+    what: str
+    seeded: Sequence[bool] = (True,)  # for a subject that names `seeds`: the pattern of the rows
+    calls: int = 0
+
+    @functools.cached_property
+    def logits(self) -> torch.Tensor:
+        return torch.from_numpy(self.given).to(self.run.device, self.run.options.precision)
+
+    @functools.cached_property
+    def orders(self) -> dict[str, list[str]]:
+        return distinct_orders(self.settings, self.run.options.orders)
+
+    @functools.cached_property
+    def laws(self) -> dict[str, Rows]:
+        return {
+            name: self.law(dataclasses.replace(self.settings, order=name)) for name in self.orders
+        }
+
+    @property
+    def rounding(self) -> float:
+        """Dividing logits of up to 8 in this dtype moves each by up to 2 epsilons."""
+        return (
+            2 * torch.finfo(self.run.options.precision).eps / min(self.settings.temperature or 1, 1)
+        )
+
+    @property
+    def inputs(self) -> str:
+        settings = "".join(f", {name}={value}" for name, value in self.settings.active().items())
+        return f"{self.what}, V={self.given.shape[-1]:,}{settings}"
+
+    def law(self, settings: Settings) -> Rows:
+        # The floor is for the cumulative sum of top_p, which in float32 can be off by 1e-4 at a
+        # real vocabulary. Greedy sums nothing.
+        error = max(torch.finfo(self.run.options.precision).eps, 1e-6 if settings.greedy else 5e-5)
+        return next_token_law(self.logits.cpu().double().numpy(), settings, (), error)
+
+    def __call__(self, rows: NDArray, seed: int | None = None) -> NDArray:
+        """A token for each of `rows`. With `seed`, each seeded row's seed follows from it."""
+        run, seeds = self.run, None
+        if "seeds" in self.subject.names:
+            pattern = np.resize(self.seeded, len(rows)).tolist()
+            seeds = [
+                (seed + i if seed else run.seed()) if on else None for i, on in enumerate(pattern)
+            ]
+        others = self.settings.to_dict() | {
+            "generator": arrays.generator_for(run, self.subject, seed and seed - 1),
+            "device": run.device,
+        }
+        index = torch.from_numpy(rows).to(run.device)
+        self.calls += 1
+        return arrays.call_for_ids(
+            run,
+            self.subject,
+            lambda: (
+                {"logits": self.logits.index_select(0, index), "seeds": seeds and list(seeds)}
+                | others
+            ),
+            (len(rows),),
+            range(self.given.shape[-1]),
+            watch=self.calls == 1,
+        )
+
+
+def judge_row(sampler: Sampler) -> Iterator[Finding]:
+    """The law of one short row, exactly where possible."""
+
+    def sample(count: int) -> Counter[Output]:
+        sizes = np.diff([*range(0, count, 1024), count])
+        return Counter(
+            Output((t,)) for size in sizes for t in sampler(np.zeros(size, int)).tolist()
+        )
+
+    def suspects(order: str) -> dict[str, list[NDArray]]:
+        settings, off = dataclasses.replace(sampler.settings, order=order), Settings().to_dict()
+        return {
+            f"{name} is ignored.": [
+                sampler.law(dataclasses.replace(settings, **{name: off[name]})).p
+            ]
+            for name in settings.active()
+        }
+
+    experiment = Experiment(sample, lambda: [(1.0, lambda: next(iter(sample(1))))], 2048)
+    laws = {name: SequenceLaw([rows]) for name, rows in sampler.laws.items()}
+    trial = Trial(
+        experiment,
+        laws,
+        sampler.orders,
+        sampler.rounding,
+        sampler.inputs,
+        suspects,
+        (),
+        _CHEAP_SAMPLES,
+    )
+    return judge_joint(sampler.run, trial)
+
+
+def judge_rows(sampler: Sampler) -> Iterator[Finding]:
+    """Token by token, on batches that mix the rows."""
+    run, vocabulary = sampler.run, sampler.given.shape[-1]
+    contexts = {name: Contexts(rows, None, "row") for name, rows in sampler.laws.items()}
+
+    def place(_: int) -> tuple[Sequence[int], Sequence[int], str]:
+        return (), (), f" ({sampler.inputs})"
+
+    def draw(count: int) -> tuple[list[Draws], list[Breach]]:
+        rows = run.rng.integers(len(sampler.given), size=count)
+        step = max(1, min(arrays.rows_per_call(vocabulary), count // 3))
+        batches = np.split(rows, range(step, count, step))
+        tokens = np.concatenate([sampler(batch) for batch in batches])
+        seeded = np.concatenate([np.resize(sampler.seeded, len(batch)) for batch in batches])
+        names = {True: "seeded rows", False: "unseeded rows"} if len(sampler.seeded) > 1 else {}
+        groups = {names.get(on, ""): seeded == on for on in sorted(set(sampler.seeded))}
+        return [Draws(contexts, rows[g], tokens[g], place, name) for name, g in groups.items()], []
+
+    cheap = vocabulary <= _CHEAP_VOCABULARY
+    stream = Stream(draw, sampler.orders, sampler.rounding, sampler.inputs, _CHEAP_SAMPLES * cheap)
+    if sampler.settings.greedy:
+        return judge_greedy(run, stream, 512 if cheap else 16)
+    return judge_tokens(run, stream)
+
+
+def judge_ties(sampler: Sampler) -> Iterator[Finding]:
+    yield from judge_rows(sampler)
+    rows = np.arange(len(sampler.given)).repeat(8)
+    if not np.array_equal(sampler(rows), sampler(rows)):
+        yield sampler.run.finding(
+            "greedy",
+            "warning",
+            "Two greedy calls on the same rows differ: exact ties are broken at random.",
+            cause="greedy decoding is imitated by sampling at a tiny temperature.",
+        )
+
+
+def judge_seeding(sampler: Sampler) -> Iterator[Finding]:
+    rows, names = np.zeros(256, int), sampler.subject.names
+    seeded = "generator" in names or ("seeds" in names and any(sampler.seeded))
+    # Only seeded rows need repeat, whatever their neighbours draw.
+    kept = np.resize(sampler.seeded if any(sampler.seeded) else (True,), len(rows))
+    return arrays.judge_streams(sampler.run, seeded, lambda seed: sampler(rows, seed)[kept])
+
+
+def judge_independence(sampler: Sampler) -> Iterator[Finding]:
+    return arrays.judge_rows_and_calls(sampler.run, 4, lambda: sampler(np.zeros(4, int))[:, None])
+
+
+def judge_forced(sampler: Sampler) -> Iterator[Finding]:
+    rows = np.arange(len(sampler.given))
+    possible = np.any([law.possible for law in sampler.laws.values()], 0)
+
+    def attempt() -> list[Breach]:
+        tokens = sampler(rows)
+        remark = f" ({sampler.inputs})"
+        return [impossible_token((), (), int(t), remark) for t in tokens[~possible[rows, tokens]]]
+
+    return judge_extremes(sampler.run, sampler.subject, attempt, (0, -1))

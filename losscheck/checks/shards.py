@@ -1,0 +1,66 @@
+"""Splitting a large sample budget into shards, and judging their counts together."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from losscheck.checks.harness.plan import settle_order
+from losscheck.checks.harness.sampling import conclude
+from losscheck.checks.kinds import check
+from losscheck.errors import UsageError
+from losscheck.report import Finding, Report, worst
+from losscheck.stats.sequential import Tally, decide
+
+
+def check_shard(f: Callable[..., Any], *, shard: tuple[int, int], **options: Any) -> dict[str, Any]:
+    """Draw shard i of n of each scenario's `max_samples`, on a random stream of its own."""
+    return check(f, shard=shard, **options).to_dict()
+
+
+def merge_shards(parts: Sequence[Mapping[str, Any]]) -> Report:
+    """One report from every shard. Counts add up, and are judged once, at the full alpha."""
+    reports = [Report.model_validate(part) for part in parts]
+    shards: list[Any] = [report.options.get("shard") or [] for report in reports]
+    if sorted(shards) != [[i, len(reports)] for i in range(len(reports))] or not reports:
+        raise UsageError(f"merging needs each shard exactly once, and got {shards}")
+    if len({repr((r.subject, {**r.options, "shard": None, "device": None})) for r in reports}) > 1:
+        raise UsageError("the shards come from different subjects or options")
+    groups: dict[tuple[str, bool], list[Finding]] = defaultdict(list)
+    for finding in (finding for report in reports for finding in report.findings):
+        groups[finding.label, finding.verdict == "warning"].append(finding)
+    findings = [
+        _merged(group, len(reports))
+        for group in groups.values()
+        if group[0].scenario or group[0].verdict != "pass"
+    ]
+    return reports[0].model_copy(
+        update={
+            "findings": [*findings, *settle_order(findings)],
+            "untested": list(dict.fromkeys(item for report in reports for item in report.untested)),
+            "options": reports[0].options | {"shard": None, "shards": len(reports)},
+            "seconds": sum(report.seconds for report in reports),
+        }
+    )
+
+
+def _merged(findings: Sequence[Finding], shards: int) -> Finding:
+    parts: list[Any] = [f.details["shard"] for f in findings if "shard" in f.details]
+    if len(parts) < shards:  # not counts, or a shard crashed: the worst outcome stands
+        verdict = worst(finding.verdict for finding in findings)
+        return next((finding for finding in findings if finding.verdict == verdict), findings[0])
+    tallies = {law: _added([part["tallies"][law] for part in parts]) for law in parts[0]["tallies"]}
+    size = max(tally.samples for each in tallies.values() for tally in each)
+    alpha, resolution = parts[0]["alpha"] * shards, parts[0]["resolution"]
+    decision = decide(lambda _: tallies, [size], max(size, 1), alpha, resolution)
+    return conclude(decision, findings[0].scenario, resolution, alpha, parts[0]["orders"])
+
+
+def _added(shards: Sequence[Sequence[Any]]) -> list[Tally]:
+    total: dict[str, Tally] = {}
+    for name, counts, probabilities, tolerance, bounds in (t for shard in shards for t in shard):
+        if before := total.get(name):
+            counts, tolerance = before.counts + counts, max(before.tolerance, tolerance)
+        total[name] = Tally(name, np.array(counts), np.array(probabilities), tolerance, bounds)
+    return list(total.values())

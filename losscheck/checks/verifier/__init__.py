@@ -1,0 +1,62 @@
+"""The checks of a verifier alone: of a chain of drafts, or of a tree."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from losscheck.checks.harness.plan import Plan, carry_out, read_options
+from losscheck.checks.harness.run import RunOptions
+from losscheck.checks.verifier.calling import ARGUMENTS
+from losscheck.checks.verifier.cases import CHILDREN
+from losscheck.checks.verifier.scenarios import Scenarios
+from losscheck.errors import UsageError
+from losscheck.report import Report
+from losscheck.subjects.function import Subject, bind
+
+_LOOP = "the loop around the verifier, where most faults are: see check_decoder"
+
+
+def check_verifier(f: Callable[..., Any], **options: Any) -> Report:
+    """Check that the tokens which `f` accepts and adds follow the target's rows.
+
+    Beside the options of every check, this one takes `greedy` and `batched`.
+    """
+    return carry_out(plan(f, **options))
+
+
+def check_tree_verifier(f: Callable[..., Any], **options: Any) -> Report:
+    """As `check_verifier`, for drafts that form a tree, whose `parents` `f` names.
+
+    `children` says how siblings are drawn: "with_replacement" (the default if `f` names q),
+    "without_replacement" or "top_k".
+    """
+    return carry_out(plan_tree(f, **options))
+
+
+def plan(f: Callable[..., Any], **keywords: Any) -> Plan:
+    options = read_options("verifier", keywords, ("greedy", "batched"))
+    scenarios = _scenarios(bind(f, (*ARGUMENTS, "draft_lengths")), options)
+    subject, untested = scenarios.subject, [_LOOP]
+    if "draft_lengths" not in subject.names:
+        untested.append("ragged drafts, because the subject does not name `draft_lengths`")
+    return Plan("verifier", subject, scenarios.options, list(scenarios.for_chains()), untested)
+
+
+def plan_tree(f: Callable[..., Any], **keywords: Any) -> Plan:
+    options = read_options("tree verifier", keywords, ("greedy", "batched", "children"))
+    scenarios = _scenarios(bind(f, (*ARGUMENTS, "parents")), options)
+    if "parents" not in scenarios.subject.names:
+        raise UsageError("a tree verifier must name `parents`")
+    notes = [f"Siblings were chosen by {scenarios.children}."]
+    chosen = list(scenarios.for_trees())
+    return Plan("tree", scenarios.subject, scenarios.options, chosen, [_LOOP], notes)
+
+
+def _scenarios(subject: Subject, options: RunOptions) -> Scenarios:
+    if subject.bound.get("greedy"):
+        options = dataclasses.replace(options, greedy=True)
+    names_q = not subject.names.isdisjoint(("draft_probs", "draft_logits"))
+    children = options.children or ("with_replacement" if names_q else "top_k")
+    if children not in CHILDREN:
+        raise UsageError(f"unknown children {children!r}; known: {', '.join(CHILDREN)}")
+    return Scenarios(subject, options, children)

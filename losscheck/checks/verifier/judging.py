@@ -1,0 +1,203 @@
+"""The ways in which a verifier is judged on one case."""
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from losscheck.checks.harness.arrays import judge_rows_and_calls, judge_streams
+from losscheck.checks.harness.enumeration import Experiment
+from losscheck.checks.harness.explain import speculation_suspects
+from losscheck.checks.harness.extremes import judge_extremes
+from losscheck.checks.harness.joint import Trial, judge_joint
+from losscheck.checks.harness.law import Rows, SequenceLaw, next_token_law
+from losscheck.checks.harness.outputs import Breach, Output, impossible_token
+from losscheck.checks.harness.tokens import Contexts, Draws, Stream, judge_greedy, judge_tokens
+from losscheck.checks.verifier.calling import Verifier
+from losscheck.checks.verifier.cases import Batch
+from losscheck.errors import SubjectError
+from losscheck.exact import forced
+from losscheck.report import Finding
+from losscheck.settings import Settings
+
+_ONE_ORDER = {"": [""]}  # a verifier's rows are already processed
+
+# Small rows are cheap in a batch, so draw more than a pass needs and see fainter faults.
+_CHEAP_VOCABULARY, _CHEAP_SAMPLES = 64, 20_000
+
+
+def judge_small(verifier: Verifier) -> Iterator[Finding]:
+    """The joint law of a case that has a row for every prefix."""
+    run, case = verifier.run, verifier.case
+
+    def outputs(batch: Batch) -> Counter[Output]:
+        tokens, invalid, breaches = verifier.emitted(batch)
+        rows = Counter(map(tuple, np.column_stack([invalid, tokens]).tolist()))
+        return Counter(
+            {
+                Output(tuple(token for token in row if token >= 0), breaches if bad else ()): count
+                for (bad, *row), count in rows.items()
+            }
+        )
+
+    def sample(count: int) -> Counter[Output]:
+        sizes = np.diff([*range(0, count, verifier.rows_per_call), count])
+        return sum((outputs(verifier.drafter.draw(run.rng, size)) for size in sizes), Counter())
+
+    def one(batch: Batch) -> Output:
+        return next(iter(outputs(batch)))
+
+    experiment = Experiment(
+        sample,
+        lambda: [(w, functools.partial(one, b)) for w, b in verifier.drafter.every_draft()],
+        confirmation=4096 if run.options.batched else 128,
+    )
+    trial = Trial(
+        experiment,
+        {"": SequenceLaw([Rows.given(p) for p in verifier.target.laws])},
+        _ONE_ORDER,
+        rounding=verifier.rounding * len(case.p),
+        inputs=case.inputs,
+        suspects=lambda _: speculation_suspects(verifier.target.laws, _proposals(verifier)),
+        least_samples=_least_samples(verifier),
+    )
+    return judge_joint(run, trial)
+
+
+def judge_large(verifier: Verifier) -> Iterator[Finding]:
+    """Token by token, on batches of different rows and of many sizes."""
+    run, case = verifier.run, verifier.case
+    q = [*_proposals(verifier), None]
+    contexts = [
+        Contexts(_law(verifier, p), q[depth], f"position {depth}, row")
+        for depth, p in enumerate(verifier.target.laws)
+    ]
+
+    def draws_of(batch: Batch, tokens: NDArray) -> Iterator[Draws]:
+        rows = batch.contexts[:, 0]
+        for depth in range(len(case.p)):
+            live = tokens[:, depth] >= 0
+            rows, tokens = rows[live], tokens[live]
+
+            def place(index: int, before: NDArray = tokens[:, :depth]) -> tuple[list, list, str]:
+                return [], before[index].tolist(), f" ({case.inputs})"
+
+            yield Draws({"": contexts[depth]}, rows, tokens[:, depth], place, f"position {depth}")
+            if depth < len(case.q):
+                rows = case.after(depth, rows, tokens[:, depth])
+
+    def draw(count: int) -> tuple[list[Draws], list[Breach]]:
+        batches, outputs, breaches = [], [], []
+        while count > 0:  # the batches shrink as the count is neared, down to a single row
+            size = min(verifier.rows_per_call, -(-count // len(case.p)))
+            batches.append(verifier.drafter.draw(run.rng, size))
+            tokens, _, broken = verifier.emitted(batches[-1])
+            outputs.append(tokens)
+            breaches += broken
+            count -= max(size, int((tokens >= 0).sum()))
+        whole = Batch(
+            *(np.concatenate(part) for part in zip(*map(dataclasses.astuple, batches), strict=True))
+        )
+        return list(draws_of(whole, np.concatenate(outputs))), breaches
+
+    stream = Stream(draw, _ONE_ORDER, verifier.rounding, case.inputs, _least_samples(verifier))
+    if run.options.greedy:
+        tokens = 2000 if case.vocabulary <= _CHEAP_VOCABULARY else 64
+        return judge_greedy(run, stream, min(tokens, run.options.max_samples or tokens))
+    return judge_tokens(run, stream)
+
+
+def judge_seeding(verifier: Verifier) -> Iterator[Finding]:
+    batch = verifier.drafter.draw(verifier.run.rng, 64)
+    seeded = "generator" in verifier.subject.names
+    return judge_streams(verifier.run, seeded, lambda seed: verifier(batch, seed))
+
+
+def judge_independence(verifier: Verifier) -> Iterator[Finding]:
+    """On copies of the likeliest draft, which the target accepts about half the time."""
+    rows = 4 if verifier.run.options.batched else 1
+    _, batch = max(verifier.drafter.every_draft(), key=lambda each: each[0])
+    copies = batch.rows([0] * rows)
+    return judge_rows_and_calls(verifier.run, rows, lambda: verifier(copies))
+
+
+def judge_forced(verifier: Verifier) -> Iterator[Finding]:
+    """Every draft at once, some of which the target rules out, under extreme draws."""
+    batches = [batch for _, batch in verifier.drafter.every_draft()]
+    whole = Batch(
+        *(np.concatenate(part) for part in zip(*map(dataclasses.astuple, batches), strict=True))
+    )
+    law = SequenceLaw([Rows.given(p) for p in verifier.target.laws])
+
+    def attempt() -> list[Breach]:
+        # An unbatched subject makes its first draws on the first row alone.
+        outputs = verifier.emitted(whole if verifier.run.options.batched else batches[0])[0]
+        emitted = [[token for token in row if token >= 0] for row in outputs.tolist()]
+        return [
+            impossible_token((), tokens[:depth], tokens[depth], f" ({verifier.case.inputs})")
+            for tokens in emitted
+            if (depth := law.first_impossible(tokens)) is not None
+        ]
+
+    return judge_extremes(verifier.run, verifier.subject, attempt, (0, -1))
+
+
+def judge_broken_rows(verifier: Verifier) -> Iterator[Finding]:
+    """Rows with no right answer, or with next to none. Raising is fine; a wrong token is not.
+
+    Token 0 is ruled out in the case, whose q equals its p.
+    """
+    run, tables = verifier.run, verifier.target.tensors
+    batch = verifier.drafter.draw(run.rng, 8)
+    # A subject that sums or multiplies in this dtype sees p fall short of q by as much.
+    shortfall = 1 - 4 * torch.finfo(run.options.precision).eps
+    for table in (table for name, table in tables.items() if name.endswith("probs")):
+        table.mul_(shortfall)
+    with forced("top_coin", call=0, subject=verifier.subject.function):
+        empty = _wrong_token(verifier, batch)
+    for table in tables.values():
+        table[0] = torch.nan
+    problems = {
+        f"p falls short of q by rounding (about {1 - shortfall:.1g} of drafts are then rejected, "
+        "with an empty residual)": empty,
+        "the target's row is NaN": _wrong_token(verifier, batch),
+    }
+    for situation, wrong in problems.items():
+        if wrong:
+            cause = "an argmax or a search over an empty or NaN row is taken for a draw."
+            yield run.finding("support", "warning", f"When {situation}, {wrong}.", cause=cause)
+    if not any(problems.values()):
+        yield run.finding("support", "pass", "An empty residual or a NaN row gave no wrong token.")
+
+
+def _wrong_token(verifier: Verifier, batch: Batch) -> str | None:
+    try:
+        first = verifier(batch)[:, 0]
+    except SubjectError as error:
+        return None if error.__cause__ else str(error)
+    return "the subject emits token 0, which the target rules out" if (first == 0).any() else None
+
+
+def _law(verifier: Verifier, p: NDArray) -> Rows:
+    if not verifier.run.options.greedy:
+        return Rows.given(p)
+    # Taking a softmax or a logarithm can merge two values that are an epsilon or two apart.
+    error = 2 * torch.finfo(verifier.run.options.precision).eps
+    return next_token_law(torch.from_numpy(p).log().numpy(), Settings(temperature=0), (), error)
+
+
+def _proposals(verifier: Verifier) -> Sequence[NDArray]:
+    """For each depth, the law of the first draft."""
+    if verifier.children != "top_k":
+        return [q[0] for q in verifier.draft.laws]
+    tokens = np.arange(verifier.case.vocabulary)
+    return [(ranked[:, :1] == tokens).astype(float) for ranked in verifier.drafter.ranked]
+
+
+def _least_samples(verifier: Verifier) -> int:
+    cheap = verifier.run.options.batched and verifier.case.vocabulary <= _CHEAP_VOCABULARY
+    return _CHEAP_SAMPLES if cheap else 0

@@ -1,0 +1,125 @@
+"""The list of scenarios for a verifier of chains or of trees."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from losscheck import strategies
+from losscheck.checks.harness.run import Run, RunOptions, Scenario
+from losscheck.checks.harness.search import search
+from losscheck.checks.verifier import cases, judging
+from losscheck.checks.verifier.calling import Verifier
+from losscheck.checks.verifier.cases import Case, by_position, chain, synthetic
+from losscheck.models.real_rows import NAMES
+from losscheck.report import Finding
+from losscheck.subjects.function import Subject
+
+_SAMPLED = ("distribution", "support", "length")
+_FORK, _THREE, _LOPSIDED = (-1, -1), (-1, -1, -1), (-1, -1, 0, 0)
+_DEEP = (-1, -1, -1, 0, 0, 1, 1, 2, 3, 3, 5, 8)
+
+
+@dataclass(frozen=True)
+class Scenarios:
+    subject: Subject
+    options: RunOptions
+    children: str
+
+    def for_chains(self) -> Iterator[Scenario]:
+        ragged = "draft_lengths" in self.subject.names
+        if not self.options.greedy:
+            for name, pair, size, drafts in (
+                ("plain", cases.varied, 3, 2),
+                ("two tokens", cases.varied, 2, 4),
+                ("uniform", cases.uniform, 4, 1),
+                ("zipf", cases.zipf, 5, 1),
+                ("peaked", cases.peaked, 4, 1),
+                ("close", cases.close, 3, 1),
+                ("p equals q", cases.equal, 3, 2),
+                ("disjoint supports", cases.disjoint, 4, 1),
+                ("zeros", cases.sparse, 4, 2),
+                ("ties", cases.tied, 4, 1),
+            ):
+                yield self._small(name, partial(synthetic, pair, size, chain(drafts)))
+            if ragged:
+                yield self._small(
+                    "ragged", partial(synthetic, cases.varied, 3, chain(2), ragged=True)
+                )
+            yield Scenario("search", _SAMPLED, self._search)
+            yield from self._randomness(chain(1))
+        else:
+            yield self._large("ties", partial(synthetic, cases.tied, 4, chain(3), rows=7))
+            yield self._large("close", partial(synthetic, cases.close, 4, chain(1), rows=31))
+        yield self._large("eight drafts", partial(synthetic, cases.good, 16, chain(8), rows=7))
+        yield self._large("five drafts", partial(synthetic, cases.sparse, 7, chain(5), rows=5))
+        if ragged:
+            case = partial(synthetic, cases.good, 8, chain(6), rows=7, ragged=True)
+            yield self._large("ragged batch", case)
+        yield self._large("1,025 tokens", partial(synthetic, cases.zipf, 1025, chain(3), rows=3))
+        yield self._large(
+            "131,073 tokens", partial(synthetic, cases.zipf, 131_073, chain(1), rows=1)
+        )
+        for name in NAMES:
+            yield self._large(name, partial(cases.real, name))
+
+    def for_trees(self) -> Iterator[Scenario]:
+        if not self.options.greedy:
+            yield self._small("two siblings", partial(synthetic, cases.varied, 4, _FORK))
+            yield self._small("three siblings", partial(synthetic, cases.varied, 4, _THREE))
+            yield self._small("two levels", partial(synthetic, cases.varied, 3, _LOPSIDED))
+            yield self._small("chain", partial(synthetic, cases.varied, 3, chain(2)))
+            yield self._small("zeros", partial(synthetic, cases.sparse, 4, _FORK))
+            yield self._small("p equals q", partial(synthetic, cases.equal, 3, _FORK))
+            if self.children == "with_replacement":
+                case = partial(synthetic, cases.varied, 4, _FORK, models=2)
+                yield self._small("two draft models", case)
+            yield from self._randomness(_FORK)
+        yield self._large("deep", partial(synthetic, cases.good, 16, _DEEP, rows=7))
+        yield self._large("ties", partial(synthetic, cases.tied, 5, _LOPSIDED, rows=7))
+        yield self._large("1,025 tokens", partial(synthetic, cases.zipf, 1025, _LOPSIDED, rows=3))
+
+    def _randomness(self, parents: tuple[int, ...]) -> Iterator[Scenario]:
+        def case(p: Any, q: Any) -> Callable[[], Case]:
+            rows = np.array([p, p]) / sum(p), np.array([q]) / sum(q)
+            return lambda: dataclasses.replace(by_position(*rows), parents=parents)
+
+        # Whatever the drafts, no token of this case has a chance above a half.
+        flat = case([1] * 16, [1, 1, 1] + [0] * 13)
+        yield self._scenario("seeds", ("seeding",), flat, judging.judge_seeding)
+        checks = ("batching", "seeding") if self.options.batched else ("seeding",)
+        even = case([4, 2, 2, 2], [17, 1, 1, 1])
+        yield self._scenario("independence", checks, even, judging.judge_independence)
+        ends_ruled_out = case([0, 3, 3, 1, 0], [4, 1, 1, 2, 2])
+        yield self._scenario("extremes", ("support",), ends_ruled_out, judging.judge_forced)
+        same = case([0, 1, 2, 4], [0, 1, 2, 4])
+        yield self._scenario("broken rows", ("support",), same, judging.judge_broken_rows)
+
+    def _search(self, run: Run) -> Iterable[Finding]:
+        def judge(inner: Run, rows: Any) -> Iterable[Finding]:
+            return judging.judge_small(
+                Verifier(self.subject, inner, by_position(*rows), self.children)
+            )
+
+        return search(run, strategies.distribution_pairs(), judge, examples=10)
+
+    def _small(self, name: str, case: Callable[[], Case]) -> Scenario:
+        return self._scenario(name, _SAMPLED, case, judging.judge_small)
+
+    def _large(self, name: str, case: Callable[[], Case]) -> Scenario:
+        checks = ("greedy", "length") if self.options.greedy else _SAMPLED
+        return self._scenario(name, checks, case, judging.judge_large)
+
+    def _scenario(
+        self,
+        name: str,
+        checks: tuple[str, ...],
+        case: Callable[[], Case],
+        judge: Callable[[Verifier], Iterable[Finding]],
+    ) -> Scenario:
+        return Scenario(
+            name, checks, lambda run: judge(Verifier(self.subject, run, case(), self.children))
+        )

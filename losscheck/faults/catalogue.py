@@ -1,0 +1,193 @@
+"""Each planted fault of a verifier, a loop or a sampler, and where it must be caught."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from losscheck.faults import loops, samplers, verifiers
+
+
+@dataclass(frozen=True)
+class Fault:
+    mechanism: str
+    subject: Callable[..., Any]
+    caught_by: str  # one finding that must show it; others may too
+    verdict: str = "fail"
+    options: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # what the subject is, not how hard to look
+
+
+_PLAIN, _SIBLINGS = "distribution[plain]", "distribution[two siblings]"
+
+CATALOGUE: Mapping[str, Fault] = {
+    "verifiers.resample_from_p": Fault(
+        "After a rejection, samples from p and not from the residual",
+        verifiers.resample_from_p,
+        _PLAIN,
+    ),
+    "verifiers.bonus_from_previous_row": Fault(
+        "Draws the bonus token from the previous position's row",
+        verifiers.bonus_from_previous_row,
+        _PLAIN,
+    ),
+    "verifiers.resample_from_next_row": Fault(
+        "After a rejection, samples from the next position's row",
+        verifiers.resample_from_next_row,
+        _PLAIN,
+    ),
+    "verifiers.coin_fixed_at_zero": Fault(
+        "The coin is always 0, so every draft is accepted", verifiers.coin_fixed_at_zero, _PLAIN
+    ),
+    "verifiers.logits_as_probabilities": Fault(
+        "Takes the ratio of logits", verifiers.logits_as_probabilities, _PLAIN
+    ),
+    "verifiers.accepts_at_equality": Fault(
+        "`u <= p/q` accepts a token of probability 0 when u is 0",
+        verifiers.accepts_at_equality,
+        "support[extremes]",
+        "warning",
+    ),
+    "verifiers.unguarded_residual": Fault(
+        "An empty residual or a NaN row yields token 0",
+        verifiers.unguarded_residual,
+        "support[broken rows]",
+        "warning",
+    ),
+    "verifiers.padding_reads_neighbour": Fault(
+        "Short drafts padded with -1 read a neighbouring row",
+        verifiers.padding_reads_neighbour,
+        "length[ragged batch]",
+    ),
+    "verifiers.typical_acceptance": Fault(
+        "Accepts any token above an entropy threshold", verifiers.typical_acceptance, _PLAIN
+    ),
+    "verifiers.coin_shared_by_rows": Fault(
+        "The rows of a batch share their coins",
+        verifiers.coin_shared_by_rows,
+        "batching[independence]",
+    ),
+    "verifiers.coin_shared_by_positions": Fault(
+        "One coin serves every position of a row", verifiers.coin_shared_by_positions, _PLAIN
+    ),
+    "verifiers.leak_of_1e_4": Fault(
+        "Keeps 1 in 10,000 of the drafts that it should reject", verifiers.leak_of_1e_4, _PLAIN
+    ),
+    "trees.top_k_children_as_samples": Fault(
+        "Treats the top-k children as samples from q",
+        verifiers.siblings_as_independent,
+        _SIBLINGS,
+        options={"children": "top_k"},
+    ),
+    "trees.siblings_as_independent": Fault(
+        "Verifies siblings drawn without replacement as independent draws",
+        verifiers.siblings_as_independent,
+        _SIBLINGS,
+        options={"children": "without_replacement"},
+    ),
+    "trees.p_not_updated": Fault(
+        "Does not update p after a rejected sibling", verifiers.p_not_updated, _SIBLINGS
+    ),
+    "loops.resample_from_p": Fault(
+        "After a rejection, samples from p and not from the residual", loops.resample_from_p, _PLAIN
+    ),
+    "loops.argmax_drafts": Fault(
+        "Drafts by argmax, and verifies against the soft q", loops.argmax_drafts, _PLAIN
+    ),
+    "loops.unfiltered_q": Fault(
+        "Drafts after top-k, and verifies against the unfiltered q",
+        loops.unfiltered_q,
+        "distribution[top_k]",
+    ),
+    "loops.shared_gumbel": Fault(
+        "The draft and the residual draw share one noise vector",
+        loops.shared_gumbel,
+        "distribution[one draft, bad]",
+    ),
+    "loops.argmax_verifier": Fault(
+        "Verifies by argmax at any temperature", loops.argmax_verifier, _PLAIN
+    ),
+    "loops.ratio_test_when_greedy": Fault(
+        "Runs greedy decoding through the random ratio test",
+        loops.ratio_test_when_greedy,
+        "greedy[greedy]",
+    ),
+    "loops.temperature_ignored": Fault(
+        "Ignores the temperature when verifying",
+        loops.temperature_ignored,
+        "distribution[temperature]",
+    ),
+    "loops.penalty_ignored": Fault(
+        "Ignores the repetition penalty when verifying",
+        loops.penalty_ignored,
+        "distribution[repetition_penalty]",
+    ),
+    "loops.counts_rejected_drafts": Fault(
+        "The penalties count rejected drafts",
+        loops.counts_rejected_drafts,
+        "distribution[frequency_penalty]",
+    ),
+    "loops.first_draft_unverified": Fault(
+        "Never verifies the first draft token", loops.first_draft_unverified, _PLAIN
+    ),
+    "loops.no_rollback": Fault("Rejected drafts stay in the cache", loops.no_rollback, _PLAIN),
+    "loops.one_position_a_step": Fault(
+        "Positions advance wrongly after a step of several tokens",
+        loops.one_position_a_step,
+        "greedy[greedy]",
+    ),
+    "loops.padding_counted": Fault(
+        "Left-padded rows share a position", loops.padding_counted, "batching[greedy ragged batch]"
+    ),
+    "loops.stop_at_end_of_block": Fault(
+        "Tests only a block's last token for a stop", loops.stop_at_end_of_block, "stopping[stops]"
+    ),
+    "loops.draft_not_capped": Fault(
+        "Does not cap the draft by the remaining budget", loops.draft_not_capped, "length[budgets]"
+    ),
+    "loops.hidden_top_k": Fault(
+        "Applies top_k=50 when none is asked for",
+        loops.hidden_top_k,
+        "distribution[wide vocabulary]",
+    ),
+    "loops.seed_ignored": Fault(
+        "Ignores the request's seed", loops.seed_ignored, "seeding[same seed]"
+    ),
+    "loops.one_unseeded_stream": Fault(
+        "Unseeded requests repeat one stream", loops.one_unseeded_stream, "seeding[no seed]"
+    ),
+    "loops.tiny_temperature": Fault(
+        "Imitates greedy by a tiny temperature, so ties are sampled",
+        loops.tiny_temperature,
+        "greedy[greedy ties]",
+        "warning",
+    ),
+    "samplers.float16_noise": Fault(
+        "float16 noise underflows to 0, and a masked token wins",
+        samplers.float16_noise,
+        "support[131,073 tokens]",
+    ),
+    "samplers.bfloat16_cumulative_sum": Fault(
+        "A bfloat16 cumulative sum loses the tail",
+        samplers.bfloat16_cumulative_sum,
+        "distribution[GPT-2]",
+    ),
+    "samplers.bfloat16_softmax": Fault(
+        "Takes the softmax in bfloat16", samplers.bfloat16_softmax, _PLAIN
+    ),
+    "samplers.unseeded_noise_unwritten": Fault(
+        "In a batch with seeded rows, the others' noise is never written",
+        samplers.unseeded_noise_unwritten,
+        "distribution[seeded and unseeded]",
+    ),
+    "samplers.noise_shared_by_rows": Fault(
+        "The rows of a batch share one noise vector",
+        samplers.noise_shared_by_rows,
+        "batching[independence]",
+    ),
+    "samplers.top_p_drops_the_crossing_token": Fault(
+        "top_p drops the token that reaches the threshold",
+        samplers.top_p_drops_the_crossing_token,
+        "distribution[top_p]",
+    ),
+}
