@@ -7,6 +7,7 @@ from typing import Any
 from losscheck.errors import UsageError
 from losscheck.models.loading import ModelPair
 from losscheck.subjects.http import is_url
+from losscheck.subjects.local import BUILT_IN, is_local, open_local
 from losscheck.subjects.saved import read_generations
 from losscheck.subjects.server import Server, ServerOptions
 from losscheck.subjects.source import Source
@@ -29,8 +30,9 @@ class Saved:
         return self._read() if self._piped is None else iter(self._piped)
 
     def complete(self, generation: Generation) -> Generation:
-        has_ids = generation.prompt_token_ids is not None and generation.token_ids is not None
-        if has_ids and generation.token_texts is None and generation.exact_tokens is None:
+        prompt = generation.prompt_token_ids
+        has_prompt = prompt is not None and generation.prompt_token_count in (None, len(prompt))
+        if has_prompt and generation.output_is_exact and generation.token_texts is None:
             return generation
         return with_ids(generation, self._pair.tokenizer if self._pair else None)
 
@@ -50,9 +52,7 @@ def open_source(
         return Server(spec, server, pair)
     if "://" in spec:
         raise UsageError("a server's URL must start with http:// or https://")
-    from losscheck.subjects.local import BUILT_IN, open_local
-
-    if spec in BUILT_IN or spec.rpartition(":")[0].endswith(".py"):
+    if is_local(spec):
         if pair is None:
             raise UsageError(f"{spec} runs a model here, so it needs --model")
         return open_local(spec, pair, **local)

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import takewhile
+from itertools import chain, repeat, takewhile
 from typing import Any
 
 from losscheck.errors import UsageError
@@ -168,7 +168,10 @@ def _from_spellings(generation: Generation, vocabulary: _Vocabulary) -> Generati
     names = max(vocabulary.styles, key=lambda style: sum(name in style for name in spelled))
     fields: dict[str, Any] = {}
     if tables is not None:
-        fields["top_logprobs"] = [_by_id(table, names) for table in tables]
+        own = zip(texts, generation.logprobs or (), strict=False)
+        chosen = chain(([pair] for pair in own), repeat([]))
+        by_id = [_by_id(table, next(chosen), names) for table in tables]
+        fields |= {"top_logprobs": by_id, "top_logprobs_by_text": None}
     if generation.token_ids is not None:
         return generation.model_copy(update=fields)
     ids = _spelling(texts, generation.text or "", names, vocabulary)
@@ -183,10 +186,13 @@ def _certain(text: str, names: _Names) -> bool:
     return len(names.get(text, ())) == 1 and not _may_collide(text)
 
 
-def _by_id(table: Mapping[str, float] | None, names: _Names) -> dict[int, float] | None:
+def _by_id(
+    table: Mapping[str, float] | None, chosen: Iterable[tuple[str, float | None]], names: _Names
+) -> dict[int, float] | None:
     """The alternatives, as far down as each is certain: a list with holes would mislead."""
     listed = (table or {}).items()
-    floor = max((value for name, value in listed if not _certain(name, names)), default=-math.inf)
+    doubtful = (v for name, v in (*listed, *chosen) if v is not None and not _certain(name, names))
+    floor = max(doubtful, default=-math.inf)
     return {names[name][0]: value for name, value in listed if value > floor} or None
 
 

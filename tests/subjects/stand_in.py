@@ -24,6 +24,7 @@ class StandIn:
     defaults: dict = field(default_factory=dict)  # for settings that a request leaves out
     forced: dict = field(default_factory=dict)  # whatever the request says
     ignores: tuple[str, ...] = ()
+    forgets: tuple[str, ...] = ()  # settings that it applies to the first token only
     refuses: tuple[str, ...] = ()  # "ids" stands for a prompt of token ids
     key: str | None = None
     adds_bos: bool = False
@@ -88,6 +89,8 @@ class StandIn:
         budget, tokens, text = asked.get("max_tokens", asked.get("n_predict", 16)), [], ""
         late = self.overrun
         while len(tokens) < budget:
+            if tokens and asked.get("temperature") != 0:
+                asked = {name: value for name, value in asked.items() if name not in self.forgets}
             p, q = (_law(exact_logits(t, [prompt + tokens])[0, -1], asked) for t in (TOY, DRAFT))
             tokens.append(int(rng.choice(len(p), p=self.law(p, q, len(tokens)))))
             text += TEXTS[tokens[-1]] if tokens[-1] > EOS else ""

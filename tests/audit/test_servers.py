@@ -1,0 +1,175 @@
+"""Audits of the stand-in server: honest in many ways, and wrong in many ways."""
+
+import numpy as np
+import pytest
+
+from losscheck.checks.audit import audit
+from losscheck.errors import UsageError
+from losscheck.subjects.server import ServerOptions
+from losscheck.transcript import read_transcript
+from tests.subjects.stand_in import StandIn, serving
+from tests.subjects.toy_language import pair
+
+CHAT_ONLY = ("/v1/chat/completions",)
+SHORT = {"max_tokens": 60}  # for a test of the probes alone
+
+
+def run(stand_in, **options):
+    with serving(stand_in) as url:
+        return audit(url, **{"model": pair(), "dtype": "float32"} | options)
+
+
+def labels(report, verdict):
+    return {finding.label for finding in report.findings if finding.verdict == verdict}
+
+
+def said(report):
+    return " ".join([*report.notes, *report.untested, *(f.message for f in report.findings)])
+
+
+def resamples_from_p(p, q, index):
+    accepted = np.minimum(p, q)
+    return accepted + (1 - accepted.sum()) * p
+
+
+def hotter(p, q, index):
+    return p**0.7 / (p**0.7).sum()
+
+
+@pytest.mark.parametrize(
+    "stand_in",
+    [
+        StandIn("vllm", speculation="on"),
+        StandIn("sglang", speculation="on"),
+        StandIn("llama.cpp", defaults={"temperature": 0.8, "top_k": 4}),
+        StandIn("generic", refuses=("ids", "min_p"), hides_eos=True),
+    ],
+    ids=lambda stand_in: stand_in.dialect,
+)
+def test_an_honest_server_passes_well_within_the_budget(stand_in):
+    report = run(stand_in, strict=True)
+    report.assert_passed()
+    assert {"distribution", "greedy", "length", "stopping", "seeding"} <= labels(report, "pass")
+    assert ("hidden defaults" in said(report)) == bool(stand_in.defaults)
+    assert len(stand_in.requests) < 150
+
+
+@pytest.mark.parametrize(
+    ("stand_in", "label"),
+    [
+        (StandIn(law=resamples_from_p), "distribution"),
+        (StandIn("generic", forced={"top_k": 20}), "distribution"),
+        (StandIn(forgets=("temperature",)), "distribution"),
+        (StandIn(forgets=("top_k",)), "support"),
+        (StandIn(ignores=("temperature",)), "greedy"),
+        (StandIn(forced={"seed": 1}), "seeding[different seeds]"),
+        (StandIn(defaults={"seed": 1}), "seeding[no seed]"),
+        (StandIn(forced={"max_tokens": 50}), "length"),
+        (StandIn(overrun=3), "stopping"),
+        (StandIn(report=lambda row, index: row * (index == 0)), "logprobs"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_fault_fails_its_own_check(stand_in, label):
+    quick = label.startswith(("greedy", "seeding", "length", "stopping", "logprobs"))
+    report = run(stand_in, **{"max_tokens": 200} if quick else {})
+    assert any(failed.startswith(label) for failed in labels(report, "fail")), report
+
+
+def test_what_a_server_ignores_is_reported_and_is_no_bias():
+    report = run(StandIn("generic", ignores=("top_k", "min_p", "seed", "stop", "echo")), **SHORT)
+    warned = {"support[top_k]", "support[min_p]", "seeding", "stopping[stop]"}
+    assert (labels(report, "warning"), labels(report, "fail")) == (warned, set())
+    assert "ignores echo" in said(report)
+
+
+def test_speculation_that_never_runs_is_inconclusive():
+    report = run(StandIn(speculation="idle", drafted=99))
+    assert (report.verdict, labels(report, "inconclusive")) == (
+        "inconclusive",
+        {"distribution[speculation]"},
+    )
+
+
+def test_too_few_tokens_are_inconclusive():
+    report = run(StandIn(), **SHORT)
+    assert report.verdict == "inconclusive"
+    assert "would settle it" in said(report)
+
+
+@pytest.mark.parametrize(
+    "stand_in",
+    [
+        StandIn("generic", routes=CHAT_ONLY, preamble="be nice "),
+        StandIn("generic", refuses=("ids",), adds_bos=True),
+        StandIn("vllm", adds_bos=True, preamble="be nice "),
+    ],
+)
+def test_another_template_or_bos_is_named_and_is_no_bias(stand_in):
+    report = run(stand_in, max_tokens=500)
+    assert not labels(report, "fail"), report
+    assert "differs from the reference's" in said(report)
+
+
+def test_replies_that_fail_by_their_content_do_not_make_a_false_fail():
+    """Every output with one of ten tokens in it is lost, so the rest do not follow the model."""
+    stand_in = StandIn(
+        trouble=lambda number, tokens: (500, {}) if min(tokens) in range(2, 12) else None,
+        ignores=("seed",),
+    )
+    options = {"max_new_tokens": 4, "max_tokens": 700, "settings": {"temperature": 1}}
+    report = run(stand_in, server=ServerOptions(concurrency=16, retries=30), **options)
+    assert not labels(report, "fail"), report
+    assert "unseen draws could account for that" in said(report)
+
+
+def test_a_fault_is_still_proved_through_failed_requests():
+    def trouble(number, tokens):
+        return {3: (500, {}), 7: (429, {})}.get(number % 10)
+
+    report = run(StandIn(law=hotter, ignores=("seed",), trouble=trouble))
+    assert "distribution" in labels(report, "fail")
+
+
+def test_a_server_that_breaks_down_is_an_error_and_the_audit_resumes(tmp_path):
+    path = tmp_path / "audit.jsonl"
+    stand_in = StandIn(trouble=lambda number, tokens: (400, {}) if number > 40 else None)
+    options = {"model": pair(), "dtype": "float32", "record": path}
+    with serving(stand_in) as url:
+        assert audit(url, **options).verdict == "error"
+        kept = list(read_transcript(path))
+        stand_in.trouble = lambda number, tokens: None
+        with pytest.raises(UsageError, match="exists"):
+            audit(url, **options)
+        audit(url, resume=True, **options).assert_passed()
+    assert kept and list(read_transcript(path))[: len(kept)] == kept
+    audit(path, model=pair(), dtype="float32").assert_passed()
+
+
+@pytest.mark.parametrize(("law", "verdict"), [(StandIn.law, "pass"), (hotter, "fail")])
+def test_with_no_model_a_server_is_held_to_its_own_logprobs(law, verdict):
+    assert run(StandIn("generic", law=law), model=None).verdict == verdict
+
+
+def test_with_no_model_and_no_logprobs_nothing_passes():
+    stand_in = StandIn("generic", ignores=("logprobs",))
+    assert run(stand_in, model=None).verdict == "inconclusive"
+    assert len(stand_in.requests) < 60
+
+
+def test_a_baseline_catches_a_fault_that_agrees_with_its_own_logprobs():
+    def retold(row, index):
+        return 0.7 * row - np.logaddexp.reduce(0.7 * row)
+
+    with serving(StandIn()) as plain:
+        report = run(StandIn(law=hotter, report=retold), model=None, baseline=plain)
+    assert {"distribution", "logprobs[against the baseline]"} <= labels(report, "fail")
+
+
+def test_a_baseline_that_cannot_echo_is_asked_position_by_position():
+    plain = StandIn("llama.cpp")
+    with serving(plain) as url:
+        report = run(StandIn("llama.cpp"), model=None, baseline=url, max_tokens=100)
+    assert not labels(report, "fail")
+    assert "Plain against plain" in said(report)
+    assert sum("cache_prompt" not in body for _, body in plain.requests) > 50
