@@ -2,8 +2,6 @@
 
 import os
 import traceback
-from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -11,7 +9,11 @@ import typer
 from typer.core import TyperCommand
 
 from losscheck import __version__
+from losscheck.cli.audit import audit
+from losscheck.cli.check import check
+from losscheck.cli.diagnose import diagnose
 from losscheck.cli.outputs import check_outputs
+from losscheck.cli.report import report
 from losscheck.errors import SubjectError, UsageError
 
 _OUTPUT_FLAGS = ("--json", "--html", "--markdown")
@@ -77,9 +79,8 @@ def _losscheck(
     """
 
 
-for _name in ("diagnose", "audit", "check", "report"):
-    if find_spec(f"losscheck.cli.{_name}"):
-        app.command(cls=_Command)(getattr(import_module(f"losscheck.cli.{_name}"), _name))
+for _command in (diagnose, audit, check, report):
+    app.command(cls=_Command)(_command)
 
 
 def main() -> None:

@@ -1,0 +1,93 @@
+"""What no single test can judge: a scenario's shards together, and a subject's scenarios."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from losscheck.errors import UsageError
+from losscheck.plugin.outcomes import Outcome, outcome_of
+from losscheck.plugin.records import Place, Record
+from losscheck.plugin.scenario import AUDIT, without_left_out
+from losscheck.report import Finding, Report
+
+
+@dataclass(frozen=True)
+class Judgement:
+    test: str  # an id in the manner of the tests that it is about
+    record: Record
+    outcome: Outcome | None  # None if it is no news, and only goes into the report
+    text: str
+
+
+def judge_groups(records: Sequence[Record]) -> list[Judgement]:
+    shards = _grouped((r for r in records if r.shard), lambda place: place.test(place.label))
+    merged = [_merge(place, group) for place, group in shards]
+    whole = [*(r for r in records if not r.shard), *(judgement.record for judgement in merged)]
+    subjects = _grouped(whole, lambda place: place.test(""))
+    return [*merged, *(_review(place, group) for place, group in subjects)]
+
+
+def _grouped(
+    records: Iterable[Record], key: Callable[[Place], Hashable]
+) -> Iterator[tuple[Place, list[Record]]]:
+    groups: dict[Hashable, tuple[Place, list[Record]]] = {}
+    placed = [(record.place, record) for record in records if record.place]
+    for place, record in sorted(placed, key=lambda pair: pair[0].test(pair[0].label)):
+        groups.setdefault(key(place), (place, []))[1].append(record)
+    yield from groups.values()
+
+
+def _merge(place: Place, group: list[Record]) -> Judgement:
+    # A shard that ran twice, as under `--dist each`, drew the same samples: it counts once.
+    parts = {record.shard: record.body for record in group if record.shard}
+    count = next(iter(parts))[1]
+    test = place.test(f"{place.label}-merged")
+    try:
+        if len(parts) < count:
+            raise UsageError(f"only {len(parts)} of the {count} shards finished")
+        report = _merger(place)([parts[shard] for shard in sorted(parts)])
+    except UsageError as error:
+        message = f"The shards cannot be judged: {error}."
+        finding = Finding(check="run", verdict="inconclusive", message=message)
+        report = Report(kind="shards", subject=test, findings=[finding])
+    return _judged(test, without_left_out(report), place)
+
+
+def _merger(place: Place) -> Callable[..., Report]:
+    if place.label == AUDIT:
+        from losscheck.checks.audit.shards import merge_audit
+
+        return merge_audit
+    from losscheck.checks.shards import merge_shards
+
+    return merge_shards
+
+
+def _review(place: Place, group: list[Record]) -> Judgement:
+    """What a single call of the check would have concluded after its last scenario."""
+    from losscheck.checks import ranks
+    from losscheck.checks.harness.plan import settle_order
+
+    reports = [Report.model_validate(record.body) for record in group]
+    findings = [finding for report in reports for finding in report.findings if finding.scenario]
+    concluded = (ranks._one_convention if reports[0].kind == "ranks" else settle_order)(findings)
+    ran = len({record.place.label.partition("[")[2] for record in group if record.place})
+    missing = place.total - ran
+    if not missing and not any(report.findings for report in reports):
+        message = "The subject declined every scenario, so nothing was checked."
+        concluded = [Finding(check="run", verdict="inconclusive", message=message)]
+    update = {
+        "findings": concluded,
+        "divergences": [],
+        "untested": [f"{missing} of its {place.total} scenarios did not run"] * (missing > 0),
+        "seconds": 0.0,
+    }
+    together = replace(place, label="together")
+    judgement = _judged(place.test("together"), reports[0].model_copy(update=update), together)
+    quiet = judgement.outcome in ("passed", "skipped")
+    return replace(judgement, outcome=None) if quiet else judgement
+
+
+def _judged(test: str, report: Report, place: Place) -> Judgement:
+    outcome, text = outcome_of(report, place.label, place.expected_failures)
+    record = Record(report.to_dict(), place, excuse=text if outcome == "xfailed" else None)
+    return Judgement(test, record, outcome, text)

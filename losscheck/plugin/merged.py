@@ -1,0 +1,86 @@
+"""One report for a whole pytest run, the same in whatever order its tests finished."""
+
+from collections.abc import Iterable, Iterator
+
+from losscheck.plugin.records import Record
+from losscheck.render.outline import one_line, tally
+from losscheck.report import Finding, Report, environment
+
+_WARNINGS_SHOWN = 10
+
+
+def merge_records(
+    records: Iterable[tuple[str, Record]], failed: set[str], cut_short: bool, name: str
+) -> Report:
+    """`records` pairs each with its test's id; `failed` holds the ids of tests that failed."""
+    whole = [
+        (test, record, Report.model_validate(record.body))
+        for test, record in sorted(records, key=lambda pair: pair[0])
+        if record.shard is None
+    ]
+    reports = [report for _, _, report in whole]
+    findings = [finding for parts in whole for finding in _findings(*parts)]
+    explained = {test for test, _, report in whole if report.verdict != "pass"}
+    findings += [
+        _about_the_run("error", f"{test} failed, and no finding says why. See pytest's output.")
+        for test in sorted(failed - explained)
+    ]
+    if cut_short:
+        findings.append(_about_the_run("inconclusive", "pytest did not finish a run of its tests."))
+    subjects = {report.subject for report in reports}
+    return Report(
+        kind="pytest",
+        subject=subjects.pop() if len(subjects) == 1 else name,
+        findings=findings,
+        divergences=[divergence for report in reports for divergence in report.divergences],
+        notes=_once(f"{r.subject}: {note}" for r in reports for note in r.notes),
+        untested=_once(f"{r.subject}: {item}" for r in reports for item in r.untested),
+        options={
+            option: value
+            for option, value in (reports[0].options if reports else {}).items()
+            if all(report.options.get(option) == value for report in reports)
+        },
+        environment=_versions(reports) or environment(),
+        seconds=sum(report.seconds for report in reports),
+    )
+
+
+def summarise(report: Report) -> list[str]:
+    """Lines for the end of pytest's output, which has shown the failures but not the warnings."""
+    warnings = [finding for finding in report.findings if finding.verdict == "warning"]
+    return [
+        one_line(f"WARNING  {finding.details['subject']} {finding.label}: {finding.message}")
+        for finding in warnings[:_WARNINGS_SHOWN]
+    ] + [f"{report.verdict.upper()}  findings: {tally(report)}"]
+
+
+def _findings(test: str, record: Record, report: Report) -> Iterator[Finding]:
+    for finding in report.findings:
+        verdict, message = finding.verdict, finding.message
+        if verdict == "warning" and report.strict:
+            verdict = "fail"
+        if record.excuse is not None and verdict not in ("pass", "warning"):
+            verdict = "warning"
+            message = f"Expected failure ({record.excuse}). {message}"
+        details = finding.details | {"subject": report.subject, "test": test}
+        yield finding.model_copy(
+            update={"verdict": verdict, "message": message, "details": details}
+        )
+
+
+def _about_the_run(verdict: str, message: str) -> Finding:
+    fields = {"check": "run", "verdict": verdict, "message": message}
+    return Finding.model_validate(fields | {"details": {"subject": "pytest"}})
+
+
+def _versions(reports: list[Report]) -> dict[str, str]:
+    """Hosts may differ, so each entry lists every value seen."""
+    seen: dict[str, set[str]] = {}
+    for report in reports:
+        for name, version in report.environment.items():
+            seen.setdefault(name, set()).add(version)
+    return {name: ", ".join(sorted(versions)) for name, versions in seen.items()}
+
+
+def _once(lines: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(lines))

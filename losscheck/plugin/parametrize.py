@@ -1,0 +1,116 @@
+"""Each scenario as a test of its own."""
+
+import inspect
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pytest
+
+from losscheck.errors import UsageError
+from losscheck.plugin.scenario import AUDIT, Scenario, Subject
+
+Subjects = Subject | Sequence[Subject] | Mapping[str, Subject]
+Reasons = Mapping[str, str]
+Test = TypeVar("Test", bound=Callable[..., Any])
+
+
+def parametrize_with_checks(
+    subjects: Subjects,
+    *,
+    expected_failures: Reasons | Callable[[Subject], Reasons] | None = None,
+    shards: int | None = None,
+    **options: Any,
+) -> Callable[[Test], Test]:
+    """Make a test run once for each scenario of each subject.
+
+        @losscheck.parametrize_with_checks([decode, verify])
+        def test_lossless(subject, check):
+            check(subject)
+
+    A subject is a function, or the path of a transcript to audit; a mapping names them in test
+    ids. `expected_failures` maps `check` or `check[scenario]` to a reason, or is a function that
+    gives such a mapping for a subject. `shards` splits each scenario's `max_samples`, or a
+    transcript, over that many tests. Other keywords go to the check. A subject's scenarios share
+    one `alpha`, as in a single call.
+    """
+    checks = checks_by_id(subjects, expected_failures=expected_failures, shards=shards, **options)
+
+    def decorate(test: Test) -> Test:
+        names = _argument_names(inspect.signature(test).parameters)
+        values = [(check.subject, check)[-len(names) :] for check in checks.values()]
+        return pytest.mark.parametrize(names, values, ids=list(checks))(test)
+
+    return decorate
+
+
+def checks_by_id(
+    subjects: Subjects,
+    *,
+    expected_failures: Reasons | Callable[[Subject], Reasons] | None = None,
+    shards: int | None = None,
+    **options: Any,
+) -> dict[str, Scenario]:
+    if shards is not None and not (isinstance(shards, int) and shards > 0):
+        raise UsageError(f"shards must be a whole number above 0, not {shards!r}")
+    checks = {}
+    for name, subject in by_name(subjects).items():
+        reasons = expected_failures(subject) if callable(expected_failures) else expected_failures
+        for check in _scenarios(subject, dict(reasons or {}), shards, options):
+            checks[f"{name}-{check.id}"] = check
+    return checks
+
+
+def by_name(subjects: Subjects) -> dict[str, Subject]:
+    """The subjects under names that differ."""
+    if callable(subjects) or isinstance(subjects, str | PathLike):
+        subjects = [subjects]
+    elif isinstance(subjects, Mapping):
+        return dict(subjects)
+    listed = list(subjects)
+    names = [_name_of(subject) for subject in listed]
+    return {
+        f"{name}{index}" if names.count(name) > 1 else name: subject
+        for index, (name, subject) in enumerate(zip(names, listed, strict=True))
+    }
+
+
+def _name_of(subject: Subject) -> str:
+    if isinstance(subject, str | PathLike):
+        return Path(subject).name
+    inner = getattr(subject, "func", subject)  # of a functools.partial
+    return getattr(inner, "__name__", type(inner).__name__)
+
+
+def _argument_names(parameters: Collection[str]) -> list[str]:
+    if "check" not in parameters:
+        raise UsageError("a test under parametrize_with_checks takes (subject, check) or (check)")
+    return ["subject", "check"] if "subject" in parameters else ["check"]
+
+
+def _scenarios(
+    subject: Subject, reasons: Reasons, shards: int | None, options: dict[str, Any]
+) -> Iterator[Scenario]:
+    from losscheck.checks import kinds
+    from losscheck.checks.options import Options
+
+    if not all(isinstance(reason, str) and reason for reason in reasons.values()):
+        raise UsageError("each expected failure needs a reason")
+    labels, total = [AUDIT], 1
+    if callable(subject):
+        if shards and options.get("max_samples", 0) < shards:
+            raise UsageError("shards needs max_samples: the budget that they split")
+        labels = kinds.scenario_labels(subject, **options)
+        everything = options | {"only": None, "skip": None}
+        total = len(kinds.scenario_labels(subject, **everything))
+        if reasons:  # refuses a name that the subject does not have
+            kinds.scenario_labels(subject, **everything | {"only": list(reasons)})
+        if not labels:
+            raise UsageError(f"only and skip leave no scenario for {_name_of(subject)}")
+    else:
+        Options(only=list(reasons))
+    for label in labels:
+        whole = Scenario(subject, label, total, options, reasons)
+        yield from [replace(whole, shard=(i, shards)) for i in range(shards)] if shards else [whole]

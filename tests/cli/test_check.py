@@ -1,0 +1,89 @@
+import json
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from losscheck.checks import kinds
+from losscheck.cli.main import app
+from tests.render.samples import report, success
+
+SOURCE = """
+from losscheck import reference
+print("loading")
+
+def sample(logits, temperature):
+    return reference.sample(logits, temperature=temperature)
+
+def ignores_temperature(logits, temperature):
+    return reference.sample(logits)
+
+def crashes(logits):
+    raise SystemExit(0)
+
+def unknown(x):
+    pass
+"""
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("my $code.py").write_text(SOURCE)
+
+
+def check(function, flags=""):
+    return CliRunner().invoke(app, ["check", f"my $code.py:{function}", *shlex.split(flags)])
+
+
+@pytest.mark.parametrize(
+    ("function", "flags", "code", "verdict"),
+    [
+        ("sample", "", 0, "pass"),
+        ("crashes", "", 2, "error"),
+        ("sample", "--method sample --max-samples 20", 3, "inconclusive"),
+    ],
+)
+def test_the_verdict_and_nothing_else_is_on_stdout(function, flags, code, verdict):
+    result = check(function, f"--only distribution[plain] --json - {flags}")
+    assert (result.exit_code, json.loads(result.stdout)["verdict"]) == (code, verdict)
+
+
+def test_a_failure_prints_a_command_that_replays_it():
+    first = check("ignores_temperature", "--only all[plain] --only all[temperature] --seed 3")
+    replay = next(line for line in first.stdout.splitlines() if "Replay: " in line)
+    again = CliRunner().invoke(app, shlex.split(replay)[2:])
+    assert first.exit_code == again.exit_code == 1
+    assert first.stdout.split("\n\n")[1].splitlines() == again.stdout.split("\n\n")[1].splitlines()
+
+
+@pytest.mark.parametrize(
+    ("function", "flags", "cause"),
+    [
+        ("missing", "", "no function named 'missing'"),
+        ("unknown", "", "cannot tell what kind of subject"),
+        ("sample", "--only nonsense", "unknown check 'nonsense'"),
+        ("sample", "--alpha 0", "alpha must be"),
+        ("sample", "--dtype int4", "unknown dtype"),
+        ("sample", "--device nowhere", "not available"),
+        ("sample", "--unbatched", "no option 'batched'"),
+    ],
+)
+def test_bad_usage_names_its_cause(function, flags, cause):
+    result = check(function, flags)
+    assert (result.exit_code, cause in result.stderr, result.stdout) == (2, True, "")
+
+
+def test_only_the_flags_given_are_passed_on(monkeypatch):
+    passed = {}
+    monkeypatch.setattr(
+        kinds, "check", lambda f, **given: passed.update(given) or report(success())
+    )
+    check("sample", "--tolerance 0 --greedy --skip support --against 'my $code.py:crashes'")
+    assert passed.pop("against").__name__ == "crashes"
+    assert callable(passed.pop("progress"))
+    shared = {"device": "auto", "seed": 0, "alpha": 1e-6, "strict": False}
+    assert passed == shared | {"tolerance": 0, "greedy": True, "skip": ["support"]}
