@@ -16,7 +16,7 @@ from losscheck.models.loading import ModelPair
 from losscheck.report import worst
 
 BATCH, BUDGET = 20, 48
-# The target, its draft (None: itself), the dtype, and the divergences after which it stops.
+# The target, its draft (None: a blurred copy), the dtype, and the divergences after which it stops.
 GROUPS = [
     (SMALL, None, "bfloat16", 55),
     ("gpt2", "distilgpt2", "bfloat16", 35),
@@ -71,10 +71,10 @@ def main() -> None:
         "at least 100 divergences, none a fault and 95% explained.",
         table(columns, [row for _, row in results]),
         f"`plain` against `reference`, {BUDGET} new tokens for each prompt of "
-        f"fixtures/prompts.txt, in padded batches of {BATCH}, until enough have diverged. SmolLM2 "
-        "drafts for itself, and DistilGPT-2 for GPT-2. Noise, allowance and gap are in nats, over "
-        "every token of both sides; a gap is a fault at twice its allowance. The verdict includes "
-        "the test for leniency.",
+        f"fixtures/prompts.txt, in padded batches of {BATCH}, until enough have diverged. A "
+        "blurred copy drafts for SmolLM2, and DistilGPT-2 for GPT-2. Noise, allowance and gap are "
+        "in nats, over every token of both sides; a gap is a fault at twice its allowance. The "
+        "verdict includes the test for leniency.",
     )
 
 

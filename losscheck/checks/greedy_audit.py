@@ -12,8 +12,9 @@ from losscheck.checks.diagnosis.ranking import Track
 from losscheck.checks.diagnosis.referee import Referee
 from losscheck.checks.diagnosis.rounding import Precision
 from losscheck.checks.diagnosis.texts import assess_texts
+from losscheck.models.compat import context_length
 from losscheck.models.devices import resolve_dtype
-from losscheck.models.loading import ModelPair, context_length
+from losscheck.models.loading import ModelPair
 from losscheck.transcript import Generation
 
 

@@ -127,4 +127,6 @@ def _parameters(function: Callable[..., Any]) -> frozenset[str]:
 
 
 def _text_config(model: Any) -> Any:
-    return vars(model.config).get("text_config") or model.config
+    """The language model's part of a config, given a model or the config itself."""
+    config = getattr(model, "config", model)
+    return vars(config).get("text_config") or config

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from losscheck.errors import UsageError
-from losscheck.models.compat import dtype_keyword
+from losscheck.models.compat import context_length, dtype_keyword, vocabulary_size
 from losscheck.models.devices import resolve_device, resolve_dtype
 from losscheck.models.precision import rounded_copy, speed_up_half_precision
 
@@ -144,14 +144,6 @@ def encode_prompt(tokenizer: Any, text: str, chat: bool = False) -> list[int]:
     return list(ids)
 
 
-def vocabulary_size(config: Any) -> int:
-    return int(_text_config(config).vocab_size)
-
-
-def context_length(config: Any) -> int | None:
-    return getattr(_text_config(config), "max_position_embeddings", None)
-
-
 def require_fit(config: Any, prompt: Sequence[int], tokens: Sequence[int], what: str) -> None:
     """Refuse a prompt and output that the model cannot read. `what` names them in the message."""
     if not prompt:
@@ -185,10 +177,6 @@ def quiet_transformers() -> Iterator[None]:
             logging.set_verbosity(verbosity)
             if bars:
                 logging.enable_progress_bar()
-
-
-def _text_config(config: Any) -> Any:
-    return getattr(config, "text_config", None) or config
 
 
 def _lacks_tokenizer(name: str) -> bool:

@@ -85,7 +85,7 @@ def light_copy(model: Any, dtype: torch.dtype | None = None) -> Any:
     return copy.deepcopy(model, weights)
 
 
-def _widening(weight: nn.Parameter, bias: nn.Parameter) -> WideningLinear:
+def _widening(weight: Any, bias: Any) -> WideningLinear:
     layer = WideningLinear(weight.shape[1], weight.shape[0], device="meta")
     layer.weight, layer.bias = weight, bias
     return layer.eval()

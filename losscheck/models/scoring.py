@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from losscheck.models.loading import require_fit, vocabulary_size
+from losscheck.models.compat import vocabulary_size
+from losscheck.models.loading import require_fit
 from losscheck.models.precision import widened_product, without_tf32
 
 Scored = tuple[Sequence[int], Sequence[int]]

@@ -39,6 +39,7 @@ _KNOWN = (
     *("max_new_tokens", "num_draft_tokens", "seed", "device", *SETTING_NAMES),
 )
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+_BLURRED_LEADERS = 5
 _STOPS = ("eos_token_ids", "stop_sequences")
 
 
@@ -60,7 +61,10 @@ def open_local(
     batch_size: int = 1,
     num_draft_tokens: int = 4,
 ) -> Source:
-    """A built-in name, FILE.py:FUNCTION or a function. With no draft, the target drafts."""
+    """A built-in name, FILE.py:FUNCTION or a function.
+
+    With no draft, a copy of the target with blurred logits drafts.
+    """
     function = spec
     if isinstance(spec, str):
         with redirect_stdout(sys.stderr):
@@ -168,7 +172,7 @@ class Local:
         return fixed, bound.get("max_new_tokens", request.max_new_tokens)
 
     def _seed(self, request: Request) -> int:
-        return int(torch.randint(2**31, ())) if request.seed is None else request.seed
+        return int(torch.randint(2**31, (), device="cpu")) if request.seed is None else request.seed
 
     def _seeded(self, batch: Sequence[Request]) -> dict[str, int]:
         """The seed to record: the rows of a batch share one stream, and are independent."""
@@ -207,13 +211,15 @@ class Local:
     @cached_property
     def _models(self) -> dict[str, Any]:
         """The subject's own copies of the models, watched so that we know whether it drafts."""
-        names, models = self.subject.names, {}
-        if not names.isdisjoint({"target", "target_fn"}):
+        models: dict[str, Any] = {}
+        if not self.subject.names.isdisjoint({"target", "target_fn"}):
             target = _without_defaults(self.model.at(self.dtype))
             target.get_input_embeddings().register_forward_pre_hook(self._watcher(draft=False))
             models |= {"target": target, "target_fn": partial(_all_logits, target)}
         if self.drafts:
             draft = _without_defaults((self.draft or self.model).at(self.dtype))
+            if self.draft is None:
+                _blur(draft)
             for module in (draft, draft.get_input_embeddings()):
                 module.register_forward_pre_hook(self._watcher(draft=True))
             models |= {"draft": draft, "draft_fn": partial(_all_logits, draft)}
@@ -238,6 +244,20 @@ def _without_defaults(model: Any) -> Any:
     model = light_copy(model)
     model.generation_config = type(model.generation_config)()
     return model
+
+
+def _blur(model: Any) -> None:
+    """Make a copy of the target err now and then: most faults show only after a rejection."""
+    head = model.get_output_embeddings()
+    generator = torch.Generator().manual_seed(0)
+    bias = torch.randn(len(head.weight), generator=generator, device="cpu").to(head.weight)
+
+    def add_bias(module: Any, inputs: Any, logits: torch.Tensor) -> torch.Tensor:
+        # Scaled to the spacing of the leaders, so that it reorders them in any model.
+        top = logits.topk(min(_BLURRED_LEADERS, len(bias))).values
+        return logits + bias * (top[..., :1] - top[..., -1:]) / _BLURRED_LEADERS
+
+    head.register_forward_hook(add_bias)
 
 
 def _all_logits(model: Any, ids: Sequence[int]) -> torch.Tensor:

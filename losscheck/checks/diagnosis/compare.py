@@ -29,8 +29,9 @@ from losscheck.checks.diagnosis.pairing import Pair, first_difference
 from losscheck.checks.diagnosis.referee import Assessed, Referee
 from losscheck.checks.diagnosis.rounding import Precision, cause_of
 from losscheck.checks.diagnosis.texts import assess_texts, trust_by_witness
+from losscheck.models.compat import context_length
 from losscheck.models.devices import dtype_name
-from losscheck.models.loading import ModelPair, context_length
+from losscheck.models.loading import ModelPair
 from losscheck.report import Divergence, Side, Table
 
 _EQUAL_STEPS = 2  # a float32 matrix product may sum two equal rows in different orders

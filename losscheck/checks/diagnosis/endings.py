@@ -1,8 +1,7 @@
 """Whether an output ends where it should, and why one output is a prefix of another."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from losscheck.checks.diagnosis.explain import Grounds, at_fault, sentence
 from losscheck.checks.diagnosis.outputs import ROLES, greedy_settings, has_own_tokens
@@ -21,7 +20,8 @@ class Limits:
     context: int | None = None
 
 
-class Breach(NamedTuple):
+@dataclass(frozen=True)
+class Breach:
     check: str  # "length" or "stopping"
     index: int
     reason: str
@@ -84,7 +84,7 @@ def breach_of(generation: Generation, other: Generation | None, limits: Limits) 
     if breach := early_stop(generation, limits):
         # By itself it proves nothing: the file may just omit each stopping token.
         sure = other is not None and _shows_up(other, generation, limits)
-        return breach._replace(certain=breach.certain and sure)
+        return replace(breach, certain=breach.certain and sure)
     if other is None or not has_own_tokens(generation) or not _ends_at_eos(other, limits):
         return None
     tokens, ended = generation.token_ids or [], other.token_ids or []

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -36,12 +37,11 @@ def judge_side(
     if precision.logit_tolerance is not None:
         skipped = "Leniency: within a logit tolerance, any rate of near-best tokens is allowed."
         return Judgement([tokens], untested=[skipped])
-    weighed = leniency.weigh(side)
-    rate = _leniency_finding(role, weighed, alpha)
-    if rate and (rate.verdict == "fail" or tokens.verdict != "fail"):
-        return Judgement([tokens, rate])
-    if tokens.verdict != "pass":
+    if tokens.verdict == "fail":  # any fault flips near-ties too, so their rate would add nothing
         return Judgement([tokens])
+    weighed = leniency.weigh(side)
+    if rate := _leniency_finding(role, weighed, alpha):
+        return Judgement([tokens, rate])
     return Judgement([tokens], untested=[_too_short(role, side, weighed, alpha)])
 
 
@@ -99,7 +99,7 @@ def _tokens_finding(
     faults = [(assessed, int(index)) for assessed in side for index in assessed.faults]
     beyond = [(assessed, int(index)) for assessed in side for index in assessed.beyond]
     details = {"tokens": len(gaps), "unexplained": len(beyond), "faults": len(faults)}
-    common = {"check": "greedy", "scenario": role, "details": details}
+    common: dict[str, Any] = {"check": "greedy", "scenario": role, "details": details}
     whose = f"the {role}'s" if role else "the"
     if not len(gaps):
         return Finding(verdict="inconclusive", message="There is no token to judge.", **common)
@@ -156,7 +156,7 @@ def _known_fault(faults: Sequence[tuple[Assessed, int]]) -> str | None:
 def _leniency_finding(role: str, weighed: leniency.Leniency, alpha: float) -> Finding | None:
     """None if the run was too short to tell."""
     highest = weighed.highest_rate(alpha)
-    common = {
+    common: dict[str, Any] = {
         "check": "greedy",
         "scenario": f"{role} leniency".strip(),
         "details": vars(weighed) | {"highest_rate": highest},

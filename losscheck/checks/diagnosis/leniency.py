@@ -25,9 +25,9 @@ _LEAST_CHANCE = 1e-3  # no model of the noise holds further out, so one token se
 _WINDOWS = (0.5, 1, 2, 4)  # how far below the best a lenient verifier reaches, in allowances
 _RATES = (0.03, 0.1, 0.3, 0.6)  # how often it takes a runner-up that is in reach
 
-# What a run can rule out: taking, one time in four, a runner-up that is within half a nat of the
+# What a run can rule out: taking, one time in ten, a runner-up that is within half a nat of the
 # best (or within the limit for a fault, if that is more) and that rounding takes 1 time in 20.
-RULED_OUT_RATE = 0.25
+RULED_OUT_RATE = 0.1
 _RULED_OUT_WINDOW = 0.5
 _RARE = 0.05
 

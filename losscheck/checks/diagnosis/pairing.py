@@ -18,7 +18,7 @@ from losscheck.transcript import Generation
 Pair = tuple[Generation, Generation]
 
 _SHAPING = ("logit_bias", "repetition_penalty", "presence_penalty", "frequency_penalty")
-_PROMPT_FIELDS = ("prompt_token_ids", "prompt", "messages")
+_PROMPT_FIELDS = ("prompt_token_ids", "messages", "prompt")
 
 
 def pair_up(

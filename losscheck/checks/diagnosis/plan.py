@@ -105,6 +105,8 @@ def repeated_requests(
     for index, given in enumerate(saved):
         if not has_prompt(given):
             raise UsageError(f"the saved output {index} has no prompt; give it with --prompt")
+        if given.messages and not (model or plan.chat):
+            raise UsageError(f"the saved output {index} answers a chat; pass --chat")
         generation = completed(given, model) if model else given
         tokens, values = generation.token_ids or [], greedy_settings(generation).to_dict()
         budget = generation.settings.get("max_new_tokens")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from losscheck.checks.diagnosis import rounding
+from losscheck.checks.diagnosis import rounding, second_look
 from losscheck.checks.diagnosis.outputs import Output
 from losscheck.checks.diagnosis.ranking import Array, Ranking, Track, rank, twin_logits
 from losscheck.checks.diagnosis.rounding import FAULT_FACTOR, Noise, Precision
@@ -24,7 +24,7 @@ class Assessed:
     deviations: Array  # of the noise in a margin
     allowances: Array  # the gap below the best token that is put down to rounding
     twin: Array | None  # the twin's logits, as it would store them; None if it was not needed
-    trusted: int  # so many leading tokens are known well enough to be called a fault
+    trusted: int = 0  # so many leading tokens are known well enough to be called a fault
 
     @property
     def gaps(self) -> Array:
@@ -83,10 +83,22 @@ class Referee:
                 deviations=np.maximum(local, noise.deviation),
                 allowances=np.maximum(measured, _least(ranking, precision)),
                 twin=_stored(twins.get(key), precision),
-                trusted=count if output.own_prompt and output.own_tokens else 0,
             )
 
-        return [assessed(output) for output in outputs], noise
+        found = {key: assessed(output) for key, output in distinct.items()}
+        if precision.needs_twin and precision.assumed != torch.float32:
+            self._look_again(list(found.values()), precision)
+        return [_for(output, found[_key(output)]) for output in outputs], noise
+
+    def _look_again(self, found: Sequence[Assessed], precision: Precision) -> None:
+        """Widen the allowance of a few lone tokens to what further twins do at their position."""
+        lone = [(one, index) for one in found if one.output.own_tokens for index in one.beyond]
+        for one, index in lone if len(lone) <= second_look.MOST_LOOKS else ():
+            gap, allowance = one.gaps[index], one.allowances[index]
+            if second_look.deserves_a_look(self.model.config, gap, allowance):
+                twin = self.model.at(precision.twin_dtype)
+                error = second_look.largest_error(twin, one.output, one.ranking, index, self.track)
+                one.allowances[index] = max(allowance, one.steps[index, 1] + error)
 
     def _measure(
         self, outputs: dict[Hashable, Output], precision: Precision
@@ -103,6 +115,12 @@ class Referee:
             )
             self._twins.update(zip([(dtype, key) for key in new], found, strict=True))
         return {key: self._twins[dtype, key] for key in keys}
+
+
+def _for(output: Output, equal: Assessed) -> Assessed:
+    """The assessment of an output with the same ids, as that of `output`."""
+    own = output.own_prompt and output.own_tokens
+    return replace(equal, output=output, trusted=len(output.tokens) if own else 0)
 
 
 def _key(output: Output) -> Hashable:

@@ -112,6 +112,9 @@ def _divergence(
     if not by_ids:
         reason = "There is only text, so nothing to judge with; the index counts words."
         grounds = Grounds("unknown", reason)
+    elif len({generation.prompt_token_count for generation in pair} - {None}) > 1:
+        reason = "The two sides count different numbers of prompt tokens: they read other prompts."
+        grounds = Grounds("unknown", reason, next_step="Give both the same chat template and BOS.")
     elif ended:
         grounds = endings.explain_prefix(pair, index, endings.Limits())
     else:

@@ -56,8 +56,8 @@ def diagnose(plan: Plan, track: Track = lambda task, done, total: None) -> Repor
         subject=" against ".join(side.name for side in reversed(sides.values())),
         strict=plan.options.strict,
         options={
-            "model": model and model.name,
-            "draft": draft and draft.name,
+            "model": model.name if model else None,
+            "draft": draft.name if draft else None,
             "dtype": ",".join(map(dtype_name, plan.dtypes)) or None,
             "logit_tolerance": plan.logit_tolerance,
             "device": str(device),
@@ -180,7 +180,8 @@ class _Session:
         batches = isinstance(last, Local) and last.batches
         sizes = [min(size, len(self.requests)) for size in plan.batch_sizes] if batches else [1]
         levels = plan.concurrency if isinstance(last, Server) else plan.concurrency[:1]
-        every = product(plan.dtypes or [None], sizes, levels)
+        dtypes: list[torch.dtype | None] = [*plan.dtypes] or [None]
+        every = product(dtypes, sizes, levels)
         return list(dict.fromkeys(Scenario(*values) for values in every))
 
     def _notes(self) -> list[str]:
@@ -195,7 +196,7 @@ class _Session:
                 stored = dtype_name(source.model.stored_dtype)
                 notes.append(f"The model ran in {stored}, the precision that it is stored in.")
             if source.draft is None and source.drafts:
-                notes.append("With no --draft the target drafts for itself, so few drafts fail.")
+                notes.append("With no --draft, a copy of the target with blurred logits drafted.")
             if role == "candidate" and not source.batches and max(self.plan.batch_sizes) > 1:
                 notes.append(f"{side.name} takes one prompt at a time, so it ran in no batch.")
         return notes

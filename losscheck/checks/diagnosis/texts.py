@@ -7,7 +7,7 @@ from typing import Any
 from losscheck.checks.diagnosis.outputs import Output, encode_after, spell
 from losscheck.checks.diagnosis.referee import Assessed, Referee
 from losscheck.checks.diagnosis.rounding import Noise, Precision
-from losscheck.models.loading import context_length
+from losscheck.models.compat import context_length
 
 _RESPELLINGS = 4  # rounds; each one scores the outputs that it changed again
 _PART_OF_A_CHARACTER = "\ufffd"
