@@ -1,5 +1,6 @@
 """What no single test can judge: a scenario's shards together, and a subject's scenarios."""
 
+import shlex
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -49,7 +50,18 @@ def _merge(place: Place, group: list[Record]) -> Judgement:
         message = f"The shards cannot be judged: {error}."
         finding = Finding(check="run", verdict="inconclusive", message=message)
         report = Report(kind="shards", subject=test, findings=[finding])
-    return _judged(test, without_left_out(report), place)
+    return _judged(test, _with_replay(without_left_out(report), place), place)
+
+
+def _with_replay(report: Report, place: Place) -> Report:
+    """Only the same shards draw the same samples, so a merged finding is replayed by its test."""
+    seed = report.options.get("seed", 0)
+    replay = shlex.join(["pytest", place.before.partition("[")[0], f"--losscheck-seed={seed}"])
+    findings = [
+        f if f.replay or f.verdict == "pass" else f.model_copy(update={"replay": replay})
+        for f in report.findings
+    ]
+    return report.model_copy(update={"findings": findings})
 
 
 def _merger(place: Place) -> Callable[..., Report]:
@@ -69,7 +81,7 @@ def _review(place: Place, group: list[Record]) -> Judgement:
 
     reports = [Report.model_validate(record.body) for record in group]
     findings = [finding for report in reports for finding in report.findings if finding.scenario]
-    concluded = (ranks._one_convention if reports[0].kind == "ranks" else settle_order)(findings)
+    concluded = (ranks.one_convention if reports[0].kind == "ranks" else settle_order)(findings)
     ran = len({record.place.label.partition("[")[2] for record in group if record.place})
     missing = place.total - ran
     if not missing and not any(report.findings for report in reports):

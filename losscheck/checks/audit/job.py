@@ -95,7 +95,9 @@ class Job:
     def share(self, part: str) -> float:
         return self.alpha * SHARES[part]
 
-    def judge(self, alpha: float, logit_tolerance: float | None = None) -> Judge:
+    def judge(
+        self, alpha: float, logit_tolerance: float | None = None, shard: tuple[int, int] = (0, 1)
+    ) -> Judge:
         tolerance = self.logit_tolerance if logit_tolerance is None else logit_tolerance
         dtype, target = resolve_dtype(self.dtype or "bfloat16"), self.target
         return Judge(
@@ -105,6 +107,7 @@ class Job:
             options=Options(alpha=alpha, dtype=self.dtype, resolution=self.resolution),
             logit_tolerance=tolerance,
             order=self.settings.get("order", "auto"),
+            shard=shard,
         )
 
     def described(self) -> dict[str, Any]:
