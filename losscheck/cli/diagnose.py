@@ -1,68 +1,61 @@
 """`losscheck diagnose`: find where two greedy outputs part, and say why."""
 
-import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Option
 
-from losscheck.cli.common import Alpha, Device, Html, Json, Seed, Strict, finish, progress
+from losscheck.cli.common import Alpha, Device, Html, Json, Seed, Strict, finish, option, progress
+from losscheck.cli.replay import with_replay
 from losscheck.errors import UsageError
 
-if TYPE_CHECKING:
-    from losscheck.report import Report
-
-_NOT_REPLAYED = ("json", "html", "save_baseline", "save_candidate", "resume")
-
-
-def _option(metavar: str, help: str) -> Any:
-    return Option(metavar=metavar, help=help)
+_NOT_REPLAYED = ("save_baseline", "save_candidate", "resume")
 
 
 def diagnose(
     context: typer.Context,
-    prompt: Annotated[list[str] | None, _option("TEXT", "A prompt. Repeatable.")] = None,
-    prompts: Annotated[Path | None, _option("FILE", "Prompts, one a line.")] = None,
-    baseline: Annotated[str | None, _option("SOURCE", "One side; plain by default.")] = None,
-    candidate: Annotated[str | None, _option("SOURCE", "The other; reference by default.")] = None,
-    model: Annotated[str | None, _option("M", "The target: a hub name or a folder.")] = None,
-    draft: Annotated[str | None, _option("D", "The draft: a hub name or a folder.")] = None,
+    prompt: Annotated[list[str] | None, option("TEXT", "A prompt. Repeatable.")] = None,
+    prompts: Annotated[Path | None, option("FILE", "Prompts, one a line.")] = None,
+    baseline: Annotated[str | None, option("SOURCE", "One side; plain by default.")] = None,
+    candidate: Annotated[str | None, option("SOURCE", "The other; reference by default.")] = None,
+    model: Annotated[str | None, option("M", "The target: a hub name or a folder.")] = None,
+    draft: Annotated[str | None, option("D", "The draft: a hub name or a folder.")] = None,
     dtype: Annotated[
-        str | None, _option("T,...", "The subjects' precision: float32, float16 or bfloat16.")
+        str | None, option("T,...", "The subjects' precision: float32, float16 or bfloat16.")
     ] = None,
     logit_tolerance: Annotated[
-        float | None, _option("X", "For quantised engines: the gap to allow, in nats.")
+        float | None, option("X", "For quantised engines: the gap to allow, in nats.")
     ] = None,
-    batch_sizes: Annotated[str, _option("N,...", "Run the candidate in batches of these.")] = "1",
+    batch_sizes: Annotated[str, option("N,...", "Run the candidate in batches of these.")] = "1",
     max_new_tokens: Annotated[
-        int | None, _option("N", "The length of each output; 64 by default.")
+        int | None, option("N", "The length of each output; 64 by default.")
     ] = None,
-    num_draft_tokens: Annotated[int, _option("K", "The length of each draft.")] = 4,
+    num_draft_tokens: Annotated[int, option("K", "The length of each draft.")] = 4,
     chat: Annotated[bool, Option("--chat", help="Make each prompt a user's message.")] = False,
     explain: Annotated[
-        int, _option("N", "Reproduce this many innocent flips by dtype and shape.")
+        int, option("N", "Reproduce this many innocent flips by dtype and shape.")
     ] = 1,
     layers: Annotated[
         bool, Option("--layers", help="Name the first layer where decode and prefill part.")
     ] = False,
-    save_baseline: Annotated[Path | None, _option("FILE", "Save it as a transcript.")] = None,
-    save_candidate: Annotated[Path | None, _option("FILE", "Save it as a transcript.")] = None,
+    save_baseline: Annotated[Path | None, option("FILE", "Save it as a transcript.")] = None,
+    save_candidate: Annotated[Path | None, option("FILE", "Save it as a transcript.")] = None,
     record_only: Annotated[
         bool, Option("--record-only", help="Run only the side that is saved, to judge it later.")
     ] = False,
     resume: Annotated[bool, Option("--resume", help="Continue the saved transcripts.")] = False,
     control: Annotated[
-        str | None, _option("SOURCE", "With no model: a second run of the baseline.")
+        str | None, option("SOURCE", "With no model: a second run of the baseline.")
     ] = None,
-    concurrency: Annotated[str, _option("N,...", "Servers: requests in flight at once.")] = "1",
+    concurrency: Annotated[str, option("N,...", "Servers: requests in flight at once.")] = "1",
     served_model: Annotated[
-        str | None, _option("NAME", "Servers: their name for the model.")
+        str | None, option("NAME", "Servers: their name for the model.")
     ] = None,
     api_key_env: Annotated[
-        str | None, _option("NAME", "Servers: the environment variable that holds the key.")
+        str | None, option("NAME", "Servers: the environment variable that holds the key.")
     ] = None,
-    timeout: Annotated[float, _option("SECONDS", "Servers: the limit for one request.")] = 120.0,
+    timeout: Annotated[float, option("SECONDS", "Servers: the limit for one request.")] = 120.0,
     json: Json = None,
     html: Html = None,
     device: Device = "auto",
@@ -111,7 +104,7 @@ def diagnose(
     )
     with progress() as track:
         report = run.diagnose(plan, track)
-    finish(_with_replay(report, context), json, html)
+    finish(with_replay(report, context, _NOT_REPLAYED), json, html)
 
 
 def _numbers(flag: str, listed: str) -> list[int]:
@@ -119,23 +112,3 @@ def _numbers(flag: str, listed: str) -> list[int]:
         return list(dict.fromkeys(int(number) for number in listed.split(",")))
     except ValueError:
         raise UsageError(f"{flag} takes whole numbers and commas, not {listed!r}") from None
-
-
-def _with_replay(report: "Report", context: typer.Context) -> "Report":
-    """Give each failure the command that was run, without its output files or any key."""
-    from losscheck.subjects.http import is_url, public_url
-
-    words = ["losscheck", "diagnose"]
-    for parameter in context.command.params:
-        given = context.params.get(parameter.name or "")
-        if parameter.name in _NOT_REPLAYED or given in (None, parameter.default):
-            continue
-        for value in given if isinstance(given, list | tuple) else [given]:
-            hides_a_key = parameter.metavar == "SOURCE" and is_url(value)
-            shown = [] if value is True else [public_url(value) if hides_a_key else str(value)]
-            words += [parameter.opts[0], *shown]
-    findings = [
-        one.model_copy(update={"replay": shlex.join(words)}) if one.verdict == "fail" else one
-        for one in report.findings
-    ]
-    return report.model_copy(update={"findings": findings})

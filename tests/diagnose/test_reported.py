@@ -64,6 +64,10 @@ def test_servers_that_read_different_prompts_are_not_at_fault(judge):
     assert causes(judge(*sides, model=None).report) == [(0, "unknown", None)]
 
 
+def test_a_baseline_can_be_condemned_by_its_own_list(judge):
+    assert causes(judge(line(2, 3), bare(1), model=None).report) == [(0, "fault", "baseline")]
+
+
 def test_coarse_logits_raise_the_limit(judge):
     coarse = line(1, 0, top_logprobs=[{1: -0.3, 2: -2.3, 3: -3.3}], logprobs=None)
     assert causes(judge(coarse, bare(2), model=None).report) == [(0, "unknown", None)]

@@ -76,7 +76,7 @@ def compare(
         ],
         divergences=divergences,
         notes=describe_allowance(assessed, noise, precision),
-        untested=sides[1].untested or sides[0].untested,
+        untested=sides[1].untested,
     )
 
 

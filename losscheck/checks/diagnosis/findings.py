@@ -185,6 +185,8 @@ def _too_short(
     role: str, side: Sequence[Assessed], weighed: leniency.Leniency, alpha: float
 ) -> str:
     tokens = sum(len(assessed.gaps) for assessed in side)
+    if not any(assessed.trusted for assessed in side):
+        return "Leniency: ids that were guessed from text are no evidence of it."
     return (
         f"Leniency{f' of the {role}' if role else ''}: the run was too short to rule out a lenient "
         f"verifier. Its {tokens:,} tokens met {weighed.chances} telling near-ties and flipped "

@@ -70,7 +70,8 @@ def compare_reported(
         notes=_notes(precision, bounds, control, noise) if divergences else [],
         untested=[
             "With no --model, a fault that both sides share goes unseen, and after a divergence "
-            "each side is held only against its own top logprobs, if it has any."
+            "each side is held only against its own top logprobs. Without those, leniency goes "
+            "unseen too."
         ],
     )
 
@@ -142,6 +143,13 @@ def _divergence(
 def _fork(tokens: list[int], lists: Sequence[TopList | None], bounds: _Bounds) -> Grounds:
     """Judge the candidate's token by the baseline's list, and check that by the candidate's."""
     (first, second), (listed, theirs) = tokens, lists
+    if listed and first in listed and listed.get(second) == max(listed.values()):
+        gap = listed[second] - listed[first]
+        if bounds.cause(gap, listed) == "fault":
+            facts = (
+                f"The baseline's token lies {gap:.3g} nats below the candidate's in its own list."
+            )
+            return Grounds("fault", facts, gap, "baseline")
     if listed is None or first not in listed or max(listed.values()) - listed[first] > _OWN_SLACK:
         return Grounds(
             "unknown",
