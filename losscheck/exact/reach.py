@@ -59,6 +59,15 @@ def _visit_names(patches: Patches, namespace: dict[str, Any], names: set[str]) -
             patches.item(namespace, name, ours)
 
 
+def _visit_attributes(patches: Patches, value: Any) -> Iterator[Any]:
+    try:
+        attributes = object.__getattribute__(value, "__dict__")  # runs no `__getattr__`
+    except (AttributeError, TypeError):
+        return
+    if type(attributes) is dict:
+        yield from _visit_names(patches, attributes, set(attributes))
+
+
 def _visit_function(patches: Patches, function: FunctionType) -> Iterator[Any]:
     library = _is_library(function.__globals__.get("__name__"))
     for cell in function.__closure__ or ():
@@ -99,7 +108,6 @@ def rebind_and_collect(patches: Patches, function: Any) -> list[Any]:
             continue  # a module's globals, reached through a frame
         elif not issubclass(kind, ModuleType) and not str(kind.__module__).startswith("_pytest"):
             queue.extend(gc.get_referents(value))
-            attributes = None if _is_library(kind.__module__) else getattr(value, "__dict__", None)
-            if type(attributes) is dict:
-                queue.extend(_visit_names(patches, attributes, set(attributes)))
+            if not _is_library(kind.__module__):
+                queue.extend(_visit_attributes(patches, value))
     return generators

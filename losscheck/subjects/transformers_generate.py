@@ -36,8 +36,13 @@ def assisted(
     """`generate(assistant_model=draft)`, drafting `num_draft_tokens` in every round."""
     settings = _sampling(temperature, top_k, top_p, min_p, repetition_penalty)
     settings |= _lengths(max_new_tokens, min_new_tokens, eos_token_ids)
-    with _fixed_draft_length(draft, num_draft_tokens):
-        return _generate(target, prompt, assistant_model=draft, **settings | options)
+    try:
+        with _fixed_draft_length(draft, num_draft_tokens):
+            return _generate(target, prompt, assistant_model=draft, **settings | options)
+    except ValueError as error:
+        if "MinLengthLogitsProcessor" not in str(error):
+            raise
+        raise NotImplementedError("this release refuses min_new_tokens with an assistant") from None
 
 
 def prompt_lookup(
@@ -83,7 +88,7 @@ def plain(
 
 
 def verify(draft_tokens: Tensor, draft_logits: Tensor, target_logits: Tensor) -> Tensor:
-    """The verifier inside `generate`, which takes one row at a time."""
+    """The verifier inside `generate`, called on one row at a time, as it requires."""
     from transformers.generation.utils import _speculative_sampling
 
     rows, length = draft_tokens.shape
