@@ -14,6 +14,8 @@ _HOMES = {
     "check_tree_verifier": "checks.verifier",
     "check_sampler": "checks.sampler",
     "check_ranks": "checks.ranks",
+    "check_loglikelihood": "checks.logprobs",
+    "audit": "checks.audit",
     "exact_distribution": "exact",
     "NotEnumerable": "exact",
     "parametrize_with_checks": "plugin.parametrize",

@@ -22,6 +22,7 @@ _PLANS = {
     "verifier": verifier.plan,
     "decoder": decoder.plan,
     "sampler": sampler.plan,
+    "ranks": ranks.plan,
 }
 
 
@@ -39,17 +40,13 @@ def kind_of(f: Callable[..., Any]) -> str:
 def check(f: Callable[..., Any], **options: Any) -> Report:
     """The check of its kind. `against` is a second rank function."""
     if (kind := kind_of(f)) == "ranks":
-        options.pop("progress", None)
-        return ranks.check_ranks(f, options.pop("against", None), **options)
+        return ranks.check_ranks(f, **options)
     return carry_out(_PLANS[kind](f, **options))
 
 
 def scenario_labels(f: Callable[..., Any], **options: Any) -> list[str]:
     """Values for `only` that run the scenarios one at a time, and together cover the check."""
-    if (kind := kind_of(f)) == "ranks":
-        options.pop("against", None)
-        return ranks.scenario_labels(f, **options)
-    plan, labels = _PLANS[kind](f, **options), []
+    plan, labels = _PLANS[kind_of(f)](f, **options), []
     for scenario in plan.selected:
         wanted = [c for c in scenario.checks if plan.options.selects(c, scenario.name)]
         checks = ["all"] if len(wanted) == len(scenario.checks) else wanted

@@ -31,3 +31,16 @@ def resample_from_p(p: Tensor, q: Tensor) -> Tensor:
 
 def argmax_drafts(p: Tensor, q: Tensor) -> Tensor:
     return after_verifying(p, q, point_mass(q), residual(p, q))
+
+
+def shared_noise(p: Tensor, q: Tensor) -> Tensor:
+    """The residual is drawn by the same exponential race that chose the draft. For a small V.
+
+    Given that the draft won at time t, each other token's noise is q t plus a fresh exponential.
+    The law follows from a fixed sample of those.
+    """
+    fallback, rejected = residual(p, q), (q - p).clamp(min=0).sum(-1, keepdim=True)
+    seeded = torch.Generator(p.device).manual_seed(0)
+    noise = p.new_empty(4000, *[1] * (p.ndim - 1), p.shape[-1]).exponential_(generator=seeded)
+    wait = p.new_empty(*noise.shape[:-1], 1).exponential_(generator=seeded)
+    return p.minimum(q) + rejected * point_mass(fallback / (q * wait + noise)).mean(0)

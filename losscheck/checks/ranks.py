@@ -42,10 +42,6 @@ def check_ranks(
     return report.model_copy(update={"findings": findings})
 
 
-def scenario_labels(f: Callable[..., Any], **options: Any) -> list[str]:
-    return [f"all[{scenario.name}]" for scenario in plan(f, **options).selected]
-
-
 def plan(f: Callable[..., Any], against: Callable[..., Any] | None = None, **options: Any) -> Plan:
     subjects = [bind(each, KNOWN) for each in (f, against) if each is not None]
     for subject in subjects:
@@ -55,7 +51,7 @@ def plan(f: Callable[..., Any], against: Callable[..., Any] | None = None, **opt
         Scenario(name, ("ranks",), partial(_run, subjects, rows)) for name, rows in _ROWS.items()
     ]
     chosen = read_options("ranks", options, ())
-    return Plan("ranks", subjects[0], chosen, scenarios, review=_one_convention)
+    return Plan("ranks", subjects[0], chosen, scenarios, review=one_convention)
 
 
 def _normal(rng: np.random.Generator, rows: int, vocabulary: int, scale: float = 2.0) -> Tensor:
@@ -222,7 +218,8 @@ def _disagreement(
     return run.finding("ranks", "fail", message, witness=witness, cause=cause)
 
 
-def _one_convention(findings: Sequence[Finding]) -> list[Finding]:
+def one_convention(findings: Sequence[Finding]) -> list[Finding]:
+    """Each scenario passed under some convention. One must serve for all of them."""
     fits: dict[str, Any] = {f.scenario: f.details["conventions"] for f in findings if f.details}
     if len(fits) < max(2, len(findings)):
         return []

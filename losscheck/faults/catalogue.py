@@ -102,7 +102,7 @@ CATALOGUE: Mapping[str, Fault] = {
     "loops.shared_gumbel": Fault(
         "The draft and the residual draw share one noise vector",
         loops.shared_gumbel,
-        "distribution[one draft, bad]",
+        "distribution[residual]",
     ),
     "loops.argmax_verifier": Fault(
         "Verifies by argmax at any temperature", loops.argmax_verifier, _PLAIN

@@ -59,16 +59,17 @@ def weights_of(toy: Toy, dtype: type = np.float32) -> Weights:
         weights[f"{norm}.weight"], weights[f"{norm}.bias"] = np.ones(WIDTH), np.zeros(WIDTH)
     # Feature 0 leaves the last norm as the constant 1, which gives the output layer a bias.
     weights["ln_f.weight"][0], weights["ln_f.bias"][0] = 0, 1
+    named = {f"transformer.{name}": _representable(weight) for name, weight in weights.items()}
     head, other = matrix(WIDTH, toy.vocabulary).T, matrix(WIDTH, toy.vocabulary).T
+    features = _features(named, rng.integers(toy.vocabulary, size=(32, 16)))
+    head, other = _standardised(head, features), _standardised(other, features)
     head = (np.sqrt(1 - toy.noise**2) * head + toy.noise * other) * toy.scale
-    head[:, 0] = 0
     if toy.tied:
         head[1:3] = 0
         head[1:3, 0] = toy.scale
     if toy.decoy is not None:
         head[-1] = 0
         head[-1, 0] = toy.decoy
-    named = {f"transformer.{name}": weight for name, weight in weights.items()}
     return {
         name: np.ascontiguousarray(_representable(weight), dtype=dtype)
         for name, weight in (named | {"lm_head.weight": head}).items()
@@ -138,6 +139,19 @@ _MATRICES = [
     for layer in range(LAYERS)
 ]
 _MEAN = np.full((WIDTH, 1), 1 / WIDTH, dtype=np.float32)
+
+
+def _features(weights: Weights, ids: Array) -> Array:
+    """What the output layer sees over `ids`, as `[N, WIDTH]`."""
+    length, bare = ids.shape[1], {**weights, "lm_head.weight": np.eye(WIDTH)}
+    return forward(bare, ids, np.arange(length), causal(length))[:, 4:].reshape(-1, WIDTH)
+
+
+def _standardised(head: Array, features: Array) -> Array:
+    """Each token's logit gets mean 0 and variance 1, so that context decides which is best."""
+    head = head / np.sqrt(((head @ np.cov(features.T)) * head).sum(-1, keepdims=True))
+    head[:, 0] -= head @ features.mean(0)
+    return head
 
 
 def _norm(x: Array) -> Array:

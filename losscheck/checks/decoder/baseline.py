@@ -20,11 +20,12 @@ from losscheck.checks.harness.enumeration import (
 from losscheck.checks.harness.joint import with_fallback, with_inputs
 from losscheck.checks.harness.outputs import Output, after, breach_findings
 from losscheck.checks.harness.run import Run
+from losscheck.checks.harness.sampling import plan_looks
 from losscheck.exact import NotEnumerable
 from losscheck.report import Finding, Witness
 from losscheck.stats.distance import samples_to_rule_out, total_variation, upper_margin
 from losscheck.stats.pairs import difference_p_value
-from losscheck.stats.sequential import RISK, SUSPICION, look_sizes
+from losscheck.stats.sequential import RISK, SUSPICION
 
 _PILOT, _BINS = 400, 8
 Binning = Callable[[tuple[int, ...]], int]
@@ -132,8 +133,7 @@ def _by_sampling(
     keys += [lambda tokens, i=i: tokens[i : i + 1] for i in range(case.max_new_tokens)]  # type: ignore[misc]
     binnings = [_binning(pilot, key) for key in keys]
     # Two samples have twice the variance of one, so they need twice the size.
-    planned = 2 * samples_to_rule_out(np.full(_BINS, 1 / _BINS), run.resolution, RISK)
-    sizes = look_sizes(planned, run.options.max_samples)
+    planned, sizes = plan_looks(run, np.full(_BINS, 1 / _BINS), factor=2)
     sets = (np.arange(1, 2 ** (_BINS - 1))[:, None] >> np.arange(_BINS)) & 1
     sets = np.concatenate([sets, 1 - sets])
     samples: list[Counter[Output]] = [Counter(), Counter()]
@@ -143,7 +143,7 @@ def _by_sampling(
         counts = [[_counted(sample, binning) for sample in samples] for binning in binnings]
         p_value = len(counts) * min(difference_p_value(a, b, sets, tolerance) for a, b in counts)
         distance = max(total_variation(a / size, b / size) for a, b in counts)
-        upper = distance + math.sqrt(2) * upper_margin(size, min(planned, sizes[-1]), RISK)
+        upper = distance + math.sqrt(2) * upper_margin(size, planned, RISK)
         failed = p_value <= run.alpha / len(sizes)
         if failed or (upper <= run.resolution and p_value > SUSPICION):
             break
@@ -163,7 +163,7 @@ def _by_sampling(
     )
     verdict = "pass" if upper <= run.resolution else "inconclusive"
     if verdict != "pass":
-        message += f" max_samples={4 * max(size, planned)} should settle it."
+        message += f" max_samples={4 * max(size, samples_to_rule_out(np.full(_BINS, 1 / _BINS), run.resolution, RISK))} should settle it."
     details["bound"] = upper
     return run.finding("distribution", verdict, message, method="sample", details=details)
 

@@ -140,4 +140,5 @@ def echoing_prompt(rng: np.random.Generator, vocabulary: int, middle: int = 1) -
     """
     tokens = rng.permutation(vocabulary)[: max(2, vocabulary - 1)]
     start, rest = rng.choice(tokens, 3).tolist(), rng.choice(tokens, middle).tolist()
+    rest[0] = int(rng.choice(tokens[tokens != start[-1]]))  # never one token throughout
     return (*start, *rest, *start)

@@ -1,8 +1,11 @@
 """Scenarios judged token by token: long outputs, wide vocabularies, greedy runs, ragged batches."""
 
 import dataclasses
+import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -88,11 +91,11 @@ def judge_forced(decoder: Decoder, case: Case) -> Iterator[Finding]:
         if not tokens:
             return []
         error = logit_error(case.target, decoder.run.options.precision)
-        rows = rows_along(case.target, case.settings, [(case.prompt, tokens)], error)
+        (rows,) = rows_along(case.target, [case.settings], [(case.prompt, tokens)], error)
         return [
             impossible_token(case.prompt, tokens[:index], token)
             for index, token in enumerate(tokens)
-            if not rows.possible[index, token]
+            if rows.p[index, token] == 0 and not rows.possible[index, token]
         ]
 
     return judge_extremes(decoder.run, decoder.subject, attempt, (0, -1))
@@ -105,44 +108,46 @@ def _stream(decoder: Decoder, first: Sequence[Case], cases: Cases, inputs: str) 
     upcoming = itertools.chain(
         first, itertools.chain.from_iterable(map(cases, itertools.repeat(run.rng)))
     )
-    has_draft = not decoder.subject.names.isdisjoint(DRAFTS)
-
-    def draws_of(case: Case, outputs: list[tuple[Sequence[int], Sequence[int]]]) -> list[Draws]:
-        error = logit_error(case.target, dtype)
-        compare = has_draft and "distribution" in run.scenario.checks
-        q = rows_along(case.draft, case.settings, outputs, 0.0).p if compare else None
-        contexts = {
-            name: Contexts(
-                rows_along(case.target, in_order(case.settings, name), outputs, error), q
-            )
-            for name in orders
-        }
-        spots = [(prompt, tokens, i) for prompt, tokens in outputs for i in range(len(tokens))]
-        tokens = np.array([tokens[i] for _, tokens, i in spots])
-        late = np.array([i >= _LATE for _, _, i in spots])
-        remark = f" ({case.describe()})"
-
-        def part(rows: np.ndarray, group: str) -> Draws:
-            def place(index: int) -> tuple[Sequence[int], Sequence[int], str]:
-                prompt, output, position = spots[rows[index]]
-                return prompt, output[:position], remark
-
-            return Draws(contexts, rows, tokens[rows], place, group)
-
-        groups = ((~late, "early in the output"), (late, "late in the output"))
-        return [part(np.flatnonzero(chosen), group) for chosen, group in groups if chosen.any()]
 
     def draw(tokens: int) -> tuple[list[Draws], list[Breach]]:
-        draws: list[Draws] = []
+        alike: dict[str, list[_Made]] = defaultdict(list)  # their laws are computed together
         breaches: list[Breach] = []
         while tokens > 0:
             case = next(upcoming)
-            outputs = decoder.outputs(case)
-            breaches += [breach for output in outputs for breach in output.breaches]
-            pairs = zip(case.prompts, outputs, strict=True)
-            if made := [(prompt, output.tokens) for prompt, output in pairs if output.tokens]:
-                draws += draws_of(case, list(made))
-            tokens -= case.max_new_tokens * len(case.prompts)
-        return draws, breaches
+            for prompt, output in zip(case.prompts, decoder.outputs(case), strict=True):
+                breaches += output.breaches
+                tokens -= case.max_new_tokens
+                if output.tokens:
+                    key = repr((case.target, case.draft, case.settings))
+                    alike[key].append(_Made(case, prompt, output.tokens))
+        return [d for made in alike.values() for d in _draws(decoder, made, list(orders))], breaches
 
     return Stream(draw, orders, max(token_rounding(case, dtype) for case in first), inputs)
+
+
+class _Made(NamedTuple):
+    case: Case
+    prompt: Sequence[int]
+    tokens: Sequence[int]
+
+
+def _draws(decoder: Decoder, made: Sequence[_Made], orders: Sequence[str]) -> Iterator[Draws]:
+    """The tokens of outputs that share their models and settings, with the law of each."""
+    run, case = decoder.run, made[0].case
+    outputs = [(each.prompt, each.tokens) for each in made]
+    error, q = logit_error(case.target, run.options.precision), None
+    if "distribution" in run.scenario.checks and not decoder.subject.names.isdisjoint(DRAFTS):
+        q = rows_along(case.draft, [case.settings], outputs, 0.0)[0].p
+    laws = rows_along(case.target, [in_order(case.settings, o) for o in orders], outputs, error)
+    contexts = {name: Contexts(law, q) for name, law in zip(orders, laws, strict=True)}
+    spots = [(each, position) for each in made for position in range(len(each.tokens))]
+    tokens = np.array([each.tokens[position] for each, position in spots])
+    late = np.array([position >= _LATE for _, position in spots])
+
+    def place(rows: np.ndarray, index: int) -> tuple[Sequence[int], Sequence[int], str]:
+        each, position = spots[rows[index]]
+        return each.prompt, each.tokens[:position], f" ({each.case.describe()})"
+
+    for chosen, group in ((~late, "early in the output"), (late, "late in the output")):
+        if len(rows := np.flatnonzero(chosen)):
+            yield Draws(contexts, rows, tokens[rows], functools.partial(place, rows), group)

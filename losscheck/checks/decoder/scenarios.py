@@ -1,5 +1,6 @@
 """The list of scenarios for a decoder."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -34,7 +35,7 @@ from losscheck.subjects.function import Subject
 
 _SAMPLED = ("distribution", "support", "length")
 _GREEDY = ("greedy", "length")
-_CANDIDATES = 24  # the prompts from which a short scenario takes the most telling
+_CANDIDATES = 32  # the prompts from which a short scenario takes the most telling
 _MOST_SEQUENCES = 256  # with more, as under a bound budget, a scenario goes token by token
 
 
@@ -62,9 +63,10 @@ class Scenarios:
         yield self._short("plain", 3, 3, 2)
         if not self.bench.subject.names.isdisjoint(DRAFTS):
             yield self._short("identical draft", 2, 4, 2, IDENTICAL)
+        yield self._short("residual", 5, 2, 1, BAD, choose=short.with_uneven_residual, scale=2.0)
         if self.bench.varies("num_draft_tokens"):
-            yield self._short("one draft, bad", 3, 3, 1, BAD)
-            yield self._short("three drafts, good", 2, 4, 3, GOOD)
+            yield self._short("one draft", 3, 3, 1, GOOD)
+            yield self._short("three drafts", 2, 4, 3, FAIR)
 
     def _settings(self) -> Iterator[Scenario]:
         names = self.bench.settings
@@ -166,7 +168,7 @@ class Scenarios:
     def _unusual(self) -> Iterator[Scenario]:
         bench = self.bench
         # The draft is sure of tokens that the target rules out.
-        opposed = bench.case(8, 4, 2, BAD, {"top_k": 2}, [(0, 1, 2, 0, 1)], scale=1000.0, seed=2)
+        opposed = bench.case(8, 4, 2, BAD, {"top_k": 2}, [(0, 1, 2, 0, 1)], scale=3000.0, seed=2)
         yield self._scenario("extremes", ("support",), lambda d: long.judge_forced(d, opposed))
         names = [name for name in bench.settings if name != "min_new_tokens"]
         if not names or bench.least_vocabulary > 4 or "max_new_tokens" in bench.subject.bound:
@@ -267,7 +269,9 @@ class Scenarios:
                 ],
             )
 
-    def _short(self, name: str, vocabulary: int, *shape: Any, **toy: Any) -> Scenario:
+    def _short(
+        self, name: str, vocabulary: int, *shape: Any, choose: Any = short.most_telling, **toy: Any
+    ) -> Scenario:
         case = self.bench.case(vocabulary, *shape, **toy)
         checks = (*_SAMPLED, *self._stopping(case))
         if self.baseline is not None:
@@ -284,11 +288,7 @@ class Scenarios:
             # The prompt depends on the name alone, so that shards and seeds share one scenario.
             rng = np.random.default_rng(list(name.encode()))
             prompts = sorted({with_prompt(rng).prompt for _ in range(_CANDIDATES)})
-            chosen = (
-                short.most_telling(case, prompts, run.options.precision)
-                if few
-                else with_prompt(rng)
-            )
+            chosen = choose(case, prompts, run.options.precision) if few else with_prompt(rng)
             if self.baseline is not None:
                 return baseline.compare_short(decoder, Decoder(self.baseline, run), chosen)
             if few:
@@ -321,7 +321,7 @@ class Scenarios:
                     GOOD,
                     {**values, **more},
                     [
-                        echoing_prompt(rng, 16, int(middle))[middle % 6 :]
+                        echoing_prompt(rng, 16, int(middle) + 1)[middle % 6 :]
                         for middle in rng.permutation(14)[:rows]
                     ],
                     scale=scale,
@@ -346,9 +346,15 @@ class Scenarios:
         if any(self.bench.fixed.get(stop) for stop in STOPS) and "length" in checks:
             checks = tuple(dict.fromkeys((*checks, "stopping")))
 
+        named_draft = not self.bench.subject.names.isdisjoint(DRAFTS)
+
         def run(run: Run) -> Iterator[Finding]:
             decoder = Decoder(self.bench.subject, run)
             yield from judge(decoder)
+            if named_draft and not (decoder.draft_calls or any(self.draft_calls)):
+                # It may draft only when the target is sure, or only well into the output.
+                with contextlib.suppress(NotImplementedError):
+                    decoder(self.bench.case(8, 64, 4, GOOD, scale=1000.0))
             self.draft_calls.append(decoder.draft_calls)
 
         return Scenario(name, checks, run)

@@ -21,9 +21,14 @@ def judge_same_seed(decoder: Decoder, case: Case) -> Iterator[Finding]:
     """One seed gives one output, whatever was called in between. 0 is a seed like any other."""
     run = decoder.run
     seeds = [run.seed(), run.seed(), run.seed(), 0]
-    first = [decoder(case, seed)[0] for seed in seeds]
+
+    def with_new_models(seed: int) -> list[int]:
+        # A decoder may keep a tuned draft length on its models, and that changes its draws.
+        return Decoder(decoder.subject, run)(case, seed)[0]
+
+    first = [with_new_models(seed) for seed in seeds]
     for seed, before in zip(seeds, first, strict=True):
-        if (again := decoder(case, seed)[0]) != before:
+        if (again := with_new_models(seed)) != before:
             message = (
                 f"With seed={seed}, one call gave {brief(before)} and the next {brief(again)}."
             )
@@ -76,7 +81,7 @@ def _chance(decoder: Decoder, case: Case, output: tuple[int, ...]) -> float:
     tokens = case.settings.cut(output, case.max_new_tokens)
     if not tokens or decoder.subject.names.isdisjoint(TARGETS):
         return 1.0
-    p = rows_along(case.target, case.settings, [(case.prompt, tokens)], 0.0).p
+    p = rows_along(case.target, [case.settings], [(case.prompt, tokens)], 0.0)[0].p
     return math.prod(p[np.arange(len(tokens)), tokens])
 
 

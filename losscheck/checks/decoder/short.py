@@ -69,7 +69,7 @@ def experiment(decoder: Decoder, case: Case) -> Experiment:
             outputs.update(decoder.outputs(batch))
         return outputs
 
-    return Experiment(sample, lambda: [(1.0, lambda: decoder.outputs(case)[0])], _CONFIRMATION)
+    return Experiment(sample, lambda: decoder.outputs(case)[0], _CONFIRMATION)
 
 
 def most_telling(case: Case, prompts: Sequence[tuple[int, ...]], dtype: torch.dtype) -> Case:
@@ -102,6 +102,22 @@ def most_telling(case: Case, prompts: Sequence[tuple[int, ...]], dtype: torch.dt
         return float(np.log(np.array(effects) + 0.02).sum()) - 50 * np.sqrt(law.slack)
 
     return dataclasses.replace(case, prompts=(prompts[max(range(len(prompts)), key=telling)],))
+
+
+def with_uneven_residual(case: Case, prompts: Sequence[tuple[int, ...]], _: torch.dtype) -> Case:
+    """The case with the prompt at which the shape of the residual matters most.
+
+    A residual on one token hides every fault in drawing from it. The hardest of those to see is
+    noise shared with the draft, so that is the measure.
+    """
+    p, q = (
+        np.stack([law.joint for law in sequence_laws(logits, prompts, case.settings, 0.0)])
+        for logits in (prefix_logits(toy, prompts, 1) for toy in (case.target, case.draft))
+    )
+    bias = np.abs(
+        mechanisms.shared_noise(torch.from_numpy(p), torch.from_numpy(q)).numpy() - p
+    ).sum(-1)
+    return dataclasses.replace(case, prompts=(prompts[int(bias.argmax())],))
 
 
 def _law(case: Case, toy: Toy, settings: Settings, error: float = 0.0) -> SequenceLaw:

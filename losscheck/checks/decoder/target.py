@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from losscheck.checks.decoder.calling import Case
 from losscheck.checks.harness.law import Rows, SequenceLaw, next_token_law
 from losscheck.models.toy import Toy, exact_logits
-from losscheck.settings import Settings, contexts_along
+from losscheck.settings import Context, Settings, contexts_along
 
 
 def logit_error(toy: Toy, dtype: torch.dtype) -> float:
@@ -34,18 +34,17 @@ def token_rounding(case: Case, dtype: torch.dtype) -> float:
 
 
 def rows_along(
-    toy: Toy,
-    settings: Settings,
-    outputs: Sequence[tuple[Sequence[int], Sequence[int]]],
-    error: float,
-) -> Rows:
-    """The law that each token of each (prompt, output) was to be drawn from."""
-    logits = [
-        exact_logits(toy, [[*prompt, *tokens[:-1]]])[0, len(prompt) - 1 :]
-        for prompt, tokens in outputs
-    ]
-    contexts = (c for prompt, tokens in outputs for c in contexts_along(prompt, tokens))
-    return next_token_law(np.concatenate(logits), settings, contexts, error)
+    toy: Toy, settings: Sequence[Settings], outputs: Sequence[Context], error: float
+) -> list[Rows]:
+    """Under each of `settings`, the law of every token of each (prompt, output)."""
+    logits = np.concatenate(
+        [
+            exact_logits(toy, [[*prompt, *tokens[:-1]]])[0, len(prompt) - 1 :]
+            for prompt, tokens in outputs
+        ]
+    )
+    contexts = [context for output in outputs for context in contexts_along(*output)]
+    return [next_token_law(logits, each, contexts, error) for each in settings]
 
 
 def prefix_logits(toy: Toy, prompts: Sequence[Sequence[int]], length: int) -> list[NDArray]:

@@ -13,13 +13,14 @@ from losscheck.errors import SubjectError
 from losscheck.report import Finding
 from losscheck.subjects.function import Subject
 
-# 16 MB of float32 in a call. Larger tensors come fresh from the system each time, which is slow.
-_ELEMENTS = 2**22
+# On a CPU, 2 MB of float32 in a call stays in its cache, and is twice as fast as 8 MB.
+_CPU_ELEMENTS, _GPU_ELEMENTS = 2**19, 2**25
 _MOST_ROWS = 4096
 
 
-def rows_per_call(elements_per_row: int) -> int:
-    return min(_MOST_ROWS, max(2, _ELEMENTS // elements_per_row))
+def rows_per_call(run: Run, elements_per_row: int) -> int:
+    elements = _CPU_ELEMENTS if run.device.type == "cpu" else _GPU_ELEMENTS
+    return min(_MOST_ROWS, max(3, elements // elements_per_row))
 
 
 def generator_for(run: Run, subject: Subject, seed: int | None) -> torch.Generator | None:

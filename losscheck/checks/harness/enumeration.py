@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from losscheck.checks.harness.outputs import Breach, Output
 from losscheck.checks.harness.run import Run
@@ -24,8 +25,7 @@ class Experiment:
     """One input for the subject, to be sampled or enumerated."""
 
     sample: Callable[[int], Counter[Output]]
-    # Single calls and their weights, which sum to 1: one for each way that we draw the input.
-    variants: Callable[[], list[tuple[float, Callable[[], Output]]]]
+    once: Callable[[], Output]  # one output, with any draw of ours made inside the call
     confirmation: int  # the size of the real sample that an enumerated law must fit
 
 
@@ -40,20 +40,12 @@ def enumerate_confirmed(run: Run, experiment: Experiment, sample: Counter[Output
     """The law of the outputs, or NotEnumerable. `sample` comes from the untouched subject."""
     if run.options.method == "sample" or run.options.shard:
         raise NotEnumerable("sampling was asked for")
-    budget = _PATHS[run.options.method]
-    law: dict[Output, float] = {}
-    paths, crashed = 0, 0.0
-    for weight, call in experiment.variants():
-        if paths >= budget:
-            raise NotEnumerable(f"more than {budget:,} paths")
-        part = _enumerate(call, budget - paths)
-        paths, crashed = paths + part.paths, crashed + weight * part.crashed
-        for output, mass in part.law.items():
-            law[output] = law.get(output, 0.0) + weight * mass  # type: ignore[call-overload,index]
+    exact = _enumerate(experiment.once, _PATHS[run.options.method])
+    law: Any = exact.law
     counts = [sample[output] for output in law]
     if sum(counts) < sample.total() or fit_p_value(counts, list(law.values()), 1e-6) < _AGREEMENT:
         raise NotEnumerable("the enumerated law does not fit a sample from the untouched subject")
-    return Enumerated(law, paths, crashed)
+    return Enumerated(law, exact.paths, exact.crashed)
 
 
 def breach_masses(law: Mapping[Output, float]) -> dict[Breach, float]:

@@ -19,6 +19,11 @@ Suspects = Mapping[str, Sequence[NDArray]]
 # each prefix, a wrong cause accounts for a quarter by chance, so that freer fit must do better.
 _FIT_BY_POSITION, _FIT_BY_PREFIX = 0.9, 0.97
 
+# A leak comes in any size. Any other mistake is either made or not, so a faint trace of one is
+# more likely the shadow of something else.
+_LEAK = "some draft tokens are accepted without a fair test, so q leaks into the output."
+_LEAST_WEIGHT = 0.3
+
 
 def explain(
     law: SequenceLaw,
@@ -83,11 +88,20 @@ def speculation_suspects(p: Sequence[NDArray], q: Sequence[NDArray]) -> dict[str
         "after a rejection the token is drawn from p, not from max(p - q, 0).": drafted(
             mechanisms.resample_from_p
         ),
+        "after a rejection the token is drawn from the next position's row.": [
+            *(
+                np.minimum(a, b)
+                + np.einsum("rx,rxv->rv", (b - a).clip(min=0), following.reshape(*a.shape, -1))
+                for a, b, following in zip(p, q, p[1:], strict=False)
+            ),
+            p[-1],
+        ],
         "drafts are chosen by argmax, but verified against the soft q.": drafted(
             mechanisms.argmax_drafts
         ),
-        "some draft tokens are accepted without a fair test, so q leaks into the output.": drafted(
-            lambda _, draft: draft
+        _LEAK: drafted(lambda _, draft: draft),
+        "the draft and the draw after its rejection share their noise.": drafted(
+            mechanisms.shared_noise
         ),
         "tokens are chosen or verified by argmax (for a greedy subject, pass greedy=True).": [
             mechanisms.point_mass(torch.from_numpy(rows)).numpy() for rows in p
@@ -129,18 +143,21 @@ def _best_fit(
     noise = float((1 - (observed**2).sum(-1)).sum()) if sampled else 0.0
     total = float(weights @ ((observed - p) ** 2).sum(-1)) - noise
 
-    def share(steps: Sequence[NDArray], groups: NDArray) -> float:
-        direction = np.concatenate(steps)[seen] - p
+    def share(cause: str, groups: NDArray) -> float:
+        direction = np.concatenate(suspects[cause])[seen] - p
         along = np.bincount(groups, weights * (direction * (observed - p)).sum(-1))
         length = np.bincount(groups, weights * (direction**2).sum(-1))
-        mixed = (along / np.maximum(length, 1e-300)).clip(0, 1)[groups, None] * direction
+        mixture = (along / np.maximum(length, 1e-300)).clip(0, 1)
+        if cause != _LEAK and mixture[along.argmax()] < _LEAST_WEIGHT:
+            return 0.0
+        mixed = mixture[groups, None] * direction
         return 1 - (float(weights @ ((observed - p - mixed) ** 2).sum(-1)) - noise) / total
 
     fits = [(depths, _FIT_BY_POSITION)]
     if len(p) >= 8 and not sampled:
         fits.append((np.arange(len(p)), _FIT_BY_PREFIX))
     for groups, needed in fits if total > 0 else ():
-        shares = {cause: share(steps, groups) for cause, steps in suspects.items()}
+        shares = {cause: share(cause, groups) for cause in suspects}
         best = max(shares, key=lambda cause: round(shares[cause], 3))
         if shares[best] >= needed:
             return best

@@ -17,7 +17,13 @@ from losscheck.checks.harness.enumeration import (
 )
 from losscheck.checks.harness.explain import Suspects, explain
 from losscheck.checks.harness.law import SequenceLaw
-from losscheck.checks.harness.outputs import Breach, Output, breach_findings, impossible_token
+from losscheck.checks.harness.outputs import (
+    Breach,
+    Output,
+    breach_findings,
+    impossible_token,
+    too_many,
+)
 from losscheck.checks.harness.run import Run
 from losscheck.checks.harness.sampling import order_details, settle
 from losscheck.exact import NotEnumerable
@@ -48,7 +54,9 @@ def judge_joint(run: Run, trial: Trial) -> Iterator[Finding]:
         if run.wants("distribution"):
             finding = _by_sampling(run, trial, sample, tolerance)
             yield with_inputs(with_fallback(run, finding, reason), trial.inputs)
-        yield from breach_findings(run, _breaches(trial, sample), f"{sample.total():,} outputs")
+        yield from breach_findings(
+            run, _breaches(run, trial, sample), f"{sample.total():,} outputs"
+        )
         return
     masses = breach_masses(exact.law)
     yield with_inputs(_exactly(run, trial, exact, tolerance), trial.inputs)
@@ -57,7 +65,7 @@ def judge_joint(run: Run, trial: Trial) -> Iterator[Finding]:
         if breach := _impossible(trial, output):
             masses[breach] = masses.get(breach, 0.0) + mass
     covered = f"all {exact.paths:,} paths"
-    yield from breach_findings(run, _breaches(trial, sample), covered, masses, tolerance)
+    yield from breach_findings(run, _breaches(run, trial, sample), covered, masses, tolerance)
 
 
 def with_fallback(run: Run, finding: Finding, reason: NotEnumerable) -> Finding:
@@ -160,11 +168,11 @@ def _cells(law: SequenceLaw) -> str:
     return f"{np.count_nonzero(law.joint)} {'sequences' if len(law.steps) > 1 else 'tokens'}"
 
 
-def _breaches(trial: Trial, sample: Counter[Output]) -> Iterator[Breach]:
-    for output in sample:
-        yield from output.breaches
-        if breach := _impossible(trial, output):
-            yield breach
+def _breaches(run: Run, trial: Trial, sample: Counter[Output]) -> list[Breach]:
+    impossible = {output: b for output in sample if (b := _impossible(trial, output))}
+    counted = too_many(run, sum(sample[output] for output in impossible), sample.total())
+    broken = [breach for output in sample for breach in output.breaches]
+    return [*broken, *(impossible.values() if counted else ())]
 
 
 def _impossible(trial: Trial, output: Output) -> Breach | None:

@@ -49,12 +49,14 @@ def next_token_law(
         order=settings.order,
     )
     p = process_logits(scores, filters).softmax(-1).numpy()
+    below_best = (scores - scores.amax(-1, keepdim=True) + gap) / settings.temperature
+    within_reach = (below_best > math.log(NEGLIGIBLE)).numpy()
     if not (settings.top_k or settings.top_p < 1 or settings.min_p):
-        return Rows.given(p)
+        return Rows(p, within_reach, np.zeros(len(p)))
     possible, certain = _filter_edges(scores, filters, gap)
     unfiltered = (scores / settings.temperature).softmax(-1).numpy()
     slack = (unfiltered * (possible & ~certain)).sum(-1) / (unfiltered * (p > 0)).sum(-1)
-    return Rows(p, possible & (unfiltered > NEGLIGIBLE), slack.clip(max=1))
+    return Rows(p, possible & within_reach, slack.clip(max=1))
 
 
 def _filter_edges(scores: torch.Tensor, filters: Settings, gap: float) -> tuple[NDArray, NDArray]:

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from losscheck.checks.harness.run import Run
+from losscheck.checks.options import FLOAT32_TOLERANCE
 from losscheck.report import Finding, Witness
+from losscheck.stats.counts import binomial_at_least
 
 _KEPT = {
     "support": "No output held a token that the target rules out",
@@ -53,6 +55,14 @@ def impossible_token(
     )
 
 
+def too_many(run: Run, impossible: int, total: int) -> bool:
+    """One impossible output is a fault, unless the user has allowed for some bias."""
+    allowed = run.options.tolerance or 0
+    if allowed <= FLOAT32_TOLERANCE or not impossible:
+        return impossible > 0
+    return float(binomial_at_least(impossible, total, allowed)) <= run.alpha / 2
+
+
 def breach_findings(
     run: Run,
     seen: Iterable[Breach],
@@ -69,7 +79,9 @@ def breach_findings(
     for check in (check for check in run.scenario.checks if check in _KEPT):
         breach = next((breach for breach in found if breach.check == check), None)
         if breach is None:
-            yield run.finding(check, "pass", f"{_KEPT[check]} ({covered}).")
+            allowed = check == "support" and run.options.tolerance
+            beyond = ", beyond the tolerance" if allowed else ""
+            yield run.finding(check, "pass", f"{_KEPT[check]}{beyond} ({covered}).")
             continue
         chance = f" This happens with probability {masses[breach]:.3g}." if breach in masses else ""
         message = breach.message + chance

@@ -15,7 +15,7 @@ import torch
 from losscheck.checks.harness.run import Run, RunOptions, Scenario
 from losscheck.checks.options import Options, names_in
 from losscheck.errors import SubjectError, UsageError
-from losscheck.models.devices import resolve_device
+from losscheck.models.devices import dtype_name, resolve_device
 from losscheck.report import Finding, Report
 from losscheck.settings import ORDERS, SETTING_NAMES, Settings
 from losscheck.subjects.function import Subject
@@ -84,6 +84,7 @@ def carry_out(plan: Plan) -> Report:
                 check = next(check for check in scenario.checks if run.wants(check))
                 changed = run.finding(check, "warning", run.changed_input)
     findings += [*plan.review(findings), *settle_order(findings), *([changed] if changed else [])]
+    findings += _if_no_law_was_judged(selected, options, findings)
     if len(selected) < len(plan.scenarios):
         untested.append(f"{len(plan.scenarios) - len(selected)} scenarios left out by only or skip")
     return Report(
@@ -91,7 +92,7 @@ def carry_out(plan: Plan) -> Report:
         subject=plan.subject.label,
         findings=[_with_replay(plan, finding) for finding in findings],
         untested=untested,
-        notes=list(plan.notes),
+        notes=[*plan.notes, *_allowance(options)],
         strict=options.strict,
         options=options.to_dict() | {"device": str(device)},
         seconds=time.perf_counter() - started,
@@ -139,6 +140,29 @@ def _findings_of(run: Run) -> list[Finding]:
         check = next(check for check in run.scenario.checks if run.wants(check))
         findings.append(run.finding(check, "error", str(error)))
     return findings
+
+
+def _if_no_law_was_judged(
+    selected: Sequence[Scenario], options: RunOptions, findings: Sequence[Finding]
+) -> list[Finding]:
+    """A subject that declines every scenario that judges its tokens has not passed."""
+    central = ("distribution", "greedy")
+    wanted = [
+        c for s in selected for c in central if s.checks[0] == c and options.selects(c, s.name)
+    ]
+    if len(wanted) < 2 or not findings or any(finding.check in central for finding in findings):
+        return []
+    message = "The subject declined every scenario that judges its choice of tokens."
+    return [Finding(check=wanted[0], verdict="inconclusive", message=message)]
+
+
+def _allowance(options: RunOptions) -> list[str]:
+    if options.precision == torch.float32:
+        return []
+    return [
+        f"Rounding in {dtype_name(options.precision)} is allowed for, so a fault of that size can "
+        "pass. Each finding's details give its tolerance; float32 shows far smaller faults."
+    ]
 
 
 def _device_for(subject: Subject, asked: Any) -> torch.device:

@@ -1,6 +1,7 @@
 """One scenario in progress: its options, its random stream and its share of alpha."""
 
 import hashlib
+import re
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -40,7 +41,10 @@ class RunOptions(Options):
             raise UsageError(f"max_samples must be a whole number above 0, not {most!r}")
         if self.shard is not None and not (most and 0 <= self.shard[0] < self.shard[1] <= most):
             raise UsageError("shard=(i, n) needs max_samples, and 0 <= i < n <= max_samples")
-        if self.order != "auto" and self.order not in ORDERS:
+        spelled = {re.sub(r"\W", "", name): name for name in ("auto", *ORDERS)}
+        order = spelled.get(re.sub(r"[\W_]", "", str(self.order)).lower())
+        object.__setattr__(self, "order", order or self.order)
+        if order is None:
             raise UsageError(f"unknown order {self.order!r}; known: auto, {', '.join(ORDERS)}")
         if self.dtype is not None:
             resolve_dtype(self.dtype)

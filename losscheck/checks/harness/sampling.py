@@ -5,12 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from losscheck.checks.harness.run import Run
+from losscheck.checks.harness.run import DEFAULT_RESOLUTION, Run
 from losscheck.report import Chart, Finding, Series
 from losscheck.stats.distance import lower_bound, samples_to_rule_out
 from losscheck.stats.sequential import RISK, Decision, Tally, decide, look_sizes
 
 TalliesAt = Callable[[int], Mapping[str, Sequence[Tally]]]
+
+# The samples that a scenario will plan for without `max_samples`: a few minutes' worth. A finer
+# resolution is answered "inconclusive", with the number that it needs, and not by running for days.
+_UNASKED, _UNASKED_IF_CHEAP = 200_000, 5_000_000
 
 
 def settle(
@@ -30,9 +34,9 @@ def settle(
     resolution = run.resolution
     if run.options.shard:
         return _part(run, tallies_at, resolution, orders)
-    planned = max(least, samples_to_rule_out(cells, resolution, RISK))
-    sizes = look_sizes(planned, run.options.max_samples)
-    decision = decide(tallies_at, sizes, min(planned, sizes[-1]), run.alpha, resolution)
+    planned, sizes = plan_looks(run, cells, least)
+    # The other half of alpha is for `too_many`.
+    decision = decide(tallies_at, sizes, planned, run.alpha / 2, resolution)
     finding = conclude(decision, run.scenario.name, resolution, run.alpha, orders)
     if decision.verdict != "fail":
         return finding
@@ -44,6 +48,21 @@ def settle(
             "charts": [*located.get("charts", []), *finding.charts],
         }
     )
+
+
+def plan_looks(
+    run: Run, cells: np.ndarray, least: int = 0, factor: int = 1
+) -> tuple[int, list[int]]:
+    """The sample size that a pass should need, and the sizes at which to look."""
+
+    def needed(resolution: float) -> int:
+        return max(least, factor * samples_to_rule_out(cells, resolution, RISK))
+
+    planned, most = needed(run.resolution), run.options.max_samples
+    if most is None and planned > (_UNASKED_IF_CHEAP if least else _UNASKED):
+        most = 2 * needed(DEFAULT_RESOLUTION)  # still enough to find a plain fault
+    sizes = look_sizes(planned if most is None else min(planned, most), most)
+    return min(planned, sizes[-1]), sizes
 
 
 def conclude(

@@ -17,7 +17,13 @@ from numpy.typing import NDArray
 from losscheck.checks.harness.explain import expected_against_observed
 from losscheck.checks.harness.joint import with_inputs
 from losscheck.checks.harness.law import Rows
-from losscheck.checks.harness.outputs import Breach, after, breach_findings, impossible_token
+from losscheck.checks.harness.outputs import (
+    Breach,
+    after,
+    breach_findings,
+    impossible_token,
+    too_many,
+)
 from losscheck.checks.harness.run import Run
 from losscheck.checks.harness.sampling import order_details, settle
 from losscheck.report import Finding, Witness
@@ -33,7 +39,7 @@ _BY_P, _BY_RATIO, _BY_ID = "from least to most likely", "by q/p", "by id"
 # not on the token drawn, so it biases nothing. The rest add their slack to the tolerance.
 _MOST_SLACK = 1e-3
 
-_WITHOUT_DISTRIBUTION = 512  # the tokens to draw when only the other checks are wanted
+_WITHOUT_DISTRIBUTION = 512  # the tokens to draw in a scenario that judges no distribution
 
 
 @dataclass(frozen=True)
@@ -78,13 +84,16 @@ class _Evidence:
 
     places: dict[tuple[str, str], list[NDArray]] = field(default_factory=lambda: defaultdict(list))
     repeated: dict[tuple[str, str], tuple[Rows, NDArray]] = field(default_factory=dict)
-    impossible: Breach | None = None
+    impossible: Breach | None = None  # the first of `impossibles`
+    impossibles: int = 0
     slack: float = 0.0
     tokens: int = 0
 
     def add(self, draws: Draws, contexts: Contexts, jitter: NDArray) -> None:
         rows = contexts.rows
-        if not self.impossible and (bad := ~rows.possible[draws.rows, draws.tokens]).any():
+        bad = ~rows.possible[draws.rows, draws.tokens]
+        self.impossibles += int(bad.sum())
+        if bad.any() and not self.impossible:
             prompt, prefix, remark = draws.place(int(bad.argmax()))
             self.impossible = impossible_token(prompt, prefix, int(draws.tokens[bad][0]), remark)
         usable = rows.slack[draws.rows] <= _MOST_SLACK
@@ -150,7 +159,11 @@ def judge_tokens(run: Run, stream: Stream) -> Iterator[Finding]:
                     seen.add(draws, draws.contexts[law], jitter)
         return {law: seen.tallies(tolerance) or [_NOTHING] for law, seen in evidence.items()}
 
-    if "distribution" in run.scenario.checks and run.wants("distribution"):
+    finding = None
+    # A rare impossible token needs the full sample too, so this runs even if it is not reported.
+    if "distribution" in run.scenario.checks and (
+        run.wants("distribution") or run.wants("support")
+    ):
         finding = settle(
             run,
             tallies_at,
@@ -159,14 +172,23 @@ def judge_tokens(run: Run, stream: Stream) -> Iterator[Finding]:
             explain=_explain,
             orders=stream.orders,
         )
-        yield with_inputs(_without_refuted(finding, stream, evidence), stream.inputs)
     else:
-        tallies_at(
-            min(max(stream.least_samples, _WITHOUT_DISTRIBUTION), run.options.max_samples or 10**9)
-        )
-    impossible = [seen.impossible for seen in evidence.values() if seen.impossible]
-    if len(impossible) == len(evidence):
-        breaches.append(impossible[0])
+        tokens = max(stream.least_samples, _WITHOUT_DISTRIBUTION)
+        tallies_at(min(tokens, run.options.max_samples or tokens))
+    refuted = {
+        law: seen.impossible
+        for law, seen in evidence.items()
+        if seen.impossible and too_many(run, seen.impossibles, drawn)
+    }
+    if len(refuted) == len(evidence):
+        breaches += refuted.values()
+    elif finding and isinstance(fitting := finding.details.get("orders"), list):
+        # An order under which some token was impossible does not fit, however rare the token.
+        laws = [law for law in evidence if law in fitting and law not in refuted]
+        details = finding.details | order_details(stream.orders, laws)
+        finding = finding.model_copy(update={"details": details})
+    if finding:
+        yield with_inputs(finding, stream.inputs)
     yield from breach_findings(run, breaches, f"{drawn:,} tokens")
 
 
@@ -178,19 +200,6 @@ def _binned(
 ) -> Tally:
     counts = np.bincount(np.searchsorted(edges[1:-1], places, "right"), minlength=len(edges) - 1)
     return Tally(name, counts, np.diff(edges), tolerance, bounds)
-
-
-def _without_refuted(
-    finding: Finding, stream: Stream, evidence: Mapping[str, _Evidence]
-) -> Finding:
-    """An order under which some token was impossible does not fit, however rare the token."""
-    if "orders" not in finding.details:
-        return finding
-    fitting: Any = finding.details["orders"]
-    laws = [law for law, seen in evidence.items() if law in fitting and not seen.impossible]
-    return finding.model_copy(
-        update={"details": finding.details | order_details(stream.orders, laws)}
-    )
 
 
 def _explain(decision: Decision) -> dict[str, Any]:

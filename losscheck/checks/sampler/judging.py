@@ -114,7 +114,7 @@ def judge_row(sampler: Sampler) -> Iterator[Finding]:
             for name in settings.active()
         }
 
-    experiment = Experiment(sample, lambda: [(1.0, lambda: next(iter(sample(1))))], 2048)
+    experiment = Experiment(sample, lambda: next(iter(sample(1))), 2048)
     laws = {name: SequenceLaw([rows]) for name, rows in sampler.laws.items()}
     trial = Trial(
         experiment,
@@ -139,7 +139,7 @@ def judge_rows(sampler: Sampler) -> Iterator[Finding]:
 
     def draw(count: int) -> tuple[list[Draws], list[Breach]]:
         rows = run.rng.integers(len(sampler.given), size=count)
-        step = max(1, min(arrays.rows_per_call(vocabulary), count // 3))
+        step = max(1, min(arrays.rows_per_call(run, vocabulary), count // 3))
         batches = np.split(rows, range(step, count, step))
         tokens = np.concatenate([sampler(batch) for batch in batches])
         seeded = np.concatenate([np.resize(sampler.seeded, len(batch)) for batch in batches])

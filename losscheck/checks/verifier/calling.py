@@ -88,7 +88,7 @@ class Verifier:
 
     @property
     def rows_per_call(self) -> int:
-        return rows_per_call((len(self.case.parents) + 1) * self.case.vocabulary)
+        return rows_per_call(self.run, (len(self.case.parents) + 1) * self.case.vocabulary)
 
     @property
     def rounding(self) -> float:

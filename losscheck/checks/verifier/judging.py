@@ -1,7 +1,6 @@
 """The ways in which a verifier is judged on one case."""
 
 import dataclasses
-import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -48,14 +47,13 @@ def judge_small(verifier: Verifier) -> Iterator[Finding]:
         sizes = np.diff([*range(0, count, verifier.rows_per_call), count])
         return sum((outputs(verifier.drafter.draw(run.rng, size)) for size in sizes), Counter())
 
-    def one(batch: Batch) -> Output:
-        return next(iter(outputs(batch)))
+    chances, batches = zip(*verifier.drafter.every_draft(), strict=True)
 
-    experiment = Experiment(
-        sample,
-        lambda: [(w, functools.partial(one, b)) for w, b in verifier.drafter.every_draft()],
-        confirmation=4096 if run.options.batched else 128,
-    )
+    def once() -> Output:
+        index = np.random.default_rng(run.seed()).choice(len(batches), p=chances)
+        return next(iter(outputs(batches[index])))
+
+    experiment = Experiment(sample, once, confirmation=4096 if run.options.batched else 128)
     trial = Trial(
         experiment,
         {"": SequenceLaw([Rows.given(p) for p in verifier.target.laws])},
