@@ -12,56 +12,52 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from losscheck.cli.common import Alpha, Device, Html, Json, Seed, Strict, finish, progress
+from losscheck.cli.common import Alpha, Device, Html, Json, Seed, Strict, finish, option, progress
 from losscheck.cli.replay import with_replay
 from losscheck.errors import UsageError
-
-
-def _option(metavar: str, help: str, *names: str) -> Any:
-    return Option(*names, metavar=metavar, help=help)
 
 
 def audit(
     context: typer.Context,
     source: Annotated[str, typer.Argument(metavar="SOURCE", show_default=False)],
-    model: Annotated[str | None, _option("M", "The target: a hub name or a folder.")] = None,
-    draft: Annotated[str | None, _option("D", "The draft, to find its faults sooner.")] = None,
+    model: Annotated[str | None, option("M", "The target: a hub name or a folder.")] = None,
+    draft: Annotated[str | None, option("D", "The draft, to find its faults sooner.")] = None,
     dtype: Annotated[
-        str | None, _option("T", "The subject's precision: float32, float16 or bfloat16.")
+        str | None, option("T", "The subject's precision: float32, float16 or bfloat16.")
     ] = None,
     logit_tolerance: Annotated[
-        float | None, _option("X", "For quantised engines: the error to allow, in nats.")
+        float | None, option("X", "For quantised engines: the error to allow, in nats.")
     ] = None,
     baseline: Annotated[
-        str | None, _option("SOURCE", "The same engine with speculation off.")
+        str | None, option("SOURCE", "The same engine with speculation off.")
     ] = None,
-    prompt: Annotated[list[str] | None, _option("TEXT", "A prompt. Repeatable.")] = None,
-    prompts: Annotated[Path | None, _option("FILE", "Prompts, one a line.")] = None,
+    prompt: Annotated[list[str] | None, option("TEXT", "A prompt. Repeatable.")] = None,
+    prompts: Annotated[Path | None, option("FILE", "Prompts, one a line.")] = None,
     chat: Annotated[bool, Option("--chat", help="Make each prompt a user's message.")] = False,
     settings: Annotated[
         list[str] | None,
-        _option("NAME=VALUE", "A setting to send, or one that a file omits. Repeatable.", "--set"),
+        option("NAME=VALUE", "A setting to send, or one that a file omits. Repeatable.", "--set"),
     ] = None,
     max_new_tokens: Annotated[
-        int | None, _option("N", "The length of each output; 48 by default.")
+        int | None, option("N", "The length of each output; 48 by default.")
     ] = None,
-    max_tokens: Annotated[int, _option("N", "The most tokens to draw in all.")] = 8000,
+    max_tokens: Annotated[int, option("N", "The most tokens to draw in all.")] = 8000,
     fill_budget: Annotated[
         bool, Option("--fill-budget", help="Draw them all, also once the verdict is settled.")
     ] = False,
     resolution: Annotated[
-        float | None, _option("TV", "The total variation that a pass must rule out.")
+        float | None, option("TV", "The total variation that a pass must rule out.")
     ] = None,
-    record: Annotated[Path | None, _option("FILE", "Save generations as they arrive.")] = None,
+    record: Annotated[Path | None, option("FILE", "Save generations as they arrive.")] = None,
     resume: Annotated[bool, Option("--resume", help="Continue the file in --record.")] = False,
-    concurrency: Annotated[int, _option("N", "Servers: requests in flight at once.")] = 4,
+    concurrency: Annotated[int, option("N", "Servers: requests in flight at once.")] = 4,
     served_model: Annotated[
-        str | None, _option("NAME", "Servers: their name for the model.")
+        str | None, option("NAME", "Servers: their name for the model.")
     ] = None,
     api_key_env: Annotated[
-        str | None, _option("NAME", "Servers: the environment variable that holds the key.")
+        str | None, option("NAME", "Servers: the environment variable that holds the key.")
     ] = None,
-    timeout: Annotated[float, _option("SECONDS", "Servers: the limit for one request.")] = 120.0,
+    timeout: Annotated[float, option("SECONDS", "Servers: the limit for one request.")] = 120.0,
     json: Json = None,
     html: Html = None,
     device: Device = "auto",

@@ -185,7 +185,7 @@ def _tokens(entries: Sequence[Entry], ids: list[int] | None, has_gaps: bool) -> 
 
 
 def _alternatives(entries: Sequence[Entry | None]) -> dict[str, Any]:
-    tops = [entry and entry.top for entry in entries]
+    tops = [entry.top if entry else None for entry in entries]
     if not any(tops):
         return {}
     by_id = all(item.id is not None for top in tops for item in top or ())

@@ -9,13 +9,13 @@ from pydantic import AliasChoices, BaseModel, Field
 class Entry(BaseModel):
     """A token in the chat shape of logprobs, which llama.cpp uses on every route."""
 
-    id: int | None = Field(None, validation_alias=AliasChoices("id", "token_id"))
+    id: int | None = Field(default=None, validation_alias=AliasChoices("id", "token_id"))
     token: str = ""
     bytes: list[int] | None = None
     logprob: float | None = None
     prob: float | None = None  # llama.cpp, with `post_sampling_probs`
     top: "list[Entry] | None" = Field(
-        None, validation_alias=AliasChoices("top_logprobs", "top_probs")
+        default=None, validation_alias=AliasChoices("top_logprobs", "top_probs")
     )
 
     @property
@@ -43,23 +43,23 @@ class Ranked(BaseModel):
 class Message(BaseModel):
     content: str | None = None
     reasoning: str | None = Field(
-        None, validation_alias=AliasChoices("reasoning_content", "reasoning")
+        default=None, validation_alias=AliasChoices("reasoning_content", "reasoning")
     )
 
 
 class Choice(BaseModel):
     index: int = 0
     text: str | None = None
-    message: Message | None = Field(None, validation_alias=AliasChoices("message", "delta"))
+    message: Message | None = Field(default=None, validation_alias=AliasChoices("message", "delta"))
     logprobs: Logprobs | None = None
     finish_reason: str | None = None
     token_ids: list[int] | None = Field(
-        None, validation_alias=AliasChoices("token_ids", "response_token_ids")
+        default=None, validation_alias=AliasChoices("token_ids", "response_token_ids")
     )
     prompt_token_ids: list[int] | None = None
     prompt_logprobs: list[dict[int, Ranked] | None] | None = None
     stop_reason: int | str | None = Field(
-        None, validation_alias=AliasChoices("stop_reason", "matched_stop")
+        default=None, validation_alias=AliasChoices("stop_reason", "matched_stop")
     )
 
 

@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 from losscheck.checks.audit import audit
 from losscheck.checks.audit.job import SHARES
 from losscheck.checks.audit.sampled import log_alpha_after
+from losscheck.checks.audit.shards import audit_shard, merge_audit
 from losscheck.cli.main import app
 from losscheck.errors import UsageError
 from tests.subjects.stand_in import StandIn, serving
@@ -113,6 +114,26 @@ def test_an_early_end_is_a_warning(run):
     assert (report.verdict, verdicts(report)["length"]) == ("pass", "warning")
 
 
+def test_replies_that_are_lost_by_their_content_make_no_false_fail(run):
+    """An honest server breaks on the best token, so the replies that are left seem too flat."""
+    kept, lost = [], []
+    for seed in range(900):
+        prompt = [3 + seed % 50, 4 + seed // 50]
+        drew, best = (
+            StandIn().decode(prompt, {"temperature": heat, "max_tokens": 1, "seed": seed})[0]
+            for heat in (1, 0)
+        )
+        line = {"prompt_token_ids": prompt, "settings": {"temperature": 1}}
+        if drew == best:
+            lost.append(line | {"failure": "HTTP 500"})
+        else:
+            kept.append(line | {"token_ids": drew})
+    assert run(kept).verdict == "fail"
+    report = run(lost + kept)
+    assert report.verdict == "inconclusive"
+    assert "unseen draws could account for that" in report.findings[0].message
+
+
 def test_a_broken_last_line_is_refused_even_after_a_fault(run):
     for last, named in [
         ({"token_ids": [5]}, "--prompt"),
@@ -128,7 +149,7 @@ def test_a_saved_reply_with_placeholders_fails_with_no_model():
 
 
 def test_a_local_decoder_is_audited(tmp_path):
-    audit("reference", model=pair(), dtype="float32").assert_passed()
+    audit("reference", model=pair(), dtype="float32", max_tokens=1200).assert_passed()
     (tmp_path / "mine.py").write_text(
         "def decode(target_fn, prompt, max_new_tokens, temperature):\n"
         "    for _ in range(max_new_tokens):\n"
@@ -136,6 +157,14 @@ def test_a_local_decoder_is_audited(tmp_path):
         "    return prompt[-max_new_tokens:]\n"
     )
     assert verdicts(audit(f"{tmp_path}/mine.py:decode", model=pair()))["distribution"] == "fail"
+
+
+@pytest.mark.parametrize("temperature", [1, 1.5])
+def test_shards_give_the_verdicts_of_one_process(save, temperature):
+    path = save([*lines(temperature, temperature=1), *lines(0, 4, temperature=0)])
+    parts = [audit_shard(path, shard=(index, 2), model=pair()) for index in (1, 0)]
+    merged = merge_audit(json.loads(json.dumps(parts)))
+    assert verdicts(merged) == verdicts(audit(path, model=pair()))
 
 
 def test_alpha_is_shared_out_in_full():

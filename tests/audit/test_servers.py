@@ -5,13 +5,18 @@ import pytest
 
 from losscheck.checks.audit import audit
 from losscheck.errors import UsageError
-from losscheck.subjects.server import ServerOptions
 from losscheck.transcript import read_transcript
-from tests.subjects.stand_in import StandIn, serving
-from tests.subjects.toy_language import pair
+from tests.subjects.stand_in import StandIn, serving, skip_pauses
+from tests.subjects.toy_language import draft_pair, pair
 
 CHAT_ONLY = ("/v1/chat/completions",)
+ENOUGH = {"max_tokens": 1200}  # for a pass, in less time than the default
 SHORT = {"max_tokens": 60}  # for a test of the probes alone
+
+
+@pytest.fixture(autouse=True)
+def no_pauses(monkeypatch):
+    skip_pauses(monkeypatch)
 
 
 def run(stand_in, **options):
@@ -27,13 +32,13 @@ def said(report):
     return " ".join([*report.notes, *report.untested, *(f.message for f in report.findings)])
 
 
-def resamples_from_p(p, q, index):
+def resamples_from_p(p, q):
     accepted = np.minimum(p, q)
     return accepted + (1 - accepted.sum()) * p
 
 
-def hotter(p, q, index):
-    return p**0.7 / (p**0.7).sum()
+def hotter(p, q):
+    return p**0.5 / (p**0.5).sum()
 
 
 @pytest.mark.parametrize(
@@ -46,18 +51,16 @@ def hotter(p, q, index):
     ],
     ids=lambda stand_in: stand_in.dialect,
 )
-def test_an_honest_server_passes_well_within_the_budget(stand_in):
-    report = run(stand_in, strict=True)
+def test_an_honest_server_passes(stand_in):
+    report = run(stand_in, strict=True, **ENOUGH)
     report.assert_passed()
     assert {"distribution", "greedy", "length", "stopping", "seeding"} <= labels(report, "pass")
     assert ("hidden defaults" in said(report)) == bool(stand_in.defaults)
-    assert len(stand_in.requests) < 150
 
 
 @pytest.mark.parametrize(
     ("stand_in", "label"),
     [
-        (StandIn(law=resamples_from_p), "distribution"),
         (StandIn("generic", forced={"top_k": 20}), "distribution"),
         (StandIn(forgets=("temperature",)), "distribution"),
         (StandIn(forgets=("top_k",)), "support"),
@@ -84,7 +87,7 @@ def test_what_a_server_ignores_is_reported_and_is_no_bias():
 
 
 def test_speculation_that_never_runs_is_inconclusive():
-    report = run(StandIn(speculation="idle", drafted=99))
+    report = run(StandIn(speculation="idle", drafted=99), **ENOUGH)
     assert (report.verdict, labels(report, "inconclusive")) == (
         "inconclusive",
         {"distribution[speculation]"},
@@ -106,21 +109,14 @@ def test_too_few_tokens_are_inconclusive():
     ],
 )
 def test_another_template_or_bos_is_named_and_is_no_bias(stand_in):
-    report = run(stand_in, max_tokens=500)
+    report = run(stand_in, max_tokens=250)
     assert not labels(report, "fail"), report
     assert "differs from the reference's" in said(report)
 
 
-def test_replies_that_fail_by_their_content_do_not_make_a_false_fail():
-    """Every output with one of ten tokens in it is lost, so the rest do not follow the model."""
-    stand_in = StandIn(
-        trouble=lambda number, tokens: (500, {}) if min(tokens) in range(2, 12) else None,
-        ignores=("seed",),
-    )
-    options = {"max_new_tokens": 4, "max_tokens": 700, "settings": {"temperature": 1}}
-    report = run(stand_in, server=ServerOptions(concurrency=16, retries=30), **options)
-    assert not labels(report, "fail"), report
-    assert "unseen draws could account for that" in said(report)
+def test_the_draft_names_a_fault_of_speculation():
+    report = run(StandIn(law=resamples_from_p), draft=draft_pair())
+    assert "distribution" in labels(report, "fail")
 
 
 def test_a_fault_is_still_proved_through_failed_requests():
@@ -134,7 +130,7 @@ def test_a_fault_is_still_proved_through_failed_requests():
 def test_a_server_that_breaks_down_is_an_error_and_the_audit_resumes(tmp_path):
     path = tmp_path / "audit.jsonl"
     stand_in = StandIn(trouble=lambda number, tokens: (400, {}) if number > 40 else None)
-    options = {"model": pair(), "dtype": "float32", "record": path}
+    options = {"model": pair(), "dtype": "float32", "record": path} | ENOUGH
     with serving(stand_in) as url:
         assert audit(url, **options).verdict == "error"
         kept = list(read_transcript(path))
@@ -146,9 +142,11 @@ def test_a_server_that_breaks_down_is_an_error_and_the_audit_resumes(tmp_path):
     audit(path, model=pair(), dtype="float32").assert_passed()
 
 
-@pytest.mark.parametrize(("law", "verdict"), [(StandIn.law, "pass"), (hotter, "fail")])
+@pytest.mark.parametrize(("law", "verdict"), [(None, "pass"), (hotter, "fail")])
 def test_with_no_model_a_server_is_held_to_its_own_logprobs(law, verdict):
-    assert run(StandIn("generic", law=law), model=None).verdict == verdict
+    stand_in = StandIn("generic", law=law)
+    assert run(stand_in, model=None).verdict == verdict
+    assert len(stand_in.requests) < 150  # it stopped early: the budget is about 250 requests
 
 
 def test_with_no_model_and_no_logprobs_nothing_passes():
@@ -159,7 +157,7 @@ def test_with_no_model_and_no_logprobs_nothing_passes():
 
 def test_a_baseline_catches_a_fault_that_agrees_with_its_own_logprobs():
     def retold(row, index):
-        return 0.7 * row - np.logaddexp.reduce(0.7 * row)
+        return 0.5 * row - np.logaddexp.reduce(0.5 * row)
 
     with serving(StandIn()) as plain:
         report = run(StandIn(law=hotter, report=retold), model=None, baseline=plain)

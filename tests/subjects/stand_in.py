@@ -31,7 +31,7 @@ class StandIn:
     preamble: str = ""  # what its chat template adds to the reference's
     hides_eos: bool = False
     speculation: str | None = None  # "on", or "idle" where it only claims to
-    law: Callable = lambda p, q, index: p  # the distribution that it really draws from
+    law: Callable | None = None  # what it really draws from, given the target's and draft's laws
     report: Callable = lambda logprobs, index: logprobs  # the logprobs that it really reports
     overrun: int = 0  # tokens kept beyond a stop string
     trouble: Callable = lambda number, tokens: None  # a (status, headers) in place of a reply
@@ -91,8 +91,9 @@ class StandIn:
         while len(tokens) < budget:
             if tokens and asked.get("temperature") != 0:
                 asked = {name: value for name, value in asked.items() if name not in self.forgets}
-            p, q = (_law(exact_logits(t, [prompt + tokens])[0, -1], asked) for t in (TOY, DRAFT))
-            tokens.append(int(rng.choice(len(p), p=self.law(p, q, len(tokens)))))
+            laws = (_law(exact_logits(t, [prompt + tokens])[0, -1], asked) for t in (TOY, DRAFT))
+            p = self.law(*laws) if self.law else next(laws)
+            tokens.append(int(rng.choice(len(p), p=p)))
             text += TEXTS[tokens[-1]] if tokens[-1] > EOS else ""
             stop = next((stop for stop in asked.get("stop", ()) if stop in text), None)
             if tokens[-1] == EOS or (stop and (late := late - 1) < 0):
@@ -185,6 +186,18 @@ def _law(logits, asked):
     inside = (np.cumsum(descending) - descending) / p.sum() < asked.get("top_p", 1)
     p[p < max(descending[inside][-1], asked.get("min_p", 0) * p.max())] = 0
     return p / p.sum()
+
+
+def skip_pauses(monkeypatch):
+    """Make the waits between retries take no time, and return a list that collects them."""
+    waited = []
+
+    class Instant(threading.Event):
+        def wait(self, timeout):
+            waited.append(timeout)
+
+    monkeypatch.setattr("losscheck.subjects.http.Event", Instant)
+    return waited
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from losscheck.subjects.server import Server, ServerOptions
 from losscheck.subjects.source import Request
 from losscheck.subjects.token_ids import FIRST_STAND_IN
 from losscheck.transcript import read_transcript
-from tests.subjects.stand_in import OWNERS, StandIn, serving
+from tests.subjects.stand_in import OWNERS, StandIn, serving, skip_pauses
 from tests.subjects.toy_language import EOS, pair, tokenizer
 
 PROMPT = "the cat"
@@ -50,15 +50,7 @@ def no_keys(monkeypatch):
 
 @pytest.fixture
 def pauses(monkeypatch):
-    """The waits between retries, which take no time."""
-    waited = []
-
-    class Instant(threading.Event):
-        def wait(self, timeout):
-            waited.append(timeout)
-
-    monkeypatch.setattr(http, "Event", Instant)
-    return waited
+    return skip_pauses(monkeypatch)
 
 
 @pytest.mark.parametrize(

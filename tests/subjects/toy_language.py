@@ -32,6 +32,10 @@ def tokenizer():
     return byte_level_tokenizer(PIECES, MERGES)
 
 
+def draft_pair():
+    return ModelPair.of(toy_model(DRAFT.vocabulary, noise=DRAFT.noise), tokenizer(), "draft")
+
+
 @functools.cache
 def pair():
     model = toy_model(TOY.vocabulary)

@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 from losscheck.checks.diagnosis.endings import Breach, Limits, early_stop, ending_findings, overrun
-from losscheck.models.loading import ModelPair, context_length
+from losscheck.models.compat import context_length
+from losscheck.models.loading import ModelPair
 from losscheck.report import Finding
 from losscheck.transcript import Generation
 
@@ -30,7 +32,7 @@ def check_endings(generations: Iterable[Generation], model: ModelPair | None) ->
         judged["stopping"] += bool(stated.get("stop") or (exact and any(map(stated.get, _STOPS))))
         early = early_stop(generation, limits)
         breach = overrun(generation) or _past_stop_string(generation, model)
-        if breach := breach or (early and early._replace(certain=False)):
+        if breach := breach or (early and replace(early, certain=False)):
             breaches.append((index, generation, breach))
     findings = [
         finding if finding.verdict == "fail" else finding.model_copy(update={"verdict": "warning"})

@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 
 from losscheck.checks.audit.baseline import open_reference
-from losscheck.checks.audit.endings import limits_of
 from losscheck.checks.audit.job import Found, Job
 from losscheck.checks.audit.live import note_speculation
 from losscheck.checks.audit.sampled import Hearing, batches, is_greedy, judgeable
@@ -16,7 +14,7 @@ from losscheck.subjects.sources import Saved
 from losscheck.transcript import Generation
 from losscheck.transcript.file import KNOWN_SETTINGS
 
-_BATCH_TOKENS = 1024
+BATCH_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -45,28 +43,28 @@ class Lines:
 
 
 def audit_saved(lines: Lines, baseline: Source | Saved | None, job: Job, found: Found) -> None:
-    sample = _take_stock(lines, job, found)
+    sample = take_stock(lines, job, found)
     reference = None
     if baseline and sample and not job.target:
         reference = open_reference(baseline, judgeable(sample), job, found)
     if all(line.failure or (is_greedy(line) and not _reports_values(line)) for line in lines):
         return  # without loading a second copy of the model
-    hearing, heard = Hearing(job, limits_of(job.target), reference), 0
-    for batch in batches(lines, _BATCH_TOKENS):
+    hearing, heard = Hearing(job, reference), 0
+    for batch in batches(lines, BATCH_TOKENS):
         hearing.add(batch)
         heard += len(batch)
         job.progress("Judging generations", heard, None)
         if hearing.proven:
             found.notes.append(f"Judging stopped at the proof, after {heard:,} generations.")
             break
-    hearing.conclude(islice(lines, heard), found)
+    hearing.conclude(found)
 
 
 def _reports_values(line: Generation) -> bool:
     return bool(line.logprobs or line.top_logprobs or line.ranks or line.prompt_logprobs)
 
 
-def _take_stock(lines: Lines, job: Job, found: Found) -> Generation | None:
+def take_stock(lines: Lines, job: Job, found: Found) -> Generation | None:
     """Refuse what cannot be judged, note what the file says of itself, and find a sampled line."""
     sample, failure, outputs = None, None, 0
     drafted: set[bool] = set()

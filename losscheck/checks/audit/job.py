@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -45,7 +45,7 @@ class Job:
     chat: bool = False
     settings: Mapping[str, Any] = field(default_factory=dict)
     max_new_tokens: int | None = None
-    max_tokens: int = 8000  # about three times what a pass takes
+    max_tokens: int = 8000  # about four times what a pass takes
     fill_budget: bool = False  # draw all of `max_tokens`, also once the verdict is settled
     record: str | Path | None = None
     resume: bool = False
@@ -75,6 +75,13 @@ class Job:
         if self.resume and not self.record:
             raise UsageError("--resume needs --record FILE")
 
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> "Job":
+        known = [item.name for item in fields(cls)]
+        if unknown := keywords.keys() - set(known):
+            raise UsageError(f"unknown option {min(unknown)!r}; audit takes {', '.join(known)}")
+        return cls(**keywords)
+
     @cached_property
     def target(self) -> ModelPair | None:
         return self._pair(self.model)
@@ -95,16 +102,16 @@ class Job:
     def share(self, part: str) -> float:
         return self.alpha * SHARES[part]
 
-    def judge(
-        self, alpha: float, logit_tolerance: float | None = None, shard: tuple[int, int] = (0, 1)
-    ) -> Judge:
+    def judge(self, logit_tolerance: float | None, shard: tuple[int, int]) -> Judge:
         tolerance = self.logit_tolerance if logit_tolerance is None else logit_tolerance
         dtype, target = resolve_dtype(self.dtype or "bfloat16"), self.target
         return Judge(
             target=target.precise if target else None,
             twin=target.at(dtype) if target and tolerance is None else None,
             draft=self.drafter.precise if self.drafter else None,
-            options=Options(alpha=alpha, dtype=self.dtype, resolution=self.resolution),
+            options=Options(
+                alpha=self.share("tokens"), dtype=self.dtype, resolution=self.resolution
+            ),
             logit_tolerance=tolerance,
             order=self.settings.get("order", "auto"),
             shard=shard,
@@ -134,9 +141,9 @@ class Found:
     notes: list[str] = field(default_factory=list)
     untested: list[str] = field(default_factory=list)
 
-    def add(self, check: str, verdict: str, message: str, **fields: Any) -> None:
+    def add(self, check: str, verdict: str, message: str, **more: Any) -> None:
         named = {"check": check, "verdict": verdict, "message": message}
-        self.findings.append(Finding.model_validate(named | fields))
+        self.findings.append(Finding.model_validate(named | more))
 
     @property
     def sound(self) -> bool:

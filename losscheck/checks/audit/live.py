@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
 from losscheck.checks.audit.baseline import open_reference
-from losscheck.checks.audit.endings import limits_of
 from losscheck.checks.audit.job import Found, Job
 from losscheck.checks.audit.plan import Plan, make_plan
 from losscheck.checks.audit.sampled import Hearing, batches, judgeable
@@ -43,11 +42,11 @@ def audit_live(
     reference = None
     if baseline and not job.target and job.settings.get("temperature") != 0:
         reference = open_reference(baseline, judgeable(first), job, found)
-    hearing = Hearing(job, limits_of(job.target), reference)
+    hearing = Hearing(job, reference)
     drawn = _draw(chain([first], stream), hearing, job, found)
     if survey.echoed:
         hearing.add(survey.echoed)
-    hearing.conclude([*drawn, *survey.echoed], found)
+    hearing.conclude(found)
     if isinstance(source, Server) and found.sound:
         _probe_paths(source, plan, drawn, job, found)
     _report_coverage(plan, survey, found)
@@ -74,8 +73,8 @@ def _within_budget(stream: Iterable[Generation], job: Job, found: Found) -> Iter
     try:
         for generation in stream:
             yield generation
-            spent += len(generation.token_ids or ()) or generation.settings["max_new_tokens"] // 4
-            spent += not generation.token_ids
+            ids = generation.token_ids
+            spent += generation.settings["max_new_tokens"] if ids is None else max(len(ids), 1)
             job.progress("Drawing tokens", spent, job.max_tokens)
             if spent >= job.max_tokens:
                 break

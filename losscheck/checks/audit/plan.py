@@ -9,7 +9,8 @@ from typing import Any
 
 from losscheck.checks.audit.job import Job
 from losscheck.errors import UsageError
-from losscheck.models.loading import ModelPair, context_length, encode_prompt, require_fit
+from losscheck.models.compat import context_length
+from losscheck.models.loading import ModelPair, encode_prompt, require_fit
 from losscheck.settings import Settings
 from losscheck.subjects.dialects import MOST_ALTERNATIVES
 from losscheck.subjects.local import default_prompts

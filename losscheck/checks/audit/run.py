@@ -3,8 +3,7 @@
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack
-from dataclasses import fields, replace
-from itertools import chain
+from dataclasses import replace
 from typing import Any
 
 from losscheck.checks.audit.baseline import compare_greedy
@@ -28,38 +27,48 @@ def audit(source: str, **options: Any) -> Report:
     The options are the fields of `Job`.
     """
     started = time.perf_counter()
-    known = [item.name for item in fields(Job)]
-    if unknown := options.keys() - set(known):
-        raise UsageError(f"unknown option {min(unknown)!r}; audit takes {', '.join(known)}")
-    job, found = Job(**options), Found()
+    job, found = Job.from_keywords(options), Found()
     with ExitStack() as stack:
         subject = _open(str(source), job, stack)
         baseline = _open(str(job.baseline), job, stack) if job.baseline else None
-        lines: Iterable[Generation]
-        ended: Iterable[Generation]
         if isinstance(subject, Saved):
             if job.record:
                 raise UsageError("--record is for a source that generates, not for a file")
-            lines = ended = saved = Lines(subject, job)
-            audit_saved(saved, baseline, job, found)
+            lines = Lines(subject, job)
+            audit_saved(lines, baseline, job, found)
+            judge_whole_outputs(lines, lines, baseline, job, found)
         else:
             drawn, stopped = audit_live(subject, baseline, job, found)
-            lines = _distinct(drawn)
-            ended = chain(with_honoured_eos(drawn, job), stopped)
-        _judge_greedy_lines(lines, baseline, job, found)
-        found.findings += check_endings(ended, job.target)
+            ended = [*with_honoured_eos(drawn, job), *stopped]
+            judge_whole_outputs(_distinct(drawn), ended, baseline, job, found)
+    described = job.described() | {"baseline": baseline.name if baseline else None}
+    seconds = time.perf_counter() - started
+    return report_of(found, subject.name, options=described, strict=job.strict, seconds=seconds)
+
+
+def judge_whole_outputs(
+    lines: Iterable[Generation],
+    ended: Iterable[Generation],
+    baseline: Source | Saved | None,
+    job: Job,
+    found: Found,
+) -> None:
+    """Every check but those on single sampled tokens and logprobs."""
+    _judge_greedy_lines(lines, baseline, job, found)
+    found.findings += check_endings(ended, job.target)
     _note_other_prompts(lines, found)
+
+
+def report_of(found: Found, subject: str, **fields: Any) -> Report:
     _require_a_test(found)
     return Report(
         kind="audit",
-        subject=subject.name,
+        subject=subject,
         findings=sorted(found.findings, key=lambda finding: CHECK_NAMES.index(finding.check)),
         divergences=found.divergences,
         notes=list(dict.fromkeys(found.notes)),
         untested=found.untested,
-        strict=job.strict,
-        options=job.described() | {"baseline": baseline.name if baseline else None},
-        seconds=time.perf_counter() - started,
+        **fields,
     )
 
 

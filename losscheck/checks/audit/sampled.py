@@ -1,19 +1,26 @@
 """Feeding generations to the judge, and making sure that lost replies cannot bias its verdict."""
 
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from losscheck.checks.audit.baseline import Reference
-from losscheck.checks.audit.job import Found, Job
+from losscheck.checks.audit.endings import limits_of
+from losscheck.checks.audit.job import SHARES, Found, Job
 from losscheck.checks.diagnosis.endings import Limits, says_stopped
-from losscheck.checks.judge import Judge
+from losscheck.checks.judge import merge
 from losscheck.report import Finding
 from losscheck.settings import Settings
 from losscheck.transcript import Generation
 
 _SAMPLING_CHECKS = ("distribution", "support")
 _SMALLEST_LOG_ALPHA = -700  # a float ends near exp(-745)
+# A pass can come after 600 predictable tokens. A temperature of 1.1, or a fault under just one of
+# the round's settings, takes about twice that to show.
+_LEAST_FOR_A_PASS = 2000
+
+Parts = Sequence[Mapping[str, Any]]
+"""What `Judge.partial` gives, for each shard."""
 
 
 def is_greedy(generation: Generation) -> bool:
@@ -51,8 +58,9 @@ def _hides_its_end(generation: Generation, limits: Limits) -> bool:
         return False
     if stated.get("stop") or Settings.from_mapping(stated).ends(ids):
         return False
-    if limits.eos_token_ids is None:  # engines that list ids list the EOS too
-        return generation.token_texts is not None
+    if limits.eos_token_ids is None:  # engines that list ids list the EOS too; it adds no text
+        texts = generation.token_texts
+        return bool(texts and texts[-1] and (generation.text or "").endswith(texts[-1]))
     return not any(token in limits.eos_token_ids for token in ids[-1:])
 
 
@@ -72,7 +80,7 @@ def batches(generations: Iterable[Generation], tokens: int) -> Iterator[list[Gen
     batch, size = [], 0
     for generation in generations:
         batch.append(generation)
-        size += len(generation.token_ids or ()) + 1
+        size += len(generation.token_ids or generation.text or ()) + 1
         if size >= tokens:
             yield batch
             batch, size = [], 0
@@ -80,79 +88,75 @@ def batches(generations: Iterable[Generation], tokens: int) -> Iterator[list[Gen
         yield batch
 
 
-@dataclass
 class Hearing:
-    """One judge for the whole audit, and a stricter one for a fail that follows lost replies."""
+    """The judge of an audit's tokens, and a count of the draws that it never saw."""
 
-    job: Job
-    limits: Limits
-    reference: Reference | None = None
-    losses: int = 0
-    _scored: list[Generation] = field(default_factory=list)  # by the reference, one for each line
-
-    def __post_init__(self) -> None:
-        self.judge = self._new_judge(self.job.share("tokens"))
+    def __init__(
+        self, job: Job, reference: Reference | None = None, shard: tuple[int, int] = (0, 1)
+    ) -> None:
+        self.job, self.reference, self.limits = job, reference, limits_of(job.target)
+        self.judge = job.judge(reference.tolerance if reference else None, shard)
+        self.losses = 0
 
     def add(self, batch: list[Generation]) -> None:
         self.losses += sum(losses_in(generation, self.limits) for generation in batch)
         lines = [_for_judge(generation) for generation in batch]
-        scored = [*map(self.reference.score, lines)] if self.reference else None
-        self._scored += scored or ()
-        self.judge.add(lines, scored)
-
-    @property
-    def settled(self) -> bool:
-        """Whether more tokens would not change the verdict."""
-        if self.judge.verdict != "inconclusive":
-            return self.judge.verdict == "pass" or self._outweighs_losses()
-        findings = self.judge.findings()
-        faulty = any(each.check == "logprobs" and each.verdict == "fail" for each in findings)
-        alone = not (self.job.target or self.reference)
-        excused = _evidence(findings) > -math.log(self.job.alpha) + 10
-        return excused or (alone and faulty) or not self.judge.tokens
+        self.judge.add(lines, [*map(self.reference.score, lines)] if self.reference else None)
 
     @property
     def proven(self) -> bool:
-        return self.judge.verdict == "fail" and self._outweighs_losses()
+        if self.judge.verdict != "fail":
+            return False
+        return not self.losses or _stands([self.judge.partial()], self.losses, self.job.alpha)
 
-    def conclude(self, heard: Iterable[Generation], found: Found) -> None:
-        """Add the findings. `heard` repeats the generations that were added."""
+    @property
+    def settled(self) -> bool:
+        """Whether more tokens would be wasted."""
+        if (verdict := self.judge.verdict) != "inconclusive":
+            return self.judge.tokens >= _LEAST_FOR_A_PASS if verdict == "pass" else self.proven
         findings = self.judge.findings()
-        if self.losses:
-            found.notes.append(
-                f"{self.losses:,} sampled draws went unseen (failed or redrawn requests, tokens "
-                "that cannot be named, or a stop that is left out). That may depend on the output, "
-                "so a fail needs more evidence than they could make."
-            )
-            if self.judge.verdict == "fail" and not self._stands(heard):
-                findings = [self._doubted(finding) for finding in findings]
-        found.findings += findings
+        faulty = any(each.check == "logprobs" and each.verdict == "fail" for each in findings)
+        alone = not (self.job.target or self.reference)
+        excused = _evidence(findings) > -2 * math.log(self.job.alpha)  # proof, and yet no fail
+        return excused or (alone and faulty) or not self.judge.tokens
+
+    def conclude(self, found: Found) -> None:
+        parts = [self.judge.partial()] if self.losses else []
         found.notes += self.judge.notes()
+        allow_for_losses(self.judge.findings(), parts, self.losses, self.job.alpha, found)
 
-    def _new_judge(self, alpha: float) -> Judge:
-        return self.job.judge(alpha, self.reference.tolerance if self.reference else None)
 
-    def _level(self) -> float:
-        return log_alpha_after(self.losses, self.job.share("tokens after losses"))
-
-    def _outweighs_losses(self) -> bool:
-        """A quick guess at `_stands`, for when to stop. The judge keeps part of alpha back."""
-        return not self.losses or _evidence(self.judge.findings()) > 3 - self._level()
-
-    def _stands(self, heard: Iterable[Generation]) -> bool:
-        judge = self._new_judge(math.exp(max(self._level(), _SMALLEST_LOG_ALPHA)))
-        judge.add(map(_for_judge, heard), self._scored if self.reference else None)
-        beyond_floats = self._level() < _SMALLEST_LOG_ALPHA
-        return judge.verdict == "fail" and (not beyond_floats or self._outweighs_losses())
-
-    def _doubted(self, finding: Finding) -> Finding:
-        if finding.verdict != "fail" or finding.check not in _SAMPLING_CHECKS:
-            return finding
-        message = (
-            f"{finding.message} But the {self.losses:,} unseen draws could account for that. More "
-            "tokens would settle it, as would a server that honours seeds and lists every id."
+def allow_for_losses(
+    findings: list[Finding], parts: Parts, losses: int, alpha: float, found: Found
+) -> None:
+    """Add a judge's findings, less any fail that the lost draws could have made."""
+    if losses:
+        found.notes.append(
+            f"{losses:,} sampled draws went unseen (failed or redrawn requests, tokens that cannot "
+            "be named, or a stop that is left out). That may depend on the output, so a fail needs "
+            "more evidence than they could make."
         )
-        return finding.model_copy(update={"verdict": "inconclusive", "message": message})
+        if not _stands(parts, losses, alpha):
+            findings = [_doubted(finding, losses) for finding in findings]
+    found.findings += findings
+
+
+def _stands(parts: Parts, losses: int, alpha: float) -> bool:
+    level = log_alpha_after(losses, alpha * SHARES["tokens after losses"])
+    stricter = {"alpha": math.exp(max(level, _SMALLEST_LOG_ALPHA))}
+    findings = merge([{**part, "terms": part["terms"] | stricter} for part in parts])
+    fails = any(each.check in _SAMPLING_CHECKS and each.verdict == "fail" for each in findings)
+    return fails and (level >= _SMALLEST_LOG_ALPHA or _evidence(findings) > -2 * level)
+
+
+def _doubted(finding: Finding, losses: int) -> Finding:
+    if finding.verdict != "fail" or finding.check not in _SAMPLING_CHECKS:
+        return finding
+    message = (
+        f"{finding.message} But the {losses:,} unseen draws could account for that. More tokens "
+        "would settle it, as would a server that honours seeds and lists every id."
+    )
+    return finding.model_copy(update={"verdict": "inconclusive", "message": message})
 
 
 def _for_judge(generation: Generation) -> Generation:
