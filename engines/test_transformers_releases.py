@@ -52,4 +52,6 @@ def test_the_reference_loop_works(release):
         "not (same or unconfident or none or unsuitable)",
     ]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *selection]
-    subprocess.run(command, cwd=ROOT, env=environment_of(release), check=True)
+    # The newer huggingface_hub registers a pytest plugin that the older one lacks.
+    environment = environment_of(release) | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    subprocess.run(command, cwd=ROOT, env=environment, check=True)

@@ -18,7 +18,7 @@ Cell = Any
 # Beyond this many random elements in one tensor, following each of them costs more than sampling.
 MAX_CELLS = 2048
 UNARY = frozenset(
-    {"neg", "log", "log1p", "log2", "log10", "exp", "sqrt", "reciprocal", "floor", "isnan"}
+    {"abs", "neg", "log", "log1p", "log2", "log10", "exp", "sqrt", "reciprocal", "floor", "isnan"}
 )
 BINARY = frozenset({"add", "sub", "mul", "div", "pow", "minimum", "maximum", *COMPARISONS})
 
@@ -73,6 +73,11 @@ def unary(name: str, cell: Cell, precision: Precision) -> Cell:
         return Opaque(cell.origin)
     if name == "isnan":
         return 0
+    if name == "abs":
+        low, high = cell.span
+        if low < 0 < high:
+            return Opaque("the absolute value of noise")
+        return cell if low >= 0 else cell.then("mul", -1.0, precision)
     return chain(cell, precision, *_AS_STEPS.get(name, ((name, 0.0),)))
 
 

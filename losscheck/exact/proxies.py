@@ -24,6 +24,7 @@ _UFUNCS = {
     "divide": "div",
     "power": "pow",
     "negative": "neg",
+    "absolute": "abs",
     "less": "lt",
     "less_equal": "le",
     "greater": "gt",
@@ -156,7 +157,7 @@ class Proxy:
     __gt__, __ge__ = _operator("gt", operator.gt), _operator("ge", operator.ge)
     __eq__, __ne__ = _operator("eq", operator.eq), _operator("ne", operator.ne)
     __hash__ = _unsupported("__hash__")
-    __abs__, __round__ = _unsupported("__abs__"), _unsupported("__round__")
+    __round__ = _unsupported("__round__")
     __ceil__, __divmod__ = _unsupported("__ceil__"), _unsupported("__divmod__")
     __mod__, __rmod__ = _unsupported("__mod__"), _unsupported("__rmod__")
     __floordiv__, __rfloordiv__ = _unsupported("__floordiv__"), _unsupported("__rfloordiv__")
@@ -169,6 +170,9 @@ class Proxy:
 
     def __neg__(self) -> Any:
         return self.apply("neg", operator.neg)
+
+    def __abs__(self) -> Any:
+        return self.apply("abs", abs)
 
     def __bool__(self) -> bool:
         return bool(self != 0)

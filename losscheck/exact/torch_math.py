@@ -139,6 +139,18 @@ def _clamp(call: Call) -> torch.Tensor:
     return _finish(call, results)
 
 
+def _nan_to_num(call: Call) -> torch.Tensor:
+    """Noise is never NaN, so it passes through if it is finite too."""
+    tensor, *_ = call.bind("input", nan=None, posinf=None, neginf=None)
+    held = [cell for (cell,) in _load(call, [tensor])]
+    for cell in held:
+        if isinstance(cell, Opaque) or (
+            isinstance(cell, Noise) and not np.isfinite(cell.span).all()
+        ):
+            raise NoRule
+    return _finish(call, [cell if isinstance(cell, SYMBOLIC) else None for cell in held])
+
+
 def _where(call: Call) -> torch.Tensor:
     if call.function is torch.Tensor.where:
         chosen, condition, other = call.bind("input", "condition", "other")
@@ -181,6 +193,7 @@ def _rules() -> dict[str, Callable[[Call], Any]]:
         rules.update(dict.fromkeys(bitwise, partial(_logic, name, True)))
     rules["__invert__"] = partial(_logic, "not", True)
     rules.update(dict.fromkeys(("clamp", "clamp_", "clip", "clip_"), _clamp))
+    rules.update(dict.fromkeys(("nan_to_num", "nan_to_num_"), _nan_to_num))
     return rules
 
 

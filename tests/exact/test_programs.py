@@ -47,6 +47,7 @@ TRANSFORMS = [
     lambda x, y, w: (x + 1e7).float() - 1e7,
     lambda x, y, w: x.bfloat16().float(),
     lambda x, y, w: x * y,
+    lambda x, y, w: x.abs().nan_to_num(),
     lambda x, y, w: x.softmax(1),
 ]
 LOOKS = [

@@ -133,6 +133,8 @@ CATEGORICALS = {
     "race": lambda: P.clone().div_(exponential()).argmax(-1),
     "race by argmin": lambda: (exponential() / P).argmin(),
     "race with a guard": lambda: torch.argmax(P / (exponential() + 1e-10), dim=-1, keepdim=True),
+    "race without NaN": lambda: (P / exponential()).nan_to_num(nan=0.0).argmax(),
+    "race by abs": lambda: (P / rand(4).log().abs()).argmax(),
     "race by max": lambda: (P / exponential()).max(0).indices,
     "race by rows": rows_with_their_own_noise,
     "race from uniforms": lambda: (rand(4).log() / P).argmax(),
