@@ -9,7 +9,6 @@ transformers itself. tests/models/test_toy.py holds the two equal.
 import functools
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -68,36 +67,30 @@ def build_module(
     if on_call:
         model.transformer.wte.register_forward_pre_hook(lambda *_: on_call())
     if GPT2_TAKES_CACHE_OBJECTS and dtype == torch.float32 and model.device.type == "cpu":
-        _SHORTCUTS[model] = _Shortcut.of(model, on_call)
+        _SHORTCUTS[model] = _Shortcut(model, on_call)
     return model
 
 
-@dataclass(frozen=True)
 class _Shortcut:
-    weights: toy.Weights  # views of the parameters
-    vocabulary: int
-    parts: list[Any]  # the dicts that hold the submodules, parameters and hooks
-    identity: list[int]
-    head: torch.Tensor
-    address: int  # of the head's storage, which a change of dtype or device moves
-    on_call: Callable[[], None] | None
-
-    @classmethod
-    def of(cls, model: ToyLM, on_call: Callable[[], None] | None) -> "_Shortcut":
-        parts = [model._modules]
+    def __init__(self, model: ToyLM, on_call: Callable[[], None] | None) -> None:
+        self.on_call = on_call
+        self.head = model.lm_head.weight
+        self.vocabulary = len(self.head)
+        self.weights = {name: value.numpy() for name, value in model.state_dict().items()}  # views
+        self.assumed = [value for value in self.weights.values() if value.ndim == 1]
+        self.parts = [model._modules]
         for module in list(model.modules())[1:]:
-            parts += [module._modules or module._parameters]
-            parts += [module._forward_hooks, module._forward_pre_hooks]
-        weights = {name: value.numpy() for name, value in model.state_dict().items()}
-        head = model.lm_head.weight
-        return cls(weights, len(head), parts, _identity(parts), head, head.data_ptr(), on_call)
+            self.parts += [module._modules or module._parameters]
+            self.parts += [module._forward_hooks, module._forward_pre_hooks]
+        self.built = self._state()
 
     def holds(self) -> bool:
-        return (
-            _identity(self.parts) == self.identity
-            and self.head.data_ptr() == self.address
-            and not torch.is_autocast_enabled("cpu")
-        )
+        return self._state() == self.built and not torch.is_autocast_enabled("cpu")
+
+    def _state(self) -> tuple[Any, ...]:
+        """The modules, parameters and hooks; the dtype and device; the biases and the gains."""
+        identity = [id(value) for part in self.parts if part for value in part.values()]
+        return identity, self.head.data_ptr(), b"".join(self.assumed)
 
     def __call__(self, arguments: dict[str, Any]) -> Any:
         """The model's output, or None for a call that is out of the ordinary."""
@@ -154,10 +147,6 @@ class _Shortcut:
 
 
 _SHORTCUTS: "weakref.WeakKeyDictionary[ToyLM, _Shortcut]" = weakref.WeakKeyDictionary()
-
-
-def _identity(parts: list[Any]) -> list[int]:
-    return [id(value) for part in parts if part for value in part.values()]
 
 
 def _indices(tensor: Any, limit: int) -> toy.Array | None:

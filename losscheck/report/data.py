@@ -1,6 +1,6 @@
 """Findings, and the report that holds them."""
 
-import json
+import math
 import platform
 import sys
 from collections.abc import Iterable
@@ -80,6 +80,19 @@ def environment() -> dict[str, str]:
     return versions
 
 
+def _strict_json(value: Any) -> Any:
+    """`value` with its infinities and NaNs spelled out, and its text valid as UTF-8."""
+    if isinstance(value, dict):
+        return {key: _strict_json(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_strict_json(item) for item in value]
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    if isinstance(value, float) and not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    return float(value) if isinstance(value, float) else value
+
+
 class Report(Record):
     schema_version: int = SCHEMA_VERSION
     kind: str  # "decoder", "verifier", "diagnose", "audit", ...
@@ -105,7 +118,7 @@ class Report(Record):
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON report."""
-        body = json.loads(self.model_dump_json())
+        body = _strict_json(self.model_dump())
         return {"schema_version": self.schema_version, "verdict": self.verdict} | body
 
     def assert_passed(self) -> None:

@@ -32,6 +32,16 @@ class Subject:
         )
 
     @property
+    def expression(self) -> str:
+        """How Python code would name it, with the keywords that a partial has bound."""
+        name = self.label.rpartition(":")[2]
+        if self.address or not (bound := _bound_keywords(self.function)):
+            return name
+        plain = (int, float, str, list, dict, type(None))
+        shown = (f"{key}={repr(v) if isinstance(v, plain) else '...'}" for key, v in bound.items())
+        return f"partial({name}, {', '.join(shown)})"
+
+    @property
     def address(self) -> str | None:
         """The FILE.py:FUNCTION that `load_function` would find it under, if there is one."""
         home = getattr(_innermost(self.function), "__module__", "")

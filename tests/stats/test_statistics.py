@@ -73,7 +73,7 @@ def test_a_bias_persists_and_noise_does_not():
 
 
 def test_dependence_is_fishers_exact_test():
-    x, y = np.arange(40) < 20, np.arange(40) % 25 < 15
+    x, y = np.arange(40) < 20, np.arange(40) % 34 < 16
     table = [[(x & y).sum(), (x & ~y).sum()], [(~x & y).sum(), (~x & ~y).sum()]]
     one_sided = min(stats.fisher_exact(table, side).pvalue for side in ("less", "greater"))
     assert pairs.dependence(x[:, None], y[:, None])[0] == pytest.approx(2 * one_sided)

@@ -18,7 +18,7 @@ from losscheck.checks.harness.enumeration import (
     enumerate_confirmed,
 )
 from losscheck.checks.harness.joint import with_fallback, with_inputs
-from losscheck.checks.harness.outputs import Output, after, breach_findings
+from losscheck.checks.harness.outputs import Breach, Output, after, breach_findings
 from losscheck.checks.harness.run import Run
 from losscheck.checks.harness.sampling import plan_looks
 from losscheck.exact import NotEnumerable
@@ -28,6 +28,7 @@ from losscheck.stats.pairs import difference_p_value
 from losscheck.stats.sequential import RISK, SUSPICION
 
 _PILOT, _BINS = 400, 8
+_EVEN = np.full(_BINS, 1 / _BINS)
 Binning = Callable[[tuple[int, ...]], int]
 
 
@@ -63,7 +64,8 @@ def compare_greedy(
 
     In float32 about one position in a million is that close, so two outputs do.
     """
-    run, breaches, differences, tokens = decoder.run, [], [], 0
+    run, differences, tokens = decoder.run, [], 0
+    breaches: list[Breach] = []
     for case in cases(run.rng):
         for prompt, ours, theirs in zip(
             case.prompts, decoder.outputs(case), baseline.outputs(case), strict=True
@@ -133,7 +135,7 @@ def _by_sampling(
     keys += [lambda tokens, i=i: tokens[i : i + 1] for i in range(case.max_new_tokens)]  # type: ignore[misc]
     binnings = [_binning(pilot, key) for key in keys]
     # Two samples have twice the variance of one, so they need twice the size.
-    planned, sizes = plan_looks(run, np.full(_BINS, 1 / _BINS), factor=2)
+    planned, sizes = plan_looks(run, _EVEN, factor=2)
     sets = (np.arange(1, 2 ** (_BINS - 1))[:, None] >> np.arange(_BINS)) & 1
     sets = np.concatenate([sets, 1 - sets])
     samples: list[Counter[Output]] = [Counter(), Counter()]
@@ -151,7 +153,7 @@ def _by_sampling(
     details = {"samples": size, "tv": distance, "tolerance": tolerance, "p_value": min(p_value, 1)}
     over = f"Total variation from the baseline over {_BINS} bins of outputs"
     if failed:
-        where, witness = _witness(*samples, case)
+        where, witness = _witness(samples[0], samples[1], case)
         message = (
             f"{where}\n{over}: {distance:.3g} in {size:,} samples a side (p-value {p_value:.1g})."
         )
@@ -163,7 +165,8 @@ def _by_sampling(
     )
     verdict = "pass" if upper <= run.resolution else "inconclusive"
     if verdict != "pass":
-        message += f" max_samples={4 * max(size, samples_to_rule_out(np.full(_BINS, 1 / _BINS), run.resolution, RISK))} should settle it."
+        needed = samples_to_rule_out(_EVEN, run.resolution, RISK)
+        message += f" max_samples={4 * max(size, needed)} should settle it."
     details["bound"] = upper
     return run.finding("distribution", verdict, message, method="sample", details=details)
 

@@ -121,7 +121,7 @@ def values_of(table: Mapping[str, Mapping[str, Any]], names: Sequence[str]) -> d
 
 
 def combinations(names: Sequence[str]) -> list[tuple[str, ...]]:
-    """Groups that hold every pair of `names`: the pairs themselves, or triples if there are many."""
+    """Groups that hold every pair of `names`: the pairs, or triples if there are many."""
     pairs = list(itertools.combinations(names, 2))
     if len(names) <= 5:
         return list(pairs)

@@ -270,18 +270,25 @@ class Scenarios:
             )
 
     def _short(
-        self, name: str, vocabulary: int, *shape: Any, choose: Any = short.most_telling, **toy: Any
+        self,
+        name: str,
+        vocabulary: int,
+        length: int,
+        drafts: int,
+        noise: float = FAIR,
+        values: Mapping[str, Any] | None = None,
+        choose: Callable[..., Case] = short.most_telling,
+        **toy: Any,
     ) -> Scenario:
-        case = self.bench.case(vocabulary, *shape, **toy)
+        make = functools.partial(self.bench.case, vocabulary, length, drafts, noise, values, **toy)
+        case = make()
         checks = (*_SAMPLED, *self._stopping(case))
         if self.baseline is not None:
             checks = tuple(check for check in checks if check != "support")
         few = case.target.vocabulary**case.max_new_tokens <= _MOST_SEQUENCES
 
         def with_prompt(rng: np.random.Generator) -> Case:
-            return self.bench.case(
-                vocabulary, *shape, prompts=[echoing_prompt(rng, vocabulary)], **toy
-            )
+            return make(prompts=[echoing_prompt(rng, vocabulary)])
 
         def judge(decoder: Decoder) -> Iterable[Finding]:
             run = decoder.run

@@ -17,10 +17,10 @@ from losscheck.settings import Context, Settings, contexts_along
 def logit_error(toy: Toy, dtype: torch.dtype) -> float:
     """A bound on what rounding does to one of a toy's logits.
 
-    The largest errors seen are 1.4e-6 in float32 and 5 epsilons in half precision, times the
+    The largest errors seen are 1.4e-6 in float32 and 6 epsilons in half precision, times the
     scale. tests/models/test_toy.py holds these bounds to three times what it measures.
     """
-    return toy.scale * (2e-5 if dtype == torch.float32 else 16 * torch.finfo(dtype).eps)
+    return toy.scale * (2e-5 if dtype == torch.float32 else 18 * torch.finfo(dtype).eps)
 
 
 def token_rounding(case: Case, dtype: torch.dtype) -> float:

@@ -20,9 +20,9 @@ Suspects = Mapping[str, Sequence[NDArray]]
 _FIT_BY_POSITION, _FIT_BY_PREFIX = 0.9, 0.97
 
 # A leak comes in any size. Any other mistake is either made or not, so a faint trace of one is
-# more likely the shadow of something else.
+# more likely the shadow of something else. The first position is drafted always or never.
 _LEAK = "some draft tokens are accepted without a fair test, so q leaks into the output."
-_LEAST_WEIGHT = 0.3
+_LEAST_WEIGHT, _LEAST_FIRST_WEIGHT = 0.3, 0.8
 
 
 def explain(
@@ -42,9 +42,10 @@ def explain(
     observed = emitted[depth][row] / max(emitted[depth][row].sum(), 1e-300)
     prefix = law.prefix_of(depth, row)
     digits = int(np.clip(2 - np.log10(abs(observed[token] - expected[token]) + 1e-12), 3, 9))
+    measure = "frequency" if sampled else "probability"
     return {
         "message": (
-            f"{after(prompt, prefix)}, token {token} has {'frequency' if sampled else 'probability'}"
+            f"{after(prompt, prefix)}, token {token} has {measure}"
             f" {observed[token]:.{digits}f}; the target gives {expected[token]:.{digits}f}."
         ),
         "witness": Witness(
@@ -148,7 +149,8 @@ def _best_fit(
         along = np.bincount(groups, weights * (direction * (observed - p)).sum(-1))
         length = np.bincount(groups, weights * (direction**2).sum(-1))
         mixture = (along / np.maximum(length, 1e-300)).clip(0, 1)
-        if cause != _LEAK and mixture[along.argmax()] < _LEAST_WEIGHT:
+        least = _LEAST_WEIGHT if along.argmax() else _LEAST_FIRST_WEIGHT
+        if cause != _LEAK and mixture[along.argmax()] < least:
             return 0.0
         mixed = mixture[groups, None] * direction
         return 1 - (float(weights @ ((observed - p - mixed) ** 2).sum(-1)) - noise) / total

@@ -114,7 +114,7 @@ def _exactly(run: Run, trial: Trial, exact: Enumerated, tolerance: float) -> Fin
 
 
 def _by_sampling(run: Run, trial: Trial, sample: Counter[Output], tolerance: float) -> Finding:
-    """`sample` gains the new outputs. Those already in it have been looked at, so are not reused."""
+    """`sample` gains the new outputs. Those in it have been looked at, so are not reused."""
     fresh: Counter[Output] = Counter()
     counts = {name: np.zeros(len(law.joint), dtype=int) for name, law in trial.laws.items()}
 
@@ -159,8 +159,8 @@ def _tallies(law: SequenceLaw, counts: NDArray, tolerance: float) -> list[Tally]
     tallies = [Tally(_cells(law), counts, law.joint, tolerance, bounds=True)]
     for depth in range(len(law.steps) if len(law.steps) > 1 else 0):
         shape = (law.vocabulary**depth, law.vocabulary, -1)
-        marginals = (whole.reshape(shape).sum((0, 2)) for whole in (counts, law.joint))
-        tallies.append(Tally(f"the tokens at position {depth}", *marginals, tolerance))
+        observed, expected = (whole.reshape(shape).sum((0, 2)) for whole in (counts, law.joint))
+        tallies.append(Tally(f"the tokens at position {depth}", observed, expected, tolerance))
     return tallies
 
 

@@ -199,7 +199,7 @@ def _with_replay(plan: Plan, finding: Finding) -> Finding:
         shown = {name: v if name == "baseline" else repr(v) for name, v in given.items() if v != []}
         keywords = ", ".join(f"{name}={value}" for name, value in shown.items())
         call = "check_tree_verifier" if plan.kind == "tree" else f"check_{plan.kind}"
-        replay = f"losscheck.{call}({plan.subject.label.rpartition(':')[2]}, {keywords})"
+        replay = f"losscheck.{call}({plan.subject.expression}, {keywords})"
     return finding.model_copy(update={"replay": replay})
 
 

@@ -108,7 +108,7 @@ class Run:
     def tolerance(self, rounding: float = 0.0, slack: float = 0.0) -> float:
         """The TV allowed: what the user set, or else what `rounding` in this dtype can do.
 
-        `slack` is mass that lies on the edge of a filter, and that either choice would be right for.
+        `slack` is the mass on the edge of a filter, where either choice is right.
         """
         given = self.options.tolerance
         return slack + (max(FLOAT32_TOLERANCE, rounding) if given is None else given)

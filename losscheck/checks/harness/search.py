@@ -40,7 +40,12 @@ def search(
         if (key := repr(example)) not in judged:
             if len(judged) >= examples + _SHRINKS * any(map(is_bad, judged.values())):
                 return False
-            changed = {"only": None, "skip": None, "shard": None, "seed": run.seed()} | options
+            changed: dict[str, Any] = {
+                "only": None,
+                "skip": None,
+                "shard": None,
+                "seed": run.seed(),
+            } | options
             inner = dataclasses.replace(
                 run, options=dataclasses.replace(run.options, **changed), alpha=run.alpha / examples
             )

@@ -104,9 +104,8 @@ class _Scenarios:
             for name, pattern in (("unseeded", (False,)), ("seeded and unseeded", (False, *mixed))):
                 logits = partial(_normal, 4, 16)
                 yield self._scenario(name, judging.judge_rows, logits, seeded=pattern)
-                checks = ("seeding",)
                 yield self._scenario(
-                    f"seeds, {name}", judging.judge_seeding, flat, {}, checks, pattern
+                    f"seeds, {name}", judging.judge_seeding, flat, {}, ("seeding",), pattern
                 )
         four, checks = partial(np.zeros, (1, 4)), ("batching", "seeding")
         yield self._scenario("independence", judging.judge_independence, four, {}, checks, mixed)

@@ -89,7 +89,8 @@ def judge_large(verifier: Verifier) -> Iterator[Finding]:
                 rows = case.after(depth, rows, tokens[:, depth])
 
     def draw(count: int) -> tuple[list[Draws], list[Breach]]:
-        batches, outputs, breaches = [], [], []
+        batches, outputs = [], []
+        breaches: list[Breach] = []
         while count > 0:  # the batches shrink as the count is neared, down to a single row
             size = min(verifier.rows_per_call, -(-count // len(case.p)))
             batches.append(verifier.drafter.draw(run.rng, size))

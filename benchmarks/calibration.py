@@ -1,0 +1,176 @@
+"""How often a correct subject is failed, and the level of each statistic far into the tail."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import special, stats
+
+from benchmarks.common import table, write_report
+from losscheck import reference
+from losscheck.checks.kinds import check, scenario_labels
+from losscheck.stats import counts, distance, pairs
+from losscheck.stats.sequential import RISK
+from losscheck.subjects.function import load_function
+
+ALPHA = 0.01
+LEVELS = (1e-3, 1e-6, 1e-9)
+PROPOSALS = 12_000
+Weighed = tuple[NDArray, NDArray]  # p-values, and the probability that each stands for
+
+
+def false_fails() -> str:
+    decoder = load_function("examples/views/ids_to_logits.py:decode")
+    small = ("plain", "two tokens", "peaked", "zeros", "ragged", "eight drafts", "ragged batch")
+    plan = [
+        (reference.verify, (*small, "1,025 tokens"), 900),
+        (reference.verify, ("independence",), 50),
+        (reference.verify_block, ("plain", "five drafts"), 300),
+        (reference.verify_tree_with_replacement, ("two levels", "deep"), 200),
+        (reference.sample, ("plain", "temperature+top_p", "top_k+top_p", "many rows"), 510),
+        (decoder, ("residual", "successive calls"), 40),
+    ]
+    rows, total = [], Counter[str]()
+    for subject, scenarios, runs in plan:
+        whole = ALPHA * len(scenario_labels(subject))
+        verdicts = Counter(
+            check(subject, only=f"all[{name}]", method="sample", alpha=whole, seed=seed).verdict
+            for seed, name in zip(range(runs), itertools.cycle(scenarios))
+        )
+        total += verdicts
+        outcomes = (verdicts[verdict] for verdict in ("pass", "inconclusive", "fail"))
+        rows.append([f"`{subject.__name__}`", "; ".join(scenarios), runs, *outcomes])
+    runs, fails = total.total(), total["fail"]
+    upper = stats.beta.ppf(0.95, fails + 1, runs - fails)
+    return "\n\n".join(
+        [
+            "## False fails",
+            f"Each run samples one scenario, under a seed of its own, and spends the whole "
+            f"of alpha = {ALPHA} on it. A full report divides alpha among its scenarios, "
+            "so by the union "
+            "bound it is held to the same rate.",
+            table(["Subject", "Scenarios", "Runs", "Pass", "Inconclusive", "Fail"], rows),
+            f"**{fails} false fails in {runs:,} runs** ({total['error']} errors). "
+            "The rate is below "
+            f"{upper:.4f} with 95% confidence.",
+        ]
+    )
+
+
+def importance_sample(
+    test: Callable[[NDArray], float], truth: NDArray, samples: int, rng: np.random.Generator
+) -> Weighed:
+    """Counts from a mixture of overdispersed laws, each weighed by its likelihood ratio."""
+    inflations = 1 + np.array([4, 9, 14]) / np.sqrt(2 * len(truth)) * (1 + 4 / len(truth) ** 0.5)
+    priors = [truth * samples / (inflation - 1) for inflation in inflations]
+    drawn = np.concatenate(
+        [
+            rng.multinomial(samples, rng.dirichlet(prior, PROPOSALS // len(priors)))
+            for prior in priors
+        ]
+    )
+    proposal = [stats.dirichlet_multinomial.logpmf(drawn, prior, samples) for prior in priors]
+    log_ratio = stats.multinomial.logpmf(drawn, samples, truth) - special.logsumexp(proposal, 0)
+    return np.array([test(row) for row in drawn]), np.exp(log_ratio) * len(priors) / len(drawn)
+
+
+def pearson(observed: NDArray, law: NDArray) -> float:
+    return float(stats.chisquare(observed, law * observed.sum()).pvalue)
+
+
+def tail_cases() -> Iterator[tuple[str, str, str, Weighed]]:
+    rng = np.random.default_rng(0)
+    for size, chance in ((1000, 0.02), (1000, 0.5)):
+        law, k = np.array([chance, 1 - chance]), np.arange(size + 1)
+        outcomes, mass = np.stack([k, size - k], -1), stats.binom.pmf(k, size, chance)
+        for name, test in (
+            ("G", counts.g_p_value),
+            ("Cell", counts.cell_p_value),
+            ("Pearson (not used)", pearson),
+        ):
+            case = f"2 cells, p={chance}, n={size:,}"
+            yield name, case, "exact", (np.array([test(row, law) for row in outcomes]), mass)
+    for cells, size, shape in (
+        (8, 160, 0),
+        (8, 3500, 0),
+        (27, 540, 0),
+        (27, 5000, 1),
+        (81, 5000, 2),
+    ):
+        law = special.softmax(-shape * np.log(np.arange(1, cells + 1)))
+        case = f"{cells} cells, {f'Zipf({shape})' if shape else 'uniform'}, n={size:,}"
+        for name, test in (("G", counts.g_p_value), ("Cell", counts.cell_p_value)):
+            weighed = importance_sample(lambda row, t=test, p=law: t(row, p), law, size, rng)  # type: ignore[misc]
+            yield name, case, "importance sampling", weighed
+    law, truth = np.full(8, 1 / 8), np.full(8, 1 / 8) + np.tile([0.005, -0.005], 4)
+    weighed = importance_sample(lambda row: counts.g_p_value(row, law, 0.02), truth, 3500, rng)
+    yield (
+        "G with a tolerance",
+        "8 cells, true TV = tolerance = 0.02",
+        "importance sampling",
+        weighed,
+    )
+
+    k, law = np.arange(1001), np.array([0.3, 0.7])
+    p_values = [
+        distance.persistence_p_value(np.array([9, 1]), np.array([c, 1000 - c]), law, 0) for c in k
+    ]
+    yield (
+        "Convergence",
+        "p=0.3, n=1,000",
+        "exact",
+        (np.array(p_values), stats.binom.pmf(k, 1000, 0.3)),
+    )
+
+    k, index = np.arange(201), np.arange(600)[:, None]
+    p_values = [pairs.dependence(index < 200, (index >= 200 - c) & (index < 500 - c))[0] for c in k]
+    yield (
+        "Independence",
+        "600 pairs",
+        "exact",
+        (np.array(p_values), stats.hypergeom.pmf(k, 600, 200, 300)),
+    )
+
+    grid = np.array(list(itertools.product(range(20, 121), repeat=2)))
+    p_values = [
+        pairs.difference_p_value(np.array([a, 700 - a]), np.array([b, 700 - b]), np.eye(2), 0)
+        for a, b in grid
+    ]
+    mass = stats.binom.pmf(grid, 700, 0.1).prod(-1)
+    yield (
+        "Two samples",
+        "p=0.1, n=700 a side, counts 20 to 120",
+        "exact",
+        (np.array(p_values), mass),
+    )
+
+
+def tail_levels() -> str:
+    rows = [
+        [name, case, method, *(f"{mass[p_values <= level].sum() / level:.2g}" for level in LEVELS)]
+        for name, case, method, (p_values, mass) in tail_cases()
+    ]
+    size, k = 3500, np.arange(3501)
+    too_low = np.abs(k / size - 0.45) + distance.upper_margin(size, size, RISK) < 0.05
+    return "\n\n".join(
+        [
+            "## Levels in the tail",
+            "The true chance of rejecting, divided by the nominal level: 1 or less is valid. "
+            f"Importance sampling uses {PROPOSALS:,} overdispersed draws a row.",
+            table(["Statistic", "Case", "Method", *(f"At {level:g}" for level in LEVELS)], rows),
+            "The upper bound that a pass states, for a true TV of 0.05 on two even cells "
+            "(its worst "
+            f"case) and {size:,} samples, is too low with probability "
+            f"{stats.binom.pmf(k, size, 0.5)[too_low].sum():.1g} (exact; allowed {RISK:g}).",
+        ]
+    )
+
+
+def main() -> None:
+    write_report("calibration", "Calibration", false_fails(), tail_levels())
+
+
+if __name__ == "__main__":
+    main()
