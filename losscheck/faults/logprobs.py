@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from losscheck.checks.logprobs.ranking import Convention
+from losscheck.faults.transcripts import record
 from losscheck.settings import Settings, contexts_along, process_logits
 from losscheck.transcript import Generation
 
@@ -117,6 +118,14 @@ Lines = Sequence[Generation]
 Fault = Callable[[Reporter, Lines], list[Generation]]
 
 
+def mixed_batch(model: Any) -> list[Generation]:
+    """Sampled and greedy lines in turn, from a toy model with at least 8 tokens."""
+    prompts = [[first, 3, 5] for first in range(8)]
+    sampled = record(model, Settings(temperature=0.7, top_p=0.9), prompts=prompts[:4], length=20)
+    greedy = record(model, Settings(temperature=0.0), prompts=prompts[4:], length=20)
+    return [line for pair in zip(sampled, greedy, strict=True) for line in pair]
+
+
 def correct(report: Reporter, lines: Lines) -> list[Generation]:
     return [report(line) for line in lines]
 
@@ -124,7 +133,7 @@ def correct(report: Reporter, lines: Lines) -> list[Generation]:
 def ranks_differ_between_paths(report: Reporter, lines: Lines) -> list[Generation]:
     """Needs a model with ties."""
     paths = report, replace(report, rank=rank_greater)
-    return [paths[number % 2](line) for number, line in enumerate(lines)]
+    return [paths[number // 2 % 2](line) for number, line in enumerate(lines)]
 
 
 def placeholder_zeros(report: Reporter, lines: Lines) -> list[Generation]:
@@ -214,22 +223,3 @@ LOGPROB_FAULTS: dict[str, Fault] = {
     "text cut at a stop string, ids and logprobs not": ids_overrun_the_stop,
     "partial UTF-8 tokens get wrong bytes": partial_characters_lose_bytes,
 }
-
-
-def loglikelihood(model: Any, tokenizer: Any, context: str, continuation: str) -> float:
-    """Correct: the ids that are summed are the ones that were counted."""
-    tail = tokenizer.encode(continuation, add_special_tokens=False)
-    return _sum_of_last(model, tokenizer.encode(context) + tail, len(tail))
-
-
-def loglikelihood_miscounted(model: Any, tokenizer: Any, context: str, continuation: str) -> float:
-    """Tokenises the text whole, but counts the continuation's tokens apart."""
-    tail = tokenizer.encode(continuation, add_special_tokens=False)
-    return _sum_of_last(model, tokenizer.encode(context + continuation), len(tail))
-
-
-@torch.no_grad()
-def _sum_of_last(model: Any, sequence: list[int], count: int) -> float:
-    ids = torch.tensor(sequence, device=model.device)
-    rows = model(ids[None, :-1]).logits[0].float().log_softmax(-1)
-    return float(rows.gather(-1, ids[1:, None])[-count:].sum())

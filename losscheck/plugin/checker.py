@@ -22,9 +22,9 @@ class Checker:
     def __call__(self, function: Callable[..., Any], /, **options: Any) -> "Report":
         """Check a subject of any kind, which follows from its parameters."""
         __tracebackhide__ = True
-        from losscheck.checks import kinds
+        from losscheck.checks.kinds import check
 
-        return self._run(kinds.check, function, **options)
+        return self._run(check, function, **options)
 
     def decoder(self, function: Callable[..., Any], /, **options: Any) -> "Report":
         __tracebackhide__ = True

@@ -85,18 +85,19 @@ def _log_as_test(session: pytest.Session, judgement: "Judgement") -> None:
     file, _, name = judgement.test.partition("::")
     where: dict[str, Any] = {"nodeid": judgement.test, "location": (file, 0, name)}
     skipped = {"outcome": "skipped", "longrepr": (file, 0, judgement.text)}
-    call = {
+    calls: dict[str, dict[str, Any]] = {
         "passed": {},
         "failed": {"outcome": "failed", "longrepr": judgement.text},
         "skipped": skipped,
         "xfailed": skipped | {"wasxfail": judgement.text},
-    }[str(judgement.outcome)]
-    passed = {"keywords": {}, "outcome": "passed", "longrepr": None}
+    }
+    call = calls[str(judgement.outcome)]
+    passed: dict[str, Any] = {"keywords": {}, "outcome": "passed", "longrepr": None}
     properties = records.junit_properties(judgement.record.body)
     session.testscollected += 1
     session.config.hook.pytest_runtest_logstart(**where)
     for when in ("setup", "call", "teardown"):
-        fields = where | passed | {"when": when} | (call if when == "call" else {})
+        fields: dict[str, Any] = where | passed | {"when": when} | (call if when == "call" else {})
         result = pytest.TestReport(**fields, user_properties=properties)
         session.config.hook.pytest_runtest_logreport(report=result)
     session.config.hook.pytest_runtest_logfinish(**where)

@@ -10,6 +10,9 @@ from losscheck.plugin.records import Place, Record
 from losscheck.plugin.scenario import AUDIT, without_left_out
 from losscheck.report import Finding, Report
 
+# A subject has not passed without one of these. A finding of "run" already says why it has none.
+_CENTRAL = ("distribution", "greedy", "ranks", "run")
+
 
 @dataclass(frozen=True)
 class Judgement:
@@ -84,8 +87,8 @@ def _review(place: Place, group: list[Record]) -> Judgement:
     concluded = (ranks.one_convention if reports[0].kind == "ranks" else settle_order)(findings)
     ran = len({record.place.label.partition("[")[2] for record in group if record.place})
     missing = place.total - ran
-    if not missing and not any(report.findings for report in reports):
-        message = "The subject declined every scenario, so nothing was checked."
+    if not missing and not any(f.check in _CENTRAL for r in reports for f in r.findings):
+        message = "The subject declined every scenario that judges its choice of tokens."
         concluded = [Finding(check="run", verdict="inconclusive", message=message)]
     update = {
         "findings": concluded,

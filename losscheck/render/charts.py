@@ -4,14 +4,13 @@ import io
 import re
 import textwrap
 import warnings
-from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from losscheck.render.outline import one_line
 from losscheck.report import Chart, Series
@@ -57,6 +56,10 @@ def _plot(figure: Figure, chart: Chart) -> None:
     x = np.arange(len(chart.x), dtype=float) if labelled else np.array(chart.x, dtype=float)
     _set_scales(axes, chart, labelled)
     handles = [_draw(axes, x, chart, series) for series in chart.series]
+    for axis in (axes.xaxis, axes.yaxis):
+        low, high = axis.get_view_interval()
+        if axis.get_scale() == "log" and high / 300 < low:  # too few powers of ten to read by
+            axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     if labelled:
         _label_x(axes, [_short(str(value), 16) for value in chart.x])
     elif not chart.log_x and np.all(x == np.round(x)):
@@ -102,8 +105,8 @@ def _draw(axes: Axes, x: np.ndarray, chart: Chart, series: Series) -> Artist:
         shift = (place - (len(bars) - 1) / 2) * width
         return axes.bar(x + shift, y, width, color=colour)  # type: ignore[return-value]
     if series.style == "points":  # the first series is drawn as rings, which others cannot hide
-        ring: dict[str, Any] = {"markersize": 6, "fillstyle": "none"} if place == 0 else {}
-        return axes.plot(x, y, "o", color=colour, **{"markersize": 3} | ring)[0]
+        size, fill = (6, "none") if place == 0 else (3, "full")
+        return axes.plot(x, y, "o", color=colour, markersize=size, fillstyle=fill)[0]
     return axes.plot(x, y, "o-" if len(x) <= 12 else "-", color=colour, markersize=3.5)[0]
 
 

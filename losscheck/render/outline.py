@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from losscheck.report import Divergence, Finding, Report, Side, printable
+from losscheck.report import CHECK_NAMES, Divergence, Finding, Report, Side, printable
 
 MEANINGS = {
     "pass": "No fault was found, within the bounds given below.",
@@ -62,11 +62,13 @@ def problems(report: Report) -> list[Group]:
 
 def passes(report: Report) -> dict[str, list[Finding]]:
     """The passes of each check, the one with the weakest bound first."""
-    by_check: dict[str, list[Finding]] = {}
+    by_check: dict[str, list[Finding]] = {check: [] for check in CHECK_NAMES}
     for finding in report.findings:
         if finding.verdict == "pass":
             by_check.setdefault(finding.check, []).append(finding)
-    return {check: sorted(found, key=_bound, reverse=True) for check, found in by_check.items()}
+    return {
+        check: sorted(found, key=_bound, reverse=True) for check, found in by_check.items() if found
+    }
 
 
 def summarise_passes(findings: list[Finding]) -> str:

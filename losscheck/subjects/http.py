@@ -101,7 +101,7 @@ class Client:
     def look_up(self, path: str) -> Any:
         """What a GET returns, as JSON or else as text; None where the server has no such page."""
         try:
-            content, _ = self._send(path, None, retries=2)
+            content, _ = self._send(path, None, retries=3)
         except (Refused, Failed):
             return None
         try:

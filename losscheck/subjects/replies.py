@@ -89,7 +89,7 @@ def _generation(choice: Choice, reply: Reply, request: Mapping[str, Any]) -> Gen
 
 def _prompt(request: Mapping[str, Any], index: int) -> dict[str, Any]:
     prompt = request.get("prompt")
-    if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
         prompt = prompt[index] if index < len(prompt) else None
     name = "prompt_token_ids" if isinstance(prompt, list) else "prompt"
     return {name: prompt, "messages": request.get("messages")}
@@ -151,7 +151,8 @@ def _without_echo(fields: dict[str, Any], entries: list[Entry], usage: Usage) ->
     """Move an echoed prompt's logprobs to `fields`, and return the entries of the new tokens."""
     count = usage.prompt_tokens or len(fields.get("prompt_token_ids") or ())
     both = count + (usage.completion_tokens or 0) == len(entries) and usage.completion_tokens
-    if not (count and len(entries) >= count and (entries[0].value is None or both)):
+    unscored = 0 < len(entries) != usage.completion_tokens and entries[0].value is None
+    if not (0 < count <= len(entries) and (unscored or both)):
         return entries  # the server ignored `echo`
     echoed = entries[:count]
     fields["prompt_logprobs"] = [None, *(entry.value for entry in echoed[1:])]

@@ -84,7 +84,11 @@ def _whole_text(path: str | Path, lines: Iterable[tuple[int, str]]) -> str:
 
 def _generations_in(record: Record) -> list[Generation]:
     body, request = record.value, {}
-    if isinstance(body, dict) and isinstance(body.get("response"), dict):
+    if (
+        isinstance(body, dict)
+        and isinstance(body.get("response"), dict)
+        and "token_ids" not in body
+    ):
         request = _unwrapped(body.get("request"))
         body = _unwrapped(body["response"])
     try:

@@ -22,6 +22,8 @@ class SpeculationWatch:
         """What the server's own pages say. None: it makes no claim to speculate."""
         if (now := self._counters()) is not None:
             return now > (self._before or 0)
+        if self._before is not None:  # it has made the claim, and now shows no proof
+            return False
         if self._dialect == "llama.cpp":  # a slot can only claim; proof comes with each reply
             claimed = any(slot.get("speculative") for slot in _objects(self._page("/slots")))
             return False if claimed else None

@@ -28,6 +28,7 @@ def _keyed_by_id(value: Any) -> Any:
 
 
 _Whole = BeforeValidator(_whole)
+_Listed = BeforeValidator(lambda value: [value] if isinstance(value, int | str) else value)
 
 
 class _SavedSettings(BaseModel):
@@ -44,15 +45,19 @@ class _SavedSettings(BaseModel):
     top_k: Annotated[int, _Whole] | None = None
     top_p: float | None = None
     min_p: float | None = None
-    eos_token_ids: list[TokenId] | None = None
+    eos_token_ids: Annotated[list[TokenId], _Listed] | None = None
     stop_sequences: list[list[TokenId]] | None = None
     order: str | None = None
     max_new_tokens: Annotated[Count, _Whole] | None = None
     seed: Annotated[int, _Whole] | None = None
-    stop: list[str] | str | None = None
+    stop: Annotated[list[str], _Listed] | None = None
 
 
 KNOWN_SETTINGS = tuple(_SavedSettings.model_fields)
+_COMMON_FIELDS = {
+    *("prompt_token_ids", "token_ids", "prompt", "text", "settings", "finish_reason"),
+    *("logprobs", "top_logprobs", "ranks", "prompt_logprobs"),
+}
 
 
 def tidy_settings(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -63,8 +68,6 @@ def tidy_settings(values: Mapping[str, Any]) -> dict[str, Any]:
         raise UsageError(describe_problem(error).replace("field ", "field settings.", 1)) from error
     if tidy.get("top_k") == -1:  # how vLLM and SGLang spell "off"
         tidy["top_k"] = 0
-    if isinstance(tidy.get("stop"), str):
-        tidy["stop"] = [tidy["stop"]]
     try:
         Settings.from_mapping(tidy)
     except UsageError as error:
@@ -86,12 +89,26 @@ def generation_from(record: Record) -> Generation:
                 fields[name] = [_alternatives(entry) for entry in fields[name]]
         if isinstance(fields.get("settings"), dict):
             fields["settings"] = tidy_settings(fields["settings"])
-        generation = Generation.model_validate(fields, strict=True)
+        generation = _validated(fields)
     except ValueError as error:
         raise record.refuse(error) from error
     if generation.token_ids is None and generation.text is None and not generation.failure:
         raise record.refuse("field token_ids is missing, and no text stands in for it")
     return generation
+
+
+def _validated(fields: dict[str, Any]) -> Generation:
+    """Another program's line may use the name of a field that we added for something else."""
+    if "token_ids" in fields or "text" in fields:
+        fields.pop("failure", None)
+    try:
+        return Generation.model_validate(fields, strict=True)
+    except ValidationError as error:
+        if isinstance(fields.get("format_version"), int):
+            raise
+        foreign = {each["loc"][0] for each in error.errors()} - _COMMON_FIELDS
+    kept = {name: value for name, value in fields.items() if name not in foreign}
+    return Generation.model_validate(kept, strict=True)
 
 
 def _alternatives(entry: Any) -> Any:

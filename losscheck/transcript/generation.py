@@ -2,13 +2,14 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 FORMAT_VERSION = 1
 
 TokenId = Annotated[int, Field(ge=0, lt=2**63)]
 Count = Annotated[int, Field(ge=0)]
 Byte = Annotated[int, Field(ge=0, le=255)]
+Keyword = Annotated[str, AfterValidator(lambda word: word.strip().lower())]
 
 
 class Generation(BaseModel):
@@ -24,7 +25,7 @@ class Generation(BaseModel):
     messages: list[dict[str, Any]] | None = None  # a chat, in place of `prompt`
     text: str | None = None
     settings: dict[str, Any] = {}  # those of `Settings`, `max_new_tokens`, `seed` and `stop`
-    finish_reason: str | None = None
+    finish_reason: Keyword | None = None
 
     # One entry for each new token.
     logprobs: list[float | None] | None = None

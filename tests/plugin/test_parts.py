@@ -98,8 +98,9 @@ def test_one_order_must_fit_every_scenario(second, outcome):
     assert [judgement.outcome for judgement in judge_groups(records)] == [outcome]
 
 
-def test_declining_every_scenario_is_not_a_pass():
-    (judgement,) = judge_groups([placed(f"all[{name}]", report().to_dict()) for name in "ab"])
+def test_declining_every_scenario_that_judges_tokens_is_not_a_pass():
+    declined, seeds = report().to_dict(), report(success(check="seeding")).to_dict()
+    (judgement,) = judge_groups([placed("all[a]", declined), placed("all[b]", seeds)])
     assert (judgement.test, judgement.outcome) == ("t.py::t[f-together]", "failed")
 
 

@@ -43,7 +43,11 @@ def test_reads_the_fields(read):
         json.dumps(LINES, indent=2),
         json.dumps(LINES, indent=0),
         "\n".join(json.dumps(line, indent=1) for line in LINES),
-        "".join(json.dumps(line | {"remark": 1, "ranks": None}) + "\n" for line in LINES),
+        "".join(
+            json.dumps(line | {"remark": 1, "ranks": None, "drafted": [1], "failure": "none"})
+            + "\n"
+            for line in LINES
+        ),
     ],
     ids=lambda content: "",
 )
@@ -66,6 +70,7 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(read, content):
         ('{"token_ids": [1], "settings": {"temperature": NaN}}', "settings.temperature"),
         ('{"token_ids": [1], "settings": {"top_p": 2}}', "top_p must be"),
         ('{"token_ids": [1], "format_version": 2}', "later release"),
+        ('{"token_ids": [1], "format_version": 1, "drafted": [1]}', "drafted"),
         ('{"token_ids": [1, 2', "not JSON"),
         ('{"token_ids": [1], "text": "cut', "not JSON"),
         ('{"token_ids": [' + "1" * 5000 + "]}", "too long"),

@@ -125,18 +125,25 @@ def _paired(
         saved = {_key(each): each for each in baseline if each.settings.get("temperature") == 0}
         pairs = [(saved[_key(line)], line) for line in lines if _key(line) in saved]
     else:
-        lines = [line for line in lines if line.prompt_token_ids or line.prompt][:_MOST_COMPARED]
+        lines = [line for line in lines if line.prompt_token_ids or _text_of(line)][:_MOST_COMPARED]
         pairs = list(zip(baseline.generate(map(_request_for, lines)), lines, strict=True))
     return [pair for pair in pairs if not pair[0].failure]
 
 
 def _key(line: Generation) -> str:
     settings = Settings.from_mapping(line.settings).active()
-    return repr((line.prompt_token_ids or line.prompt, settings))
+    return repr((line.prompt_token_ids or _text_of(line), settings))
 
 
 def _request_for(line: Generation) -> Request:
     budget = line.settings.get("max_new_tokens") or len(line.token_ids or [0])
     settings = Settings.from_mapping(line.settings)
     stop = tuple(line.settings.get("stop", ()))
-    return Request(line.prompt_token_ids, settings, budget, line.prompt, top_logprobs=5, stop=stop)
+    text = _text_of(line)
+    return Request(line.prompt_token_ids, settings, budget, text, top_logprobs=5, stop=stop)
+
+
+def _text_of(line: Generation) -> str | None:
+    """The prompt, or the only message of a chat."""
+    only = line.messages[0].get("content") if line.messages and len(line.messages) == 1 else None
+    return only if isinstance(only, str) else line.prompt
