@@ -2,6 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+ON_PATH := PATH="$(abspath $(BIN)):$$PATH"
+
+# reports/a-b.md is written by benchmarks/a_b.py. `make gpu-check` writes reports/gpu.md.
+BENCHMARKS := $(subst -,_,$(filter-out gpu,$(basename $(notdir $(wildcard reports/*.md)))))
 
 .PHONY: setup demo lint test test-engines bench gpu-check
 
@@ -11,6 +15,10 @@ $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
+
+demo: $(READY)
+	$(BIN)/losscheck diagnose --model HuggingFaceTB/SmolLM2-135M-Instruct --chat \
+		--dtype bfloat16 --batch-sizes 8 --max-new-tokens 32
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -23,4 +31,18 @@ test: lint
 	$(BIN)/pytest suites/ -n auto
 
 test-engines: $(READY)
-	set -e; for script in engines/*.sh; do PATH="$(abspath $(BIN)):$$PATH" bash $$script; done
+	set -e; for script in engines/*.sh; do $(ON_PATH) bash $$script; done
+
+bench: $(addprefix bench-,$(BENCHMARKS))
+
+bench-%: $(READY)
+	$(ON_PATH) $(BIN)/python -m benchmarks.$*
+
+bench-llamacpp: install-llamacpp
+bench-exact_transformers: install-transformers_releases
+
+install-%: $(READY)
+	$(ON_PATH) bash engines/$*.sh --install-only
+
+gpu-check: $(READY)
+	$(BIN)/python -m benchmarks.gpu_check

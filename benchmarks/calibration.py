@@ -47,14 +47,12 @@ def false_fails() -> str:
     return "\n\n".join(
         [
             "## False fails",
-            f"Each run samples one scenario, under a seed of its own, and spends the whole "
-            f"of alpha = {ALPHA} on it. A full report divides alpha among its scenarios, "
-            "so by the union "
-            "bound it is held to the same rate.",
+            "Each run samples one scenario, under a seed of its own, and spends the whole of "
+            f"alpha = {ALPHA} on it. A full report divides alpha among its scenarios, so by the "
+            "union bound it is held to the same rate.",
             table(["Subject", "Scenarios", "Runs", "Pass", "Inconclusive", "Fail"], rows),
-            f"**{fails} false fails in {runs:,} runs** ({total['error']} errors). "
-            "The rate is below "
-            f"{upper:.4f} with 95% confidence.",
+            f"**{fails} false fails in {runs:,} runs** ({total['error']} errors). The rate is "
+            f"below {upper:.4f} with 95% confidence.",
         ]
     )
 
@@ -161,8 +159,7 @@ def tail_levels() -> str:
             f"Importance sampling uses {PROPOSALS:,} overdispersed draws a row.",
             table(["Statistic", "Case", "Method", *(f"At {level:g}" for level in LEVELS)], rows),
             "The upper bound that a pass states, for a true TV of 0.05 on two even cells "
-            "(its worst "
-            f"case) and {size:,} samples, is too low with probability "
+            f"(its worst case) and {size:,} samples, is too low with probability "
             f"{stats.binom.pmf(k, size, 0.5)[too_low].sum():.1g} (exact; allowed {RISK:g}).",
         ]
     )

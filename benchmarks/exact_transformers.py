@@ -101,7 +101,7 @@ def main():
         "The `stopping` failure of prompt lookup in the 4.x releases is an empty output after a "
         "prompt that ends with EOS.",
         f"## Faults in {current['release']}",
-        "See [docs/transformers-faults.md](../docs/transformers-faults.md) for the causes.",
+        "See [docs/engines.md](../docs/engines.md) for the causes.",
         faults(),
     )
 

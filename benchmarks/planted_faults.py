@@ -46,13 +46,14 @@ def faults() -> str:
                 size,
             ]
         )
+    exact = methods["exact"]
     return "\n\n".join(
         [
             "## Faults",
-            "Each fault is run on one scenario of its default check. A scenario has the same seed and "
-            "the same share of alpha alone as in the full check, so the full check shows it too.",
+            "Each fault is run on one scenario of its default check. A scenario has the same seed "
+            "and share of alpha alone as in the full check, so the full check shows it too.",
             f"**{caught} of {len(CATALOGUE)} are caught.** Of the {methods.total()} faults of "
-            f"distribution, {methods['exact']} ({methods['exact'] / methods.total():.0%}) are settled exactly.",
+            f"distribution, {exact} ({exact / methods.total():.0%}) are settled exactly.",
             table(["Fault", "Mechanism", "Verdict", "Finding", "Method", "TV"], rows),
         ]
     )
@@ -82,8 +83,8 @@ def references() -> str:
         [
             "## Correct subjects",
             f"The full check, with default options. **{passed} of {len(rows)} pass.** Of the "
-            f"{enumerable} that sample, {exact} have every short scenario settled exactly. Long outputs, "
-            "batches and real vocabularies are always sampled.",
+            f"{enumerable} that sample, {exact} have every short scenario settled exactly. Long "
+            "outputs, batches and real vocabularies are always sampled.",
             table(columns, rows),
         ]
     )

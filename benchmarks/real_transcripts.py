@@ -43,7 +43,13 @@ def row(run: Run) -> list[str]:
     distribution, *support = merge([result["part"]])
     looks, details = result["looks"], distribution.details
     first = next((tokens for tokens, verdict, _ in looks if verdict == looks[-1][1]), None)
-    print(run.key, distribution.message, [each.message for each in support], result["seconds"], flush=True)
+    print(
+        run.key,
+        distribution.message,
+        [each.message for each in support],
+        result["seconds"],
+        flush=True,
+    )
     return [
         run.model.split("/")[1],
         run.name,

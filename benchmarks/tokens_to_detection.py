@@ -79,7 +79,9 @@ def real_rows() -> Rows:
     sequences = [(line.prompt_token_ids, line.token_ids) for line in lines]
     if not path.exists():
         scored = (score(load_model(name), sequences) for name in (GPT2, DRAFTS[GPT2]))
-        rows = [torch.cat([each.logits for each in chunks])[::3][:CONTEXTS].clone() for chunks in scored]
+        rows = [
+            torch.cat([each.logits for each in chunks])[::3][:CONTEXTS].clone() for chunks in scored
+        ]
         torch.save(rows, path)
     contexts = [[*prompt, *tokens[:i]] for prompt, tokens in sequences for i in range(len(tokens))]
     return Rows(contexts[::3][:CONTEXTS], *torch.load(path, weights_only=True))
@@ -193,7 +195,8 @@ COLUMNS = [
 def main() -> None:
     real = real_rows()
     named, unnamed = (
-        table(COLUMNS, [measure(real, *each) for each in group.items()]) for group in (NAMED, UNNAMED)
+        table(COLUMNS, [measure(real, *each) for each in group.items()])
+        for group in (NAMED, UNNAMED)
     )
     write_report(
         "tokens-to-detection",

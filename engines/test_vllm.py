@@ -1,5 +1,6 @@
 """vLLM's own kernels and classes. engines/vllm.sh installs them and runs this."""
 
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ from losscheck import Settings, UsageError, check_ranks, check_verifier
 from losscheck.checks.judge import Judge
 from losscheck.subjects import vllm_kernels
 from losscheck.subjects.source import Request
+from losscheck.subjects.sources import open_source
 from losscheck.subjects.vllm_offline import OfflineVllm
 
 # The interpreter verifies a few dozen rows a second, which is enough to find only gross faults.
@@ -67,6 +69,8 @@ def test_a_tied_rank_depends_on_how_many_alternatives_are_asked_for():
 class StandIn:
     """An `LLM` that answers with vLLM's own classes."""
 
+    llm_engine = None
+
     def generate(self, prompts, parameters, use_tqdm):
         self.parameters = parameters
         entries = [{7: Logprob(-2.0, 3), 1: Logprob(-0.5, 1)}, {2: Logprob(-0.1, 1)}]
@@ -85,7 +89,7 @@ def test_the_offline_source_speaks_vllms_classes():
     llm = StandIn()
     settings = Settings(temperature=0.7, top_k=5, eos_token_ids=[2], logit_bias={3: 1.0})
     request = Request([4, 5], settings, 8, seed=11, top_logprobs=1, prompt_logprobs=True)
-    lines = list(OfflineVllm(llm, batch_size=2).generate([request] * 3))
+    lines = list(replace(open_source(llm), batch_size=2).generate([request] * 3))
 
     sent = llm.parameters[0]
     assert (sent.temperature, sent.top_k, sent.seed, sent.stop_token_ids) == (0.7, 5, 11, [2])

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Checks assisted generation in older releases of transformers.
+# With --install-only, stop before the tests.
 # Each release goes into a folder of its own, and borrows torch from the current environment.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -18,4 +19,4 @@ install 4.44.2 0.19.1
 install 4.50.3 0.21.4
 install 4.57.6 0.22.1
 
-python -m pytest engines/test_transformers_releases.py "$@"
+[ "${1:-}" = --install-only ] || python -m pytest engines/test_transformers_releases.py

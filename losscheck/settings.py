@@ -126,6 +126,22 @@ _RANGES: Mapping[str, tuple[Any, Any, str]] = {
 }
 
 
+def distinct_orders(settings: Settings, candidates: Iterable[str]) -> dict[str, list[str]]:
+    """The engines among `candidates`, grouped by the law that they give; each under its first."""
+    active = settings.active().keys()
+    clashes = [("logit_bias", "repetition_penalty")]  # every other pair of steps commutes
+    if not settings.greedy:
+        clashes += [("top_p", step) for step in ("temperature", "top_k", "min_p")]
+        clashes += [("min_p", "temperature")]
+    groups: dict[tuple[bool, ...], list[str]] = {}
+    for name in candidates:
+        place = {step: index for index, step in enumerate(ORDERS[name])}
+        place["repetition_penalty"] = place["penalties"]
+        key = tuple(place[a] < place[b] for a, b in clashes if {a, b} <= active)
+        groups.setdefault(key, []).append(name)
+    return {names[0]: names for names in groups.values()}
+
+
 def contexts_along(
     prompt: Sequence[int], tokens: Sequence[int], start: int = 0, stop: int | None = None
 ) -> Iterator[Context]:

@@ -70,7 +70,9 @@ def test_every_convention_passes(convention, rank, target, engine):
 
 def test_ties_that_straddle_the_end_of_the_list_pass(target, engine):
     lines = faults.correct(faults.Reporter(engine, alternatives=1), faults.mixed_batch(engine))
-    positions = [x for g in lines for x in zip(g.token_ids, g.logprobs, g.top_logprobs, strict=True)]
+    positions = [
+        x for g in lines for x in zip(g.token_ids, g.logprobs, g.top_logprobs, strict=True)
+    ]
     assert any(token not in best and value in best.values() for token, value, best in positions)
     assert_all_pass(judged(target, engine, lines))
 

@@ -25,7 +25,9 @@ def test_the_convention_is_named(convention, dtype):
 def test_two_paths_with_different_conventions_fail(first, second):
     report = check_ranks(CORRECT_RANKS[first], CORRECT_RANKS[second])
     assert report.verdict == "fail"
-    assert any(f"({first})" in f.cause and f"({second})" in f.cause for f in report.findings if f.cause)
+    assert any(
+        f"({first})" in f.cause and f"({second})" in f.cause for f in report.findings if f.cause
+    )
 
 
 @pytest.mark.parametrize("name", RANK_FAULTS)

@@ -10,7 +10,14 @@ from hypothesis import strategies as st
 
 from losscheck.errors import UsageError
 from losscheck.models.toy import toy_model
-from losscheck.settings import ORDERS, Settings, contexts_along, probabilities, process_logits
+from losscheck.settings import (
+    ORDERS,
+    Settings,
+    contexts_along,
+    distinct_orders,
+    probabilities,
+    process_logits,
+)
 
 V = 12
 ids = st.integers(0, V - 1)
@@ -171,3 +178,17 @@ def test_rows_that_do_not_fit_the_settings_are_refused():
         process_logits(torch.zeros(3), Settings(logit_bias={3: 1.0}))
     with pytest.raises(UsageError, match="as many contexts"):
         process_logits(torch.zeros(3), Settings(presence_penalty=1.0))
+
+
+def test_orders_are_grouped_only_when_they_give_one_law():
+    logits = torch.randn(200, 30, generator=torch.Generator().manual_seed(0)) * 2
+    every = {"temperature": 0.6, "top_k": 5, "top_p": 0.8, "min_p": 0.2}
+    every |= {"logit_bias": {3: 2.0}, "repetition_penalty": 1.5}
+    for chosen in range(2 ** len(every)):
+        stated = {key: every[key] for bit, key in enumerate(every) if chosen >> bit & 1}
+        for group in distinct_orders(Settings(**stated), ORDERS).values():
+            first, *rest = (
+                probabilities(logits, Settings(**stated, order=order), [([3, 4], [])] * 200)
+                for order in group
+            )
+            assert all(torch.allclose(first, other, atol=1e-6) for other in rest), (stated, group)

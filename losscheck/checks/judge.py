@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from losscheck.checks.evidence.blocks import Block, Models, scored_blocks
-from losscheck.checks.evidence.laws import FLOAT32_MARGIN, Allowance, Laws, distinct_orders, filters
+from losscheck.checks.evidence.laws import FLOAT32_MARGIN, Allowance, Laws, filters
 from losscheck.checks.evidence.ledger import Ledger
 from losscheck.checks.evidence.lines import SHARED_SEED, Intake, Line, listings
 from losscheck.checks.evidence.listed import READINGS, settle_listed, usable_width
@@ -25,7 +25,7 @@ from losscheck.errors import UsageError
 from losscheck.models.devices import dtype_name, resolve_dtype
 from losscheck.models.precision import rounded_copy
 from losscheck.report import Finding, Verdict, worst
-from losscheck.settings import ORDERS
+from losscheck.settings import ORDERS, distinct_orders
 from losscheck.transcript import Generation
 
 PARTIAL_VERSION = 1
@@ -196,10 +196,10 @@ class Judge:
         page = self._ledger.page(line.trust)
         groups = distinct_orders(block.settings, self._terms.laws)
         by_order = {}
-        for orders in groups:
-            laws, sums = Laws(block, orders[0], self._allowance), Ledger()
+        for first, orders in groups.items():
+            laws, sums = Laws(block, first, self._allowance), Ledger()
             if line.counted:
-                sums = settle_block(laws, trails[orders[0]])
+                sums = settle_block(laws, trails[first])
             elif self._only_support(line):
                 count_outsiders(sums, laws)
             for order in orders:
@@ -207,7 +207,7 @@ class Judge:
                 by_order[order] = laws
         page.add("laws differ", len(groups) > 1)
         values.record_values(self._ledger, by_order, misfits)
-        record_model_ranks(self._ledger, by_order[groups[0][0]])
+        record_model_ranks(self._ledger, by_order[self._terms.laws[0]])
 
     def _try_other_starts(self, models: Models, line: Line) -> None:
         """See whether a BOS token explains a line whose logprobs fit no convention."""
@@ -221,9 +221,7 @@ class Judge:
                         order: Laws(block, order, self._allowance) for order in self._terms.laws
                     }
                     values.record_values(trial, laws, values.Misfits())
-            except (
-                UsageError
-            ):  # the longer prompt does not fit, or the BOS is not in the vocabulary
+            except UsageError:  # the longer prompt does not fit, or the BOS is no token
                 continue
             if len(line.tokens) > 3 and {
                 f.verdict for f in logprob_findings(trial, self._terms)

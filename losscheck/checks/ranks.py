@@ -158,7 +158,7 @@ def _ask(run: Run, subject: Subject, rows: Tensor, batch: Sequence[_Question]) -
 
 
 def _misses(convention: Convention, questions: list[_Question], ranks: list[int]) -> list[int]:
-    """The questions that `convention` cannot explain. A sort gives each token a place of its own."""
+    """The questions that `convention` cannot explain. A sort gives each token its own place."""
     misses = []
     holders: dict[tuple[int, int], int] = {}
     places: dict[tuple[int, int], int] = {}

@@ -28,6 +28,9 @@ def audit(
     logit_tolerance: Annotated[
         float | None, option("X", "For quantised engines: the error to allow, in nats.")
     ] = None,
+    convention: Annotated[
+        str, option("NAME", "Require raw, tempered or processed logprobs.")
+    ] = "auto",
     baseline: Annotated[
         str | None, option("SOURCE", "The same engine with speculation off.")
     ] = None,
@@ -86,6 +89,7 @@ def audit(
             baseline=baseline,
             dtype=dtype,
             logit_tolerance=logit_tolerance,
+            convention=convention,
             prompts=[*(prompt or ()), *(read_prompts(prompts) if prompts else ())],
             chat=chat,
             settings=_settings(settings or ()),

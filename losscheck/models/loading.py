@@ -12,7 +12,7 @@ import torch
 from losscheck.errors import UsageError
 from losscheck.models.compat import context_length, dtype_keyword, vocabulary_size
 from losscheck.models.devices import resolve_device, resolve_dtype
-from losscheck.models.precision import rounded_copy, speed_up_half_precision
+from losscheck.models.precision import light_copy, rounded_copy, speed_up_half_precision
 
 _FULL_NAMES = {"gpt2": "openai-community/gpt2", "distilgpt2": "distilbert/distilgpt2"}
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
@@ -30,10 +30,12 @@ class ModelPair:
 
     @classmethod
     def of(cls, model: Any, tokenizer: Any = None, name: str = "the model") -> "ModelPair":
-        """A pair around a float32 model that is already in memory."""
+        """A pair around a model that is already in memory, which is left as it is."""
         pair = cls(name, model.device)
         pair._in_memory = True
-        vars(pair).update(precise=model, config=model.config, tokenizer=tokenizer)
+        ready = model.dtype == torch.float32 and not model.training
+        precise = model if ready else light_copy(model, torch.float32).eval()
+        vars(pair).update(precise=precise, config=model.config, tokenizer=tokenizer)
         return pair
 
     @cached_property
@@ -84,6 +86,11 @@ class ModelPair:
         eos = getattr(defaults, "eos_token_id", None)
         listed = [eos] if isinstance(eos, int) else eos or ()
         return tuple(token for token in listed if 0 <= token < self.vocabulary)
+
+
+def is_causal_model(value: Any) -> bool:
+    """Whether `value` is a `transformers` model. Telling so imports nothing."""
+    return isinstance(value, torch.nn.Module) and hasattr(value, "get_output_embeddings")
 
 
 def load_model(

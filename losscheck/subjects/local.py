@@ -78,6 +78,12 @@ def open_local(
     return Local(name, function, pair, draft, resolve_dtype(dtype), batch_size, num_draft_tokens)
 
 
+def open_model(model: Any, pair: ModelPair) -> Source:
+    """The model's own `generate`, as it stands, to be held against `pair`."""
+    function = partial(transformers_generate.plain, model)
+    return Local(f"{type(model).__name__}.generate", function, pair, None, model.dtype, 1, 0)
+
+
 @dataclass
 class Local:
     name: str

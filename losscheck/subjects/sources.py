@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from losscheck.errors import UsageError
-from losscheck.models.loading import ModelPair
+from losscheck.models.loading import ModelPair, is_causal_model
 from losscheck.subjects.http import is_url
-from losscheck.subjects.local import BUILT_IN, is_local, open_local
+from losscheck.subjects.local import BUILT_IN, is_local, open_local, open_model
 from losscheck.subjects.saved import read_generations
 from losscheck.subjects.server import Server, ServerOptions
 from losscheck.subjects.source import Source
 from losscheck.subjects.token_ids import with_ids
+from losscheck.subjects.vllm_offline import OfflineVllm
 from losscheck.transcript import Generation
 
 
@@ -41,13 +42,15 @@ class Saved:
 
 
 def open_source(
-    spec: str, pair: ModelPair | None = None, *, server: ServerOptions | None = None, **local: Any
+    spec: Any, pair: ModelPair | None = None, *, server: ServerOptions | None = None, **local: Any
 ) -> Source | Saved:
-    """A server's URL, a built-in name, FILE.py:FUNCTION, or a file of saved output.
+    """A server's URL, a built-in name, FILE.py:FUNCTION, a file of saved output, or an object.
 
     `local` holds the options of `open_local`.
     """
-    server = server or ServerOptions()
+    if not isinstance(spec, str | Path):
+        return _in_memory(spec, pair, local)
+    spec, server = str(spec), server or ServerOptions()
     if is_url(spec):
         return Server(spec, server, pair)
     if "://" in spec:
@@ -64,6 +67,21 @@ def open_source(
             f"FILE.py:FUNCTION, or one of: {', '.join(BUILT_IN)}"
         )
     return Saved(spec, pair, keep_failures=server.keep_failures)
+
+
+def _in_memory(subject: Any, pair: ModelPair | None, local: dict[str, Any]) -> Source:
+    if hasattr(subject, "llm_engine"):
+        return OfflineVllm(subject)
+    if not callable(subject):
+        raise UsageError(
+            "a source is a path, a URL, a decoder function, a transformers model or a vllm.LLM, "
+            f"not {type(subject).__name__}"
+        )
+    if pair is None:
+        raise UsageError("a function is judged against a model, so it needs model=")
+    if is_causal_model(subject):
+        return open_model(subject, pair)
+    return open_local(subject, pair, **local)
 
 
 def _exists(path: str) -> bool:

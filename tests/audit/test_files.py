@@ -7,15 +7,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from transformers import GPT2LMHeadModel
 from typer.testing import CliRunner
 
-from losscheck.checks.audit import audit
+from losscheck import audit, reference
 from losscheck.checks.audit.job import SHARES
 from losscheck.checks.audit.sampled import log_alpha_after
 from losscheck.checks.audit.shards import audit_shard, merge_audit
 from losscheck.cli.main import app
 from losscheck.errors import UsageError
+from losscheck.faults import logprobs
+from losscheck.models.toy import toy_model
 from tests.subjects.stand_in import StandIn, serving
 from tests.subjects.toy_language import EOS, pair, tokenizer
 
@@ -148,8 +151,16 @@ def test_a_saved_reply_with_placeholders_fails_with_no_model():
     assert verdicts(report)["logprobs[placeholder]"] == "fail"
 
 
+def test_tempered_logprobs_fail_only_where_raw_ones_are_required(run):
+    model = pair().precise
+    reported = logprobs.tempered_on_all_rows(logprobs.Reporter(model), logprobs.mixed_batch(model))
+    rows = [line.model_dump(exclude_defaults=True) for line in reported]
+    assert verdicts(run(rows))["logprobs[values]"] == "pass"
+    assert verdicts(run(rows, convention="raw"))["logprobs[values]"] == "fail"
+
+
 def test_a_local_decoder_is_audited(tmp_path):
-    audit("reference", model=pair(), dtype="float32", max_tokens=1200).assert_passed()
+    audit("reference", model=pair(), dtype="float32").assert_passed()
     (tmp_path / "mine.py").write_text(
         "def decode(target_fn, prompt, max_new_tokens, temperature):\n"
         "    for _ in range(max_new_tokens):\n"
@@ -157,6 +168,24 @@ def test_a_local_decoder_is_audited(tmp_path):
         "    return prompt[-max_new_tokens:]\n"
     )
     assert verdicts(audit(f"{tmp_path}/mine.py:decode", model=pair()))["distribution"] == "fail"
+
+
+def test_a_function_is_audited_against_a_model_in_memory():
+    def too_hot(target, prompt, max_new_tokens, temperature, seed):
+        return reference.decode_plain(target, prompt, max_new_tokens, temperature=2.0, seed=seed)
+
+    assert verdicts(audit(too_hot, model=toy_model(16)))["distribution"] == "fail"
+    with pytest.raises(UsageError, match="model="):
+        audit(too_hot)
+    with pytest.raises(UsageError, match="not dict"):
+        audit({}, model=toy_model(16))
+
+
+def test_a_transformers_model_is_audited_through_its_own_generate():
+    model = toy_model(16, dtype=torch.bfloat16)
+    audit(model).assert_passed()
+    assert model.dtype == torch.bfloat16
+    assert audit(model, model=toy_model(16, noise=0.7)).verdict == "fail"
 
 
 @pytest.mark.parametrize("temperature", [1, 1.5])
@@ -226,6 +255,7 @@ def test_an_unasked_recording_is_kept_only_if_the_audit_is_cut_short(folder, tmp
         (["plain", "--dtype", "int4"], "unknown dtype"),
         (["plain", "--max-tokens", "0"], "max_tokens"),
         (["plain", "--resume"], "--record"),
+        (["plain", "--convention", "cooked"], "unknown convention"),
     ],
 )
 def test_bad_usage_exits_with_2_and_names_the_cause(words, named):

@@ -10,7 +10,6 @@ from tests.subjects.stand_in import StandIn, serving, skip_pauses
 from tests.subjects.toy_language import draft_pair, pair
 
 CHAT_ONLY = ("/v1/chat/completions",)
-ENOUGH = {"max_tokens": 1200}  # for a pass, in less time than the default
 SHORT = {"max_tokens": 60}  # for a test of the probes alone
 
 
@@ -52,7 +51,7 @@ def hotter(p, q):
     ids=lambda stand_in: stand_in.dialect,
 )
 def test_an_honest_server_passes(stand_in):
-    report = run(stand_in, strict=True, **ENOUGH)
+    report = run(stand_in, strict=True)
     report.assert_passed()
     assert {"distribution", "greedy", "length", "stopping", "seeding"} <= labels(report, "pass")
     assert ("hidden defaults" in said(report)) == bool(stand_in.defaults)
@@ -87,7 +86,7 @@ def test_what_a_server_ignores_is_reported_and_is_no_bias():
 
 
 def test_speculation_that_never_runs_is_inconclusive():
-    report = run(StandIn(speculation="idle", drafted=99), **ENOUGH)
+    report = run(StandIn(speculation="idle", drafted=99))
     assert (report.verdict, labels(report, "inconclusive")) == (
         "inconclusive",
         {"distribution[speculation]"},
@@ -130,7 +129,7 @@ def test_a_fault_is_still_proved_through_failed_requests():
 def test_a_server_that_breaks_down_is_an_error_and_the_audit_resumes(tmp_path):
     path = tmp_path / "audit.jsonl"
     stand_in = StandIn(trouble=lambda number, tokens: (400, {}) if number > 40 else None)
-    options = {"model": pair(), "dtype": "float32", "record": path} | ENOUGH
+    options = {"model": pair(), "dtype": "float32", "record": path}
     with serving(stand_in) as url:
         assert audit(url, **options).verdict == "error"
         kept = list(read_transcript(path))

@@ -1,4 +1,4 @@
-"""The checks give a subject that names `device` its inputs there, and still tell right from wrong."""
+"""A subject that names `device` gets its inputs there, and is judged as on the CPU."""
 
 import functools
 import inspect

@@ -10,7 +10,10 @@ from losscheck.faults.logprobs import rank_at_least, rank_greater
 
 def test_plain_lists_from_numpy_pass():
     def rank(logprobs, token_ids):
-        return [int(np.sum(row > row[token])) for row, token in zip(logprobs.numpy(), token_ids, strict=True)]
+        return [
+            int(np.sum(row > row[token]))
+            for row, token in zip(logprobs.numpy(), token_ids, strict=True)
+        ]
 
     report = check_ranks(rank)
     assert report.verdict == "pass" and report.findings[-1].details["conventions"] == [">, from 0"]

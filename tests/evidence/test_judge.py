@@ -44,7 +44,9 @@ def test_a_pass_states_what_it_rules_out():
     ],
 )
 def test_a_faulty_law_fails_with_its_cause(settings, law, cause):
-    failed = finding(judge(sampled(settings, law, lines=80), draft=model(noise=0.5)), "distribution")
+    failed = finding(
+        judge(sampled(settings, law, lines=80), draft=model(noise=0.5)), "distribution"
+    )
     assert failed.verdict == "fail" and cause in failed.cause
 
 
@@ -71,7 +73,9 @@ def test_evidence_short_of_proof_forbids_a_pass():
 
 @pytest.mark.parametrize("order", ORDERS)
 def test_every_engines_order_passes_unless_another_is_pinned(order):
-    lines = sampled(Settings(temperature=0.5, top_k=4, top_p=0.85, min_p=0.1, order=order), lines=90)
+    lines = sampled(
+        Settings(temperature=0.5, top_k=4, top_p=0.85, min_p=0.1, order=order), lines=90
+    )
     assert judge(lines).verdict == "pass"
     assert judge(lines, order="sglang" if order == "llama.cpp" else "llama.cpp").verdict == "fail"
 
@@ -131,7 +135,9 @@ def test_one_context_repeated_does_not_add_up_its_rounding_error():
 
 
 def test_one_context_repeated_still_shows_a_fault_beyond_any_rounding():
-    assert judge(sampled(PLAIN, HOT, prompts=[[1, 2]] * 3000, length=1), dtype=None).verdict == "fail"
+    assert (
+        judge(sampled(PLAIN, HOT, prompts=[[1, 2]] * 3000, length=1), dtype=None).verdict == "fail"
+    )
 
 
 def test_a_logit_tolerance_allows_that_error_and_no_gross_one():
@@ -168,7 +174,9 @@ def test_lines_with_seeds_of_their_own_all_count():
 def test_retokenised_text_never_fails():
     guessed = edited(sampled(Settings(top_k=3), laws.changed(top_k=0), lines=30), retokenised=True)
     assert judge(guessed).verdict == "inconclusive"
-    assert judge(sampled() + edited(sampled(PLAIN, HOT), retokenised=True)).verdict == "inconclusive"
+    assert (
+        judge(sampled() + edited(sampled(PLAIN, HOT), retokenised=True)).verdict == "inconclusive"
+    )
 
 
 def test_no_temperature_is_inconclusive_and_greedy_lines_are_not_judged_here():
@@ -200,7 +208,9 @@ def test_shards_merge_to_the_same_findings(law):
     merged = merge(json.loads(json.dumps(parts, allow_nan=False)))
     assert [(f.label, f.verdict) for f in merged] == [(f.label, f.verdict) for f in whole]
     # The twin's batches differ, and with them a few of its roundings.
-    assert merged[0].details["log_e_value"] == pytest.approx(whole[0].details["log_e_value"], rel=0.01)
+    assert merged[0].details["log_e_value"] == pytest.approx(
+        whole[0].details["log_e_value"], rel=0.01
+    )
     with pytest.raises(UsageError, match="exactly once"):
         merge([parts[0], parts[0], parts[1]])
 

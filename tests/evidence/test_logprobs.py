@@ -114,7 +114,9 @@ class Engine:
             silent = request.top_logprobs is None
             engine = model(noise=0.5) if silent and self.fault == "asking" else model()
             length = request.max_new_tokens
-            [line] = record(engine, request.settings, prompts=[request.prompt_token_ids], length=length)
+            [line] = record(
+                engine, request.settings, prompts=[request.prompt_token_ids], length=length
+            )
             report = faults.Reporter(model())
             if self.fault == "decode" and length > 1:
                 line = faults.shifted(report, [line])[0]

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from losscheck.checks.evidence.blocks import Block
-from losscheck.checks.evidence.laws import Allowance, Laws, distinct_orders
+from losscheck.checks.evidence.laws import Allowance, Laws
 from losscheck.checks.evidence.lines import Line
 from losscheck.checks.evidence.wagers import Trail, settle_block
-from losscheck.settings import ORDERS, Settings, probabilities
+from losscheck.settings import Settings, probabilities
 from losscheck.transcript import Generation
 
 CONTEXT = [3, 7, 1, 3, 7, 2, 3]
@@ -45,17 +45,3 @@ def test_bets_are_fair_under_p_and_cannot_win_within_the_margin(settings):
     assert np.tensordot(rounded, plain, 1).max() > 1.01
     assert np.tensordot(rounded, bounded, 1).max() <= 1 + 1e-4
     assert not (rounded @ beyond).any()
-
-
-def test_orders_are_grouped_only_when_they_give_one_law():
-    logits = torch.randn(200, 30, generator=torch.Generator().manual_seed(0)) * 2
-    every = {"temperature": 0.6, "top_k": 5, "top_p": 0.8, "min_p": 0.2}
-    every |= {"logit_bias": {3: 2.0}, "repetition_penalty": 1.5}
-    for chosen in range(2 ** len(every)):
-        stated = {key: every[key] for bit, key in enumerate(every) if chosen >> bit & 1}
-        for group in distinct_orders(Settings(**stated), list(ORDERS)):
-            first, *rest = (
-                probabilities(logits, Settings(**stated, order=order), [(CONTEXT, [])] * 200)
-                for order in group
-            )
-            assert all(torch.allclose(first, other, atol=1e-6) for other in rest), (stated, group)

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 from losscheck.checks.judge import Judge
+from losscheck.checks.logprobs.values import CONVENTIONS
 from losscheck.checks.options import Options
 from losscheck.errors import UsageError
 from losscheck.models.devices import dtype_name, resolve_device, resolve_dtype
-from losscheck.models.loading import ModelPair
+from losscheck.models.loading import ModelPair, is_causal_model
 from losscheck.report import Divergence, Finding
 from losscheck.settings import SETTING_NAMES
 from losscheck.subjects.server import ServerOptions
@@ -36,11 +37,13 @@ _PATH_TOLERANCES = {torch.float32: 0.02, torch.float16: 0.07, torch.bfloat16: 0.
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    model: str | ModelPair | None = None
-    draft: str | ModelPair | None = None
-    baseline: str | None = None
+    model: Any = None  # a hub name, a folder, a `transformers` model or a ModelPair
+    draft: Any = None
+    tokenizer: Any = None  # for a model that is in memory
+    baseline: Any = None  # a source
     dtype: str | torch.dtype | None = None
     logit_tolerance: float | None = None
+    convention: str = "auto"  # when the subject claims to take its logprobs
     prompts: Sequence[str] = ()
     chat: bool = False
     settings: Mapping[str, Any] = field(default_factory=dict)
@@ -70,8 +73,11 @@ class Job:
             known = ", ".join((*SETTING_NAMES, "order"))
             raise UsageError(f"unknown setting {min(unknown)!r}; known: {known}")
         object.__setattr__(self, "settings", tidy_settings(self.settings))
-        if self.draft and not self.model:
-            raise UsageError("--draft needs --model")
+        if self.convention not in (known_conventions := ("auto", *CONVENTIONS)):
+            listed = ", ".join(known_conventions)
+            raise UsageError(f"unknown convention {self.convention!r}; known: {listed}")
+        if not self.model and (self.draft or self.convention != "auto"):
+            raise UsageError(f"--{'draft' if self.draft else 'convention'} needs --model")
         if self.resume and not self.record:
             raise UsageError("--resume needs --record FILE")
 
@@ -114,6 +120,7 @@ class Job:
             ),
             logit_tolerance=tolerance,
             order=self.settings.get("order", "auto"),
+            convention=self.convention,
             shard=shard,
         )
 
@@ -128,8 +135,15 @@ class Job:
             "settings": {name: str(value) for name, value in self.settings.items()},
         }
 
-    def _pair(self, model: str | ModelPair | None) -> ModelPair | None:
-        return ModelPair(model, self.device) if isinstance(model, str) else model
+    def _pair(self, model: Any) -> ModelPair | None:
+        if model is None or isinstance(model, ModelPair):
+            return model
+        if isinstance(model, str | Path):
+            return ModelPair(str(model), self.device)
+        if not is_causal_model(model):
+            kind = type(model).__name__
+            raise UsageError(f"a model is a hub name, a folder or a transformers model, not {kind}")
+        return ModelPair.of(model, self.tokenizer, type(model).__name__)
 
 
 @dataclass

@@ -14,6 +14,7 @@ from losscheck.checks.audit.job import Found, Job
 from losscheck.checks.audit.live import audit_live, with_honoured_eos
 from losscheck.checks.audit.sampled import is_greedy, judgeable
 from losscheck.errors import UsageError
+from losscheck.models.loading import is_causal_model
 from losscheck.report import CHECK_NAMES, Report
 from losscheck.subjects.server import Server
 from losscheck.subjects.source import Source
@@ -21,16 +22,19 @@ from losscheck.subjects.sources import Saved, open_source
 from losscheck.transcript import Generation
 
 
-def audit(source: str, **options: Any) -> Report:
-    """Judge a server, a file of saved output, FILE.py:FUNCTION or a built-in decoder.
+def audit(source: Any, **options: Any) -> Report:
+    """Judge whether the tokens of `source` were drawn from the model, and their logprobs.
 
-    The options are the fields of `Job`.
+    `source` is anything that `losscheck audit` takes, a decoder function, a `transformers` model
+    or a `vllm.LLM`. The options are that command's flags: see the fields of `Job`.
     """
     started = time.perf_counter()
+    if is_causal_model(source):
+        options = {"model": source, "dtype": source.dtype} | options
     job, found = Job.from_keywords(options), Found()
     with ExitStack() as stack:
-        subject = _open(str(source), job, stack)
-        baseline = _open(str(job.baseline), job, stack) if job.baseline else None
+        subject = _open(source, job, stack)
+        baseline = None if job.baseline is None else _open(job.baseline, job, stack)
         if isinstance(subject, Saved):
             if job.record:
                 raise UsageError("--record is for a source that generates, not for a file")
@@ -72,7 +76,7 @@ def report_of(found: Found, subject: str, **fields: Any) -> Report:
     )
 
 
-def _open(spec: str, job: Job, stack: ExitStack) -> Source | Saved:
+def _open(spec: Any, job: Job, stack: ExitStack) -> Source | Saved:
     server = replace(job.server, chat=job.chat, keep_failures=True)
     local = {"draft": job.drafter, "dtype": job.dtype or "float32"}
     source = open_source(spec, job.target, server=server, **local)

@@ -12,10 +12,10 @@ import numpy as np
 from losscheck.checks.decoder.calling import DRAFTS, Case, Decoder
 from losscheck.checks.decoder.target import in_order, logit_error, rows_along, token_rounding
 from losscheck.checks.harness.extremes import judge_extremes
-from losscheck.checks.harness.law import distinct_orders
 from losscheck.checks.harness.outputs import Breach, impossible_token
 from losscheck.checks.harness.tokens import Contexts, Draws, Stream, judge_greedy, judge_tokens
 from losscheck.report import Finding
+from losscheck.settings import distinct_orders
 
 Cases = Callable[[np.random.Generator], Sequence[Case]]
 """One round of a scenario. Each round has new prompts."""

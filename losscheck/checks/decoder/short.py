@@ -20,11 +20,11 @@ from losscheck.checks.decoder.target import (
 from losscheck.checks.harness.enumeration import Experiment
 from losscheck.checks.harness.explain import Suspects, speculation_suspects
 from losscheck.checks.harness.joint import Trial, judge_joint
-from losscheck.checks.harness.law import SequenceLaw, distinct_orders
+from losscheck.checks.harness.law import SequenceLaw
 from losscheck.checks.harness.outputs import Output
 from losscheck.models.toy import Toy
 from losscheck.report import Finding
-from losscheck.settings import ORDERS, Settings
+from losscheck.settings import ORDERS, Settings, distinct_orders
 from losscheck.stats.distance import total_variation
 
 # Enumeration refuses randomness that it cannot see, and the replays of every path must agree.

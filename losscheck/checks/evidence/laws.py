@@ -1,7 +1,6 @@
 """The law that each token should follow, and how far rounding can move it."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from losscheck.checks.evidence.blocks import Block
-from losscheck.settings import ORDERS, Settings, process_logits
+from losscheck.settings import Settings, process_logits
 
 # Two float32 engines differ by about 1e-4 in a logit, and llama.cpp, whose cache is float16 even
 # then, by 4e-3.
@@ -30,20 +29,6 @@ class Allowance:
     dtype: torch.dtype | None = None
     exact: bool = False  # float32, where one impossible token is proof
     systematic: float = 1.0  # the share of the margin that may lean one way on every token
-
-
-def distinct_orders(settings: Settings, orders: Sequence[str]) -> list[list[str]]:
-    """`orders`, grouped by the law that they give under `settings`."""
-    active = settings.active()
-    clashes = [("top_p", step) for step in ("temperature", "top_k", "min_p")]
-    clashes += [("min_p", "temperature"), ("logit_bias", "repetition_penalty")]
-    groups: dict[tuple[bool, ...], list[str]] = {}
-    for order in orders:
-        place = {step: index for index, step in enumerate(ORDERS[order])}
-        place["repetition_penalty"] = place["penalties"]
-        key = tuple(place[a] < place[b] for a, b in clashes if a in active and b in active)
-        groups.setdefault(key, []).append(order)
-    return list(groups.values())
 
 
 def filters(settings: Settings) -> bool:

@@ -44,7 +44,7 @@ class Ledger:
         return round(float(self[key]))
 
     def add(self, key: str, amount: ArrayLike = 1) -> None:
-        self.sums[self.prefix + key] = np.asarray(self[key] + amount)
+        self.sums[self.prefix + key] = np.asarray(self[key] + np.asarray(amount))
 
     def example(self, key: str) -> Example | None:
         return self.examples.get(self.prefix + key)

@@ -17,6 +17,9 @@ from losscheck.subjects.function import Subject
 _CPU_ELEMENTS, _GPU_ELEMENTS = 2**19, 2**25
 _MOST_ROWS = 4096
 
+# Small rows are cheap in a batch, so draw more than a pass needs and see fainter faults.
+CHEAP_VOCABULARY, CHEAP_SAMPLES = 64, 20_000
+
 
 def rows_per_call(run: Run, elements_per_row: int) -> int:
     elements = _CPU_ELEMENTS if run.device.type == "cpu" else _GPU_ELEMENTS

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from losscheck.settings import ORDERS, Context, Settings, process_logits
+from losscheck.settings import Context, Settings, process_logits
 
 # No run will ever draw a token this unlikely, so one that appears counts as impossible.
 NEGLIGIBLE = 1e-25
@@ -121,14 +121,3 @@ class SequenceLaw:
             if not self.steps[depth].possible[self.row_of(tokens[:depth]), token]:
                 return depth
         return None
-
-
-def distinct_orders(settings: Settings, candidates: Sequence[str]) -> dict[str, list[str]]:
-    """The engines among `candidates`, grouped by the sequence in which they apply `settings`."""
-    active = set(settings.active()) | ({"penalties"} if settings.penalised else set())
-    if settings.greedy:
-        active &= {"logit_bias", "penalties"}
-    groups: dict[tuple[str, ...], list[str]] = {}
-    for name in candidates:
-        groups.setdefault(tuple(step for step in ORDERS[name] if step in active), []).append(name)
-    return {names[0]: names for names in groups.values()}

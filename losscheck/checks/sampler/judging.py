@@ -14,15 +14,13 @@ from losscheck.checks.harness import arrays
 from losscheck.checks.harness.enumeration import Experiment
 from losscheck.checks.harness.extremes import judge_extremes
 from losscheck.checks.harness.joint import Trial, judge_joint
-from losscheck.checks.harness.law import Rows, SequenceLaw, distinct_orders, next_token_law
+from losscheck.checks.harness.law import Rows, SequenceLaw, next_token_law
 from losscheck.checks.harness.outputs import Breach, Output, impossible_token
 from losscheck.checks.harness.run import Run
 from losscheck.checks.harness.tokens import Contexts, Draws, Stream, judge_greedy, judge_tokens
 from losscheck.report import Finding
-from losscheck.settings import Settings
+from losscheck.settings import Settings, distinct_orders
 from losscheck.subjects.function import Subject
-
-_CHEAP_VOCABULARY, _CHEAP_SAMPLES = 64, 20_000
 
 
 @dataclass
@@ -124,7 +122,7 @@ def judge_row(sampler: Sampler) -> Iterator[Finding]:
         sampler.inputs,
         suspects,
         (),
-        _CHEAP_SAMPLES,
+        arrays.CHEAP_SAMPLES,
     )
     return judge_joint(sampler.run, trial)
 
@@ -147,8 +145,9 @@ def judge_rows(sampler: Sampler) -> Iterator[Finding]:
         groups = {names.get(on, ""): seeded == on for on in sorted(set(sampler.seeded))}
         return [Draws(contexts, rows[g], tokens[g], place, name) for name, g in groups.items()], []
 
-    cheap = vocabulary <= _CHEAP_VOCABULARY
-    stream = Stream(draw, sampler.orders, sampler.rounding, sampler.inputs, _CHEAP_SAMPLES * cheap)
+    cheap = vocabulary <= arrays.CHEAP_VOCABULARY
+    least = arrays.CHEAP_SAMPLES if cheap else 0
+    stream = Stream(draw, sampler.orders, sampler.rounding, sampler.inputs, least)
     if sampler.settings.greedy:
         return judge_greedy(run, stream, 512 if cheap else 16)
     return judge_tokens(run, stream)

@@ -8,7 +8,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from losscheck.checks.harness.arrays import judge_rows_and_calls, judge_streams
+from losscheck.checks.harness.arrays import (
+    CHEAP_SAMPLES,
+    CHEAP_VOCABULARY,
+    judge_rows_and_calls,
+    judge_streams,
+)
 from losscheck.checks.harness.enumeration import Experiment
 from losscheck.checks.harness.explain import speculation_suspects
 from losscheck.checks.harness.extremes import judge_extremes
@@ -24,9 +29,6 @@ from losscheck.report import Finding
 from losscheck.settings import Settings
 
 _ONE_ORDER = {"": [""]}  # a verifier's rows are already processed
-
-# Small rows are cheap in a batch, so draw more than a pass needs and see fainter faults.
-_CHEAP_VOCABULARY, _CHEAP_SAMPLES = 64, 20_000
 
 
 def judge_small(verifier: Verifier) -> Iterator[Finding]:
@@ -105,7 +107,7 @@ def judge_large(verifier: Verifier) -> Iterator[Finding]:
 
     stream = Stream(draw, _ONE_ORDER, verifier.rounding, case.inputs, _least_samples(verifier))
     if run.options.greedy:
-        tokens = 2000 if case.vocabulary <= _CHEAP_VOCABULARY else 64
+        tokens = 2000 if case.vocabulary <= CHEAP_VOCABULARY else 64
         return judge_greedy(run, stream, min(tokens, run.options.max_samples or tokens))
     return judge_tokens(run, stream)
 
@@ -198,5 +200,5 @@ def _proposals(verifier: Verifier) -> Sequence[NDArray]:
 
 
 def _least_samples(verifier: Verifier) -> int:
-    cheap = verifier.run.options.batched and verifier.case.vocabulary <= _CHEAP_VOCABULARY
-    return _CHEAP_SAMPLES if cheap else 0
+    cheap = verifier.run.options.batched and verifier.case.vocabulary <= CHEAP_VOCABULARY
+    return CHEAP_SAMPLES if cheap else 0
