@@ -1,16 +1,14 @@
 """The public call: an enumerated law, confirmed against a sample from the untouched function."""
 
-import random
 from collections import Counter
 from collections.abc import Callable, Hashable
 
 import numpy as np
-import torch
 
 from losscheck.errors import UsageError
 from losscheck.exact.path import NotEnumerable
 from losscheck.exact.search import MAX_PATHS, enumerate_law
-from losscheck.exact.streams import preserved_generators
+from losscheck.generators import preserved_generators, seed_generators
 from losscheck.stats.counts import fit_p_value
 
 # A false alarm costs only a refusal, but it should not make a test flake.
@@ -29,9 +27,9 @@ def exact_distribution(
     if samples < 1:
         raise UsageError(f"samples must be at least 1, got {samples}")
     with preserved_generators():
-        _seed_globals(seed, stage=0)
+        seed_generators([seed % 2**64, 0])
         law = enumerate_law(f, max_paths=max_paths).law
-        _seed_globals(seed, stage=1)
+        seed_generators([seed % 2**64, 1])
         counts = Counter(f() for _ in range(samples))
     for outcome in counts:
         if outcome not in law:
@@ -46,11 +44,3 @@ def exact_distribution(
             f"(p = {p_value:.1e})"
         )
     return law
-
-
-def _seed_globals(seed: int, stage: int) -> None:
-    """Give each library a seed of its own: with one seed, torch and numpy share a stream."""
-    seeds = np.random.SeedSequence([seed % 2**64, stage]).generate_state(3).tolist()
-    torch.default_generator.manual_seed(seeds[0])
-    random.seed(seeds[1])
-    np.random.seed(seeds[2])

@@ -13,7 +13,7 @@ from losscheck.exact import hooks
 from losscheck.exact.patches import Patches
 from losscheck.exact.path import REPLAYS_DISAGREE, Choice, NotEnumerable, Path, over_budget
 from losscheck.exact.runner import FloatWanted, Runner
-from losscheck.exact.streams import preserved_generators
+from losscheck.generators import preserved_generators
 
 MAX_PATHS = 10_000
 # A branch this unlikely is a rounding artefact: a coin above a cumulative sum of 0.9999998, or a

@@ -7,8 +7,7 @@ changes between modelled draws was reseeded or used out of sight. No seeding cal
 
 import random
 import struct
-from collections.abc import Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -39,20 +38,6 @@ def source(generator: Any) -> Any:
 
 def global_generators() -> list[Any]:
     return [torch.default_generator, random._inst, np.random.mtrand._rand]  # type: ignore[attr-defined]
-
-
-@contextmanager
-def preserved_generators() -> Iterator[None]:
-    """Put the global generators of torch, Python and numpy back as they were."""
-    states = torch.get_rng_state(), random.getstate(), np.random.get_state()
-    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-    try:
-        yield
-    finally:
-        torch.set_rng_state(states[0])
-        random.setstate(states[1])
-        np.random.set_state(states[2])
-        torch.cuda.set_rng_state_all(cuda)
 
 
 def read(generator: Any) -> State:

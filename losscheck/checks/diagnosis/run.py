@@ -21,6 +21,7 @@ from losscheck.checks.diagnosis.reproduce import reproduce
 from losscheck.checks.diagnosis.rounding import Precision
 from losscheck.checks.diagnosis.sides import Scenario, Side
 from losscheck.errors import UsageError
+from losscheck.generators import preserved_generators, seed_generators
 from losscheck.models.devices import dtype_name, resolve_device
 from losscheck.models.loading import ModelPair
 from losscheck.report import Divergence, Finding, Report
@@ -41,9 +42,8 @@ def diagnose(plan: Plan, track: Track = lambda task, done, total: None) -> Repor
             raise UsageError(f"{path} exists; choose another name, or continue it with --resume")
     device = resolve_device(plan.options.device)
     model, draft = (None if name is None else ModelPair(name, device) for name in plan.model_names)
-    with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng([]))
-        torch.default_generator.manual_seed(plan.options.seed % 2**64)
+    with preserved_generators(), ExitStack() as stack:
+        seed_generators(plan.options.seed % 2**64)
         sides = {
             role: stack.enter_context(closing(Side(role, spec, plan, model, draft)))
             for role, spec, save in zip(ROLES, plan.specs, plan.saves, strict=True)

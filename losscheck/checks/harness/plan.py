@@ -1,20 +1,18 @@
 """Running a list of scenarios into one report."""
 
-import contextlib
 import dataclasses
-import random
 import shlex
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 from losscheck.checks.harness.run import Run, RunOptions, Scenario
 from losscheck.checks.options import Options, names_in
 from losscheck.errors import SubjectError, UsageError
+from losscheck.generators import preserved_generators, seed_generators
 from losscheck.models.devices import dtype_name, resolve_device
 from losscheck.report import Finding, Report
 from losscheck.settings import ORDERS, SETTING_NAMES, Settings
@@ -73,7 +71,7 @@ def carry_out(plan: Plan) -> Report:
     findings: list[Finding] = []
     untested, changed = list(plan.untested), None
     selected = plan.selected
-    with _restoring_generators():
+    with preserved_generators():
         for done, scenario in enumerate(selected):
             if options.progress:
                 options.progress("Scenarios", done, len(selected))
@@ -114,17 +112,6 @@ def settle_order(findings: Sequence[Finding]) -> list[Finding]:
         )
     verdict: Any = "pass" if common else "fail"
     return [Finding(check=telling[0].check, verdict=verdict, message=message)]
-
-
-def seed_generators(seed: int) -> None:
-    """Seed the global generators, for subjects that draw from them."""
-    # Different values, because all three are Mersenne Twisters and would share a stream.
-    first, second, third = map(int, np.random.SeedSequence(seed).generate_state(3))
-    random.seed(first)
-    np.random.seed(second)
-    torch.default_generator.manual_seed(third)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(third)
 
 
 def _findings_of(run: Run) -> list[Finding]:
@@ -169,18 +156,6 @@ def _device_for(subject: Subject, asked: Any) -> torch.device:
     if "device" in subject.bound:
         return resolve_device(subject.bound["device"] or "cpu")
     return resolve_device("cpu" if asked == "auto" and "device" not in subject.names else asked)
-
-
-@contextlib.contextmanager
-def _restoring_generators() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    try:
-        with torch.random.fork_rng(devices=list(gpus)):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 def _with_replay(plan: Plan, finding: Finding) -> Finding:

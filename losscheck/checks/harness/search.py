@@ -9,9 +9,9 @@ import hypothesis
 from hypothesis import strategies as st
 from hypothesis.errors import NoSuchExample
 
-from losscheck.checks.harness.plan import seed_generators
 from losscheck.checks.harness.run import Run
 from losscheck.errors import SubjectError
+from losscheck.generators import seed_generators
 from losscheck.report import Finding, worst
 
 _SHRINKS = 60  # the examples to try once one has failed
