@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from losscheck.errors import SubjectError, UsageError
+from losscheck.generators import preserved_generators, seed_generators
 from losscheck.models.devices import resolve_dtype
 from losscheck.models.loading import (
     ModelPair,
@@ -146,7 +147,10 @@ class Local:
             "seed": self._seed(batch[0]),
             "device": self.model.device,
         }
-        results = self._call(arguments, prompts[0])
+        # Seeded for each request, so that a resumed run does not start the same stream again.
+        with preserved_generators():
+            seed_generators(arguments["seed"] % 2**64)
+            results = self._call(arguments, prompts[0])
         if not self.batches:
             results = [results]
         if not hasattr(results, "__len__") or len(results) != len(batch):

@@ -14,7 +14,6 @@ from losscheck.checks.audit.job import Found, Job
 from losscheck.checks.audit.live import audit_live, with_honoured_eos
 from losscheck.checks.audit.sampled import is_greedy, judgeable
 from losscheck.errors import UsageError
-from losscheck.generators import preserved_generators, seed_generators
 from losscheck.models.loading import is_causal_model
 from losscheck.report import CHECK_NAMES, Report
 from losscheck.subjects.server import Server
@@ -33,8 +32,7 @@ def audit(source: Any, **options: Any) -> Report:
     if is_causal_model(source):
         options = {"model": source, "dtype": source.dtype} | options
     job, found = Job.from_keywords(options), Found()
-    with preserved_generators(), ExitStack() as stack:
-        seed_generators(job.seed % 2**64)
+    with ExitStack() as stack:
         subject = _open(source, job, stack)
         baseline = None if job.baseline is None else _open(job.baseline, job, stack)
         if isinstance(subject, Saved):

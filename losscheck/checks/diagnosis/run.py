@@ -21,7 +21,6 @@ from losscheck.checks.diagnosis.reproduce import reproduce
 from losscheck.checks.diagnosis.rounding import Precision
 from losscheck.checks.diagnosis.sides import Scenario, Side
 from losscheck.errors import UsageError
-from losscheck.generators import preserved_generators, seed_generators
 from losscheck.models.devices import dtype_name, resolve_device
 from losscheck.models.loading import ModelPair
 from losscheck.report import Divergence, Finding, Report
@@ -42,8 +41,7 @@ def diagnose(plan: Plan, track: Track = lambda task, done, total: None) -> Repor
             raise UsageError(f"{path} exists; choose another name, or continue it with --resume")
     device = resolve_device(plan.options.device)
     model, draft = (None if name is None else ModelPair(name, device) for name in plan.model_names)
-    with preserved_generators(), ExitStack() as stack:
-        seed_generators(plan.options.seed % 2**64)
+    with ExitStack() as stack:
         sides = {
             role: stack.enter_context(closing(Side(role, spec, plan, model, draft)))
             for role, spec, save in zip(ROLES, plan.specs, plan.saves, strict=True)
