@@ -88,8 +88,8 @@ def test_the_control_widens_the_allowance(judge, tmp_path):
     assert (result.exit_code, causes(result.report)) == (0, [(0, "rounding", None)])
 
 
-def takes_drafts(p, q, index):
-    return q if index else p
+def takes_drafts(p, q):
+    return q
 
 
 @pytest.mark.parametrize("dialect", ["vllm", "llama.cpp", "generic"])

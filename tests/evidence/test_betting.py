@@ -17,7 +17,9 @@ def test_the_largest_stake_covers_the_true_one_and_little_more():
     counts = np.random.default_rng(0).multinomial(2000, 0.8 * P + 0.2 * R, 2000)
     bounds = betting.largest_stake(counts @ betting.log_payoffs(R / P - 1), risk=0.05)
     assert np.mean(bounds < 0.2) <= 0.05
-    assert np.median(bounds) < 0.3
+    # The stake is known to 0.02, so about 0.26 can be ruled out. Wealth is kept only on a grid of
+    # stakes, and the bound may be as high as the next one.
+    assert np.median(bounds) <= betting.STAKES[betting.STAKES > 0.26][0]
 
 
 def test_no_stake_is_ruled_out_without_tokens():

@@ -116,7 +116,7 @@ def coarsely_rounded(law=laws.honest):
 def test_coarse_rounding_is_not_a_fault(stated):
     lines = sampled(Settings(**stated), coarsely_rounded(), lines=500)
     assert judge(lines, target=model(offset=-100.0), dtype=None).verdict != "fail"
-    if stated:
+    if stated.keys() & {"top_k", "top_p"}:  # in float32, a token past a filter's edge is proof
         assert judge(lines).verdict == "fail"
 
 
@@ -127,11 +127,11 @@ def test_a_fault_shows_through_coarse_rounding():
 
 def test_one_context_repeated_does_not_add_up_its_rounding_error():
     def always_the_same_error(step):
-        return step.of((step.target - 100.2).bfloat16().float())
+        return step.of((step.target - 200.2).bfloat16().float())  # steps of 1
 
     lines = sampled(PLAIN, always_the_same_error, prompts=[[1, 2]] * 5000, length=1)
     assert judge(lines).verdict == "fail"
-    assert judge(lines, target=model(offset=-100.0), dtype="bfloat16").verdict != "fail"
+    assert judge(lines, target=model(offset=-200.0), dtype="bfloat16").verdict != "fail"
 
 
 def test_one_context_repeated_still_shows_a_fault_beyond_any_rounding():

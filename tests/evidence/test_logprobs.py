@@ -52,7 +52,10 @@ def test_the_convention_is_worked_out(convention, dtype):
     lines = sampled(settings, lines=10, engine=model(dtype))
     lines = [faults.Reporter(model(dtype), convention)(line) for line in lines]
     passed = finding(judge(lines, dtype=dtype), "logprobs[values]")
-    assert (passed.verdict, passed.details["conventions"]) == ("pass", [convention])
+    fitting = passed.details["conventions"]
+    assert passed.verdict == "pass" and convention in fitting
+    # top_p raises a logprob by 0.36 at most, which the toy's bfloat16 rounding can do too.
+    assert len(fitting) == 1 or dtype == torch.bfloat16
 
 
 def test_half_precision_logprobs_fail_only_if_float32_is_claimed():

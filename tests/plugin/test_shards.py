@@ -82,7 +82,7 @@ def test_shards_agree_with_a_whole_audit(tmp_path, target, temperature, change, 
 
 
 def test_only_a_file_can_be_split():
-    with pytest.raises(UsageError, match="reference is not a file"):
+    with pytest.raises(UsageError, match="cannot read reference"):
         audit_shard("reference", shard=(0, 2))
 
 

@@ -78,12 +78,17 @@ class Standing:
         mixed = np.logaddexp(distinct + math.log(share), every + math.log(1 - share))
         return betting.log_mean(mixed)
 
+    @property
+    def counts(self) -> Floats:
+        """`[3, V]`: how often each id came, how often it should have, and what rounding may add."""
+        return (self.page.page("distinct") if self.twin else self.book)["by token"]
+
     @cached_property
     def by_token(self) -> tuple[float, int | None]:
         """The wealth of the bets on single ids, and the id that is furthest off."""
-        if not self.page["by token"].ndim:
+        if not self.counts.ndim:
             return 0.0, None
-        seen, expected, slack = self.page["by token"]
+        seen, expected, slack = self.counts
         slack = slack + FLOAT32_MARGIN * expected
         least = np.zeros_like(seen) if self.stops_hidden else (expected - slack).clip(min=0)
         wealth = betting.count_wealth(seen, least, expected + slack)

@@ -13,12 +13,12 @@ from losscheck.checks.evidence.lines import NO_TEMPERATURE, SHARED_SEED
 from losscheck.checks.evidence.standing import RISK, Standing
 from losscheck.checks.evidence.terms import DISTRIBUTION_SHARE, SUPPORT_SHARE, Terms
 from losscheck.report import Chart, Finding, Series, Table
-from losscheck.stats.betting import log_mean
 
 # Evidence short of proof still forbids a pass. Honest tokens end above 50 to 1 in at most one run
 # in 50, and far more seldom in practice, since nearly every bet has lost its stake by then.
 SUSPICION = math.log(50)
 
+_AS_GOOD = 2.0  # nats: a free stake gains more than this by chance in one run of 40
 _USUAL_TOKENS = 2500  # what a pass takes, for when there are too few to extrapolate from
 _LEAST_LISTED = 0.5  # the share of tokens that top logprobs must cover for a pass to mean much
 
@@ -251,14 +251,17 @@ def _unstated(ledger: Ledger) -> str:
 def _cause(standing: Standing) -> str:
     wealth, token = standing.by_token
     if token is not None and wealth > standing.wealth.max():
-        seen, expected, _ = standing.page["by token"][:, token]
+        seen, expected, _ = standing.counts[:, token]
         return (
             f"some ids are favoured or suppressed, as by a logit bias: id {token} came "
             f"{seen:,.0f} times, where {expected:,.1f} were expected"
         )
     # The floor is not the same for every bet, so the best fit is sought without it.
-    fits = np.where(standing.wealth > 0, log_mean(standing.book["plain"]), -np.inf)
-    return ALTERNATIVES[int(fits.argmax())].cause
+    fits = np.where(standing.wealth[:, None] > 0, standing.book["plain"], -np.inf)
+    best = ALTERNATIVES[int(fits.max(-1).argmax())]
+    # A kindred fault in every token is simpler than a mixture, and wins unless it fits worse.
+    whole = np.where([each.family == best.family for each in ALTERNATIVES], fits[:, -1], -np.inf)
+    return (ALTERNATIVES[whole.argmax()] if whole.max() >= fits.max() - _AS_GOOD else best).cause
 
 
 def _required(standing: Standing) -> list[int]:

@@ -49,7 +49,10 @@ def settle_block(laws: Laws, trail: Trail) -> Ledger:
     twins = [twin * laws.kept for twin in laws.twins] if laws.filtered else laws.twins
     views = {name: pool(laws, twins) for name, pool in VIEWS.items()}
     settle_bets(ledger, views, block.places, inside, to_numpy(laws.odds), trail)
-    _count_tokens(ledger, laws, twins, inside & block.fresh)
+    counts = _count_tokens(laws, twins, inside & block.fresh)
+    ledger.add("distinct/by token", counts)
+    if not twins:  # the slack is then the worst case, which holds for a repeated prefix too
+        ledger.add("all/by token", counts if block.fresh.all() else _count_tokens(laws, [], inside))
     trail.weigh(block.places, chances)
     if laws.filtered or not inside.all():
         count_outsiders(ledger, laws)
@@ -125,7 +128,7 @@ def _dot(first: Floats, second: Floats) -> Floats:
     return np.einsum("tc,tc->t", first, second)
 
 
-def _count_tokens(ledger: Ledger, laws: Laws, twins: list[Tensor], rows: Mask) -> None:
+def _count_tokens(laws: Laws, twins: list[Tensor], rows: Mask) -> Floats:
     """For each id: how often it came, how often it should have, and what rounding may add."""
     weights = torch.from_numpy(rows).to(laws.p)
     if twins:
@@ -137,7 +140,7 @@ def _count_tokens(ledger: Ledger, laws: Laws, twins: list[Tensor], rows: Mask) -
         growth = laws.odds[:, 0] / (1 - laws.shaky.sum(-1)).clamp(min=1e-3)
         slack = (weights * (growth - 1)) @ laws.p + weights @ laws.shaky
     seen = torch.zeros_like(slack).index_add_(0, laws.block.tokens[:, 0], weights)
-    ledger.add("by token", to_numpy(torch.stack([seen, weights @ laws.p, slack])))
+    return to_numpy(torch.stack([seen, weights @ laws.p, slack]))
 
 
 def count_outsiders(ledger: Ledger, laws: Laws) -> None:

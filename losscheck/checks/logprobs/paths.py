@@ -113,10 +113,14 @@ def probe_logprobs(
         return []
     silent = run(replace(each, top_logprobs=None) for each in greedy)
     mixed = run(each for pair in zip(greedy, sampled, strict=True) for each in pair)
-    tails, prefills = _prefills([*greedy, *sampled], [*alone, *mixed[1::2]])
+    tails, prefilled = [], []
+    for sent, decoded in ((greedy, alone), (sampled, mixed[1::2])):  # apart, so as not to mix them
+        positions, prefills = _prefills(sent, decoded)
+        tails += positions
+        prefilled += run(prefills)
     return [
         _same_tokens(alone, silent, tolerance),
-        *compare("decode against prefill", tails, run(prefills)),
+        *compare("decode against prefill", tails, prefilled),
         *compare("greedy rows in a mixed batch", alone, mixed[::2]),
     ]
 
