@@ -13,9 +13,8 @@ class Fault:
     subject: Callable[..., Any]
     caught_by: str  # one finding that must show it; others may too
     verdict: str = "fail"
-    options: Mapping[str, Any] = field(
-        default_factory=dict
-    )  # what the subject is, not how hard to look
+    # What the subject is, and never how hard to look.
+    options: Mapping[str, Any] = field(default_factory=dict)
 
 
 _PLAIN, _SIBLINGS = "distribution[plain]", "distribution[two siblings]"
@@ -69,6 +68,16 @@ CATALOGUE: Mapping[str, Fault] = {
     ),
     "verifiers.coin_shared_by_positions": Fault(
         "One coin serves every position of a row", verifiers.coin_shared_by_positions, _PLAIN
+    ),
+    "verifiers.ring_of_coins": Fault(
+        "The fifth draft reuses the coin of the first",
+        verifiers.ring_of_coins,
+        "distribution[certain drafts]",
+    ),
+    "verifiers.last_row_resamples_from_p": Fault(
+        "Only the last row of a batch resamples from p",
+        verifiers.last_row_resamples_from_p,
+        "distribution[each row]",
     ),
     "verifiers.leak_of_1e_4": Fault(
         "Keeps 1 in 10,000 of the drafts that it should reject", verifiers.leak_of_1e_4, _PLAIN
@@ -150,6 +159,34 @@ CATALOGUE: Mapping[str, Fault] = {
         loops.hidden_top_k,
         "distribution[wide vocabulary]",
     ),
+    "loops.top_k_capped": Fault(
+        "Cuts a top_k above 1,024 down to that", loops.top_k_capped, "distribution[wide filters]"
+    ),
+    "loops.ring_of_coins": Fault(
+        "The fifth draft reuses the coin of the first",
+        loops.ring_of_coins,
+        "distribution[six drafts]",
+    ),
+    "loops.last_row_resamples_from_p": Fault(
+        "Only the last row of a batch resamples from p",
+        loops.last_row_resamples_from_p,
+        "batching[each row]",
+    ),
+    "loops.chunked_prefill": Fault(
+        "A prefill in chunks of 64 loses a token at each seam",
+        loops.chunked_prefill,
+        "greedy[long prompts]",
+    ),
+    "loops.penalty_window": Fault(
+        "The penalties see only the last 64 tokens of the output",
+        loops.penalty_window,
+        "greedy[long penalties]",
+    ),
+    "loops.stop_without_backtracking": Fault(
+        "Misses a stop sequence that begins inside a failed match",
+        loops.stop_without_backtracking,
+        "stopping[overlapping stops]",
+    ),
     "loops.seed_ignored": Fault(
         "Ignores the request's seed", loops.seed_ignored, "seeding[same seed]"
     ),
@@ -179,6 +216,11 @@ CATALOGUE: Mapping[str, Fault] = {
         "In a batch with seeded rows, the others' noise is never written",
         samplers.unseeded_noise_unwritten,
         "distribution[seeded and unseeded]",
+    ),
+    "samplers.last_row_untempered": Fault(
+        "Only the last row of a batch ignores the temperature",
+        samplers.last_row_untempered,
+        "distribution[each row]",
     ),
     "samplers.noise_shared_by_rows": Fault(
         "The rows of a batch share one noise vector",

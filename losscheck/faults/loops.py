@@ -10,6 +10,7 @@ import torch
 from torch import Generator, Tensor
 
 from losscheck import reference
+from losscheck.faults import verifiers
 from losscheck.reference import CachedModel, ModelDrafter, Output, Steps, loop
 from losscheck.reference.sampling import best, draw
 from losscheck.reference.verifiers import assemble, chance, leading, residual, row_at
@@ -150,7 +151,49 @@ def _resample_from_p(
     return assemble(x, n, draw(row_at(p, n), generator))
 
 
+def _last_row_from_p(x: Tensor, *rest: Any) -> Tensor:
+    blocks = reference.verify(x, *rest)
+    return blocks if len(x) < 3 else torch.cat([blocks[:-1], _resample_from_p(x, *rest)[-1:]])
+
+
+def _four_coins(x: Tensor, p: Tensor, q: Any, lengths: Any, generator: Any, greedy: bool) -> Tensor:
+    if greedy or q is None:
+        return reference.verify(x, p, q, lengths, generator, greedy)
+    return verifiers.ring_of_coins(x, q, p, generator)
+
+
+def _short_memory(logits: Tensor, outputs: Any, drafts: Any, settings: Settings) -> Tensor:
+    recent = [dataclasses.replace(each, tokens=each.tokens[-64:]) for each in outputs]
+    return loop.target_rows(logits, recent, drafts, settings)
+
+
+def _without_backtracking(output: Output, block: list[int], settings: Settings) -> None:
+    """After a mismatch, a stop sequence is matched again from its first token only."""
+
+    def matched(stop: Sequence[int]) -> bool:
+        held = 0
+        for token in output.tokens:
+            held = held + 1 if stop[held] == token else int(stop[0] == token)
+        return held == len(stop)
+
+    for token in block:
+        output.tokens.append(token)
+        if token in settings.eos_token_ids or any(map(matched, settings.stop_sequences)):
+            output.stopped = True
+            return
+
+
+def _seams_lost(prompt: list[int]) -> list[int]:
+    return [token for index, token in enumerate(prompt[:-1]) if index % 64 != 63] + prompt[-1:]
+
+
 resample_from_p = _with(verify=_resample_from_p)
+last_row_resamples_from_p = _with(reference.decode_batch, verify=_last_row_from_p)
+ring_of_coins = _with(verify=_four_coins)
+penalty_window = _with(target_rows=_short_memory)
+stop_without_backtracking = _with(extend=_without_backtracking)
+chunked_prefill = _changing(lambda given: {"prompt": _seams_lost(given["prompt"])})
+top_k_capped = _changing(lambda given: {"top_k": min(given["top_k"], 1024)})
 argmax_drafts = _with(drafter=_ArgmaxDrafts)
 unfiltered_q = _with(drafter=_UnfilteredQ)
 shared_gumbel = _changing(_shared_gumbel)

@@ -45,3 +45,10 @@ def top_p_drops_the_crossing_token(logits: Tensor, top_p: float = 1.0) -> Tensor
     kept = (ordered.cumsum(-1) <= top_p) | (top_p == 1)
     kept[:, 0] = True
     return order.gather(1, reference.draw(ordered * kept)[:, None])[:, 0]
+
+
+def last_row_untempered(logits: Tensor, temperature: float = 1.0) -> Tensor:
+    tokens = reference.sample(logits, temperature)
+    if temperature and len(logits) > 2:
+        tokens[-1:] = reference.sample(logits[-1:])
+    return tokens

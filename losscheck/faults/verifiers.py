@@ -63,6 +63,16 @@ def _one_coin_for_all(shape: Sequence[int], **how: object) -> Tensor:
     return torch.rand(shape[1], **how).expand(*shape)  # type: ignore[call-overload]
 
 
+def _four_coins(shape: Sequence[int], **how: object) -> Tensor:
+    coins = torch.rand(shape[0], 4, **how)  # type: ignore[call-overload]
+    return coins.repeat(1, shape[1])[:, : shape[1]]
+
+
+def _last_row_from_p(n: Tensor, p: Tensor, q: Tensor) -> Tensor:
+    rows = _from_residual(n, p, q)
+    return rows if len(n) < 3 else torch.cat([rows[:-1], row_at(p, n)[-1:]])
+
+
 def leaking(bias: float) -> Callable[..., Tensor]:
     """Accepts a share `bias` of the drafts that it should reject."""
 
@@ -84,6 +94,8 @@ coin_shared_by_rows = partial(_verify, coins=_one_coin_for_all)
 coin_shared_by_positions = partial(
     _verify, coins=lambda shape, **how: torch.rand(shape[0], 1, **how).expand(*shape)
 )
+ring_of_coins = partial(_verify, coins=_four_coins)
+last_row_resamples_from_p = partial(_verify, last_row=_last_row_from_p)
 leak_of_1e_4 = leaking(1e-4)
 unguarded_residual = partial(
     _verify, last_row=lambda n, p, q: (row_at(p, n) - row_at(q, n)).clamp(min=0), pick=_race

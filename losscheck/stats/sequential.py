@@ -60,6 +60,7 @@ class Look:
     worst: Tally  # the tally that gave the p-value
     widest: Tally  # of those that bound, the one furthest from its law
     upper: float
+    tallies: Sequence[Tally]
 
     @property
     def noise(self) -> float:
@@ -85,7 +86,7 @@ def look_at(tallies: Sequence[Tally], earlier: Sequence[Tally], planned: int) ->
     p_value, worst = min(tests, key=lambda test: test[0])
     widest = max((tally for tally in tallies if tally.bounds), key=lambda tally: tally.distance)
     upper = widest.distance + upper_margin(max(widest.samples, 1), planned, RISK)
-    return Look(min(1.0, p_value * len(tests)), worst, widest, min(1.0, upper))
+    return Look(min(1.0, p_value * len(tests)), worst, widest, min(1.0, upper), tallies)
 
 
 def look_sizes(planned: int, most: int | None) -> list[int]:

@@ -82,9 +82,13 @@ class Bench:
         noise: float = FAIR,
         values: Mapping[str, Any] | None = None,
         prompts: Sequence[Sequence[int]] = ((0, 1),),
+        certain: bool = False,
         **toy: Any,
     ) -> Case:
-        """The case, less what the subject does not name and with what it has bound."""
+        """The case, less what the subject does not name and with what it has bound.
+
+        A `certain` draft puts all of its mass on one token.
+        """
         bound = self.subject.bound
         wanted = {name: value for name, value in (values or {}).items() if self.varies(name)}
         settings = Settings.from_mapping(wanted | dict(self.fixed))
@@ -93,6 +97,7 @@ class Bench:
         target = Toy(max(vocabulary, self.least_vocabulary), **toy)
         # The draft likes the token that the target all but rules out, so any leak shows at once.
         draft = dataclasses.replace(target, noise=noise, decoy=toy.get("decoy") and 0.5)
+        draft = dataclasses.replace(draft, scale=3000.0) if certain else draft
         return Case(
             target,
             draft,
@@ -142,3 +147,9 @@ def echoing_prompt(rng: np.random.Generator, vocabulary: int, middle: int = 1) -
     start, rest = rng.choice(tokens, 3).tolist(), rng.choice(tokens, middle).tolist()
     rest[0] = int(rng.choice(tokens[tokens != start[-1]]))  # never one token throughout
     return (*start, *rest, *start)
+
+
+def ragged_prompts(rng: np.random.Generator, vocabulary: int, rows: int) -> list[tuple[int, ...]]:
+    """Prompts of 3 to 19 tokens, most of them of different lengths."""
+    middles = np.resize(rng.permutation(14), rows).tolist()
+    return [echoing_prompt(rng, vocabulary, middle + 1)[middle % 6 :] for middle in middles]

@@ -13,7 +13,14 @@ from losscheck.checks.decoder.calling import DRAFTS, Case, Decoder
 from losscheck.checks.decoder.target import in_order, logit_error, rows_along, token_rounding
 from losscheck.checks.harness.extremes import judge_extremes
 from losscheck.checks.harness.outputs import Breach, impossible_token
-from losscheck.checks.harness.tokens import Contexts, Draws, Stream, judge_greedy, judge_tokens
+from losscheck.checks.harness.tokens import (
+    Contexts,
+    Draws,
+    Stream,
+    judge_greedy,
+    judge_tokens,
+    row_group,
+)
 from losscheck.report import Finding
 from losscheck.settings import distinct_orders
 
@@ -23,7 +30,7 @@ Cases = Callable[[np.random.Generator], Sequence[Case]]
 _LATE = 64  # tokens from this position on are also tested apart, for faults that build up
 
 
-def judge_long(decoder: Decoder, cases: Cases, inputs: str) -> Iterator[Finding]:
+def judge_long(decoder: Decoder, cases: Cases, inputs: str, least: int = 0) -> Iterator[Finding]:
     run = decoder.run
     first = cases(run.rng)
     one_round = sum(case.max_new_tokens * len(case.prompts) for case in first)
@@ -31,11 +38,13 @@ def judge_long(decoder: Decoder, cases: Cases, inputs: str) -> Iterator[Finding]
     if "greedy" in run.scenario.checks:
         return judge_greedy(run, stream, one_round)
     if "distribution" not in run.scenario.checks:
-        stream = dataclasses.replace(stream, least_samples=one_round)
-    return judge_tokens(run, stream)
+        least = one_round
+    return judge_tokens(run, dataclasses.replace(stream, least_samples=least))
 
 
-def judge_ragged(decoder: Decoder, cases: Cases, inputs: str, check: str) -> Iterator[Finding]:
+def judge_ragged(
+    decoder: Decoder, cases: Cases, inputs: str, check: str, least: int
+) -> Iterator[Finding]:
     """Judge ragged batches as `check` would. It is a fault of batching if rows alone are right."""
 
     def judged(each: Cases) -> list[Finding]:
@@ -48,7 +57,7 @@ def judge_ragged(decoder: Decoder, cases: Cases, inputs: str, check: str) -> Ite
             options=dataclasses.replace(run.options, only=None, skip=None, shard=None),
             alpha=run.alpha / 2,
         )
-        return list(judge_long(dataclasses.replace(decoder, run=inner), each, inputs))
+        return list(judge_long(dataclasses.replace(decoder, run=inner), each, inputs, least))
 
     def alone(rng: np.random.Generator) -> list[Case]:
         return [dataclasses.replace(c, prompts=(p,)) for c in cases(rng) for p in c.prompts]
@@ -114,12 +123,12 @@ def _stream(decoder: Decoder, first: Sequence[Case], cases: Cases, inputs: str) 
         breaches: list[Breach] = []
         while tokens > 0:
             case = next(upcoming)
-            for prompt, output in zip(case.prompts, decoder.outputs(case), strict=True):
+            for row, output in enumerate(decoder.outputs(case)):
                 breaches += output.breaches
                 tokens -= case.max_new_tokens
                 if output.tokens:
                     key = repr((case.target, case.draft, case.settings))
-                    alike[key].append(_Made(case, prompt, output.tokens))
+                    alike[key].append(_Made(case, row, output.tokens))
         return [d for made in alike.values() for d in _draws(decoder, made, list(orders))], breaches
 
     return Stream(draw, orders, max(token_rounding(case, dtype) for case in first), inputs)
@@ -127,8 +136,17 @@ def _stream(decoder: Decoder, first: Sequence[Case], cases: Cases, inputs: str) 
 
 class _Made(NamedTuple):
     case: Case
-    prompt: Sequence[int]
+    row: int
     tokens: Sequence[int]
+
+    @property
+    def prompt(self) -> Sequence[int]:
+        return self.case.prompts[self.row]
+
+    def group_at(self, position: int) -> str:
+        if (rows := len(self.case.prompts)) > 1:
+            return row_group(self.row, rows)
+        return "late in the output" if position >= _LATE else "early in the output"
 
 
 def _draws(decoder: Decoder, made: Sequence[_Made], orders: Sequence[str]) -> Iterator[Draws]:
@@ -142,12 +160,12 @@ def _draws(decoder: Decoder, made: Sequence[_Made], orders: Sequence[str]) -> It
     contexts = {name: Contexts(law, q) for name, law in zip(orders, laws, strict=True)}
     spots = [(each, position) for each in made for position in range(len(each.tokens))]
     tokens = np.array([each.tokens[position] for each, position in spots])
-    late = np.array([position >= _LATE for _, position in spots])
+    groups = np.array([each.group_at(position) for each, position in spots])
 
     def place(rows: np.ndarray, index: int) -> tuple[Sequence[int], Sequence[int], str]:
         each, position = spots[rows[index]]
         return each.prompt, each.tokens[:position], f" ({each.case.describe()})"
 
-    for chosen, group in ((~late, "early in the output"), (late, "late in the output")):
-        if len(rows := np.flatnonzero(chosen)):
-            yield Draws(contexts, rows, tokens[rows], functools.partial(place, rows), group)
+    for group in np.unique(groups).tolist():
+        rows = np.flatnonzero(groups == group)
+        yield Draws(contexts, rows, tokens[rows], functools.partial(place, rows), group)

@@ -1,16 +1,15 @@
 """The list of scenarios for a decoder."""
 
-import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from losscheck import strategies
-from losscheck.checks.decoder import baseline, long, seeding, short
+from losscheck.checks.decoder import long, seeding, short
+from losscheck.checks.decoder.builder import GREEDY, SAMPLED, Builder
 from losscheck.checks.decoder.calling import DRAFTS, Case, Decoder
 from losscheck.checks.decoder.cases import (
     BAD,
@@ -22,29 +21,21 @@ from losscheck.checks.decoder.cases import (
     PENALTIES,
     STOPS,
     STRONG,
-    Bench,
     combinations,
     echoing_prompt,
+    ragged_prompts,
     values_of,
 )
 from losscheck.checks.harness.run import Run, Scenario
 from losscheck.checks.harness.search import search
 from losscheck.report import Finding
 from losscheck.settings import Settings
-from losscheck.subjects.function import Subject
 
-_SAMPLED = ("distribution", "support", "length")
-_GREEDY = ("greedy", "length")
-_CANDIDATES = 32  # the prompts from which a short scenario takes the most telling
-_MOST_SEQUENCES = 256  # with more, as under a bound budget, a scenario goes token by token
+_TOKENS_A_ROW = 4000  # what a pass takes, so that a fault in one row is not lost among the others
+_PROMPT_LENGTHS = (17, 34, 67, 130, 195)  # just past the usual sizes of a chunk or a page
 
 
-@dataclass
-class Scenarios:
-    bench: Bench
-    baseline: Subject | None
-    draft_calls: list[int] = field(default_factory=list)  # of each scenario that has run
-
+class Scenarios(Builder):
     def __iter__(self) -> Iterator[Scenario]:
         if self.bench.samples:
             yield from self._rounds()
@@ -57,6 +48,7 @@ class Scenarios:
         if self.bench.varies("temperature") or not self.bench.samples:
             yield from self._greedy()
         if self.baseline is None:
+            yield from self._contexts()
             yield from self._endings()
 
     def _rounds(self) -> Iterator[Scenario]:
@@ -67,6 +59,8 @@ class Scenarios:
         if self.bench.varies("num_draft_tokens"):
             yield self._short("one draft", 3, 3, 1, GOOD)
             yield self._short("three drafts", 2, 4, 3, FAIR)
+            # A draft with no choices to make leaves one path for each output, however long it is.
+            yield self._short("six drafts", 2, 7, 6, GOOD, joint_only_if_exact=True, certain=True)
 
     def _settings(self) -> Iterator[Scenario]:
         names = self.bench.settings
@@ -114,7 +108,7 @@ class Scenarios:
         yield self._long(
             "long",
             "V=8, 128 tokens, 3 to 8 drafts",
-            _SAMPLED,
+            SAMPLED,
             lambda rng: [
                 bench.case(8, 128, drafts, GOOD, prompts=[echoing_prompt(rng, 7)], decoy=-30.0)
                 for drafts in (4, 8, 3, 6)
@@ -123,14 +117,27 @@ class Scenarios:
         yield self._long(
             "wide vocabulary",
             "V=2,053, 32 tokens",
-            _SAMPLED,
+            SAMPLED,
             lambda rng: [
                 bench.case(2053, 32, 3, GOOD, prompts=[echoing_prompt(rng, 2053)], scale=2.0)
             ],
         )
+        if bench.varies("top_k") or bench.varies("top_p"):
+            # Each keeps far more tokens than a shortcut over the best few would look at.
+            wide = {"top_k": 1500, "top_p": 0.95}
+            yield self._long(
+                "wide filters",
+                "V=2,053, 32 tokens, top_k=1500 or top_p=0.95",
+                SAMPLED,
+                lambda rng: [
+                    bench.case(2053, 32, 3, GOOD, {name: value}, [echoing_prompt(rng, 2053)])
+                    for name, value in wide.items()
+                    if bench.varies(name)
+                ],
+            )
         if bench.settings:
             values = values_of(MILD, bench.settings) | {"stop_sequences": [[4, 9, 4]]}
-            checks = (*_SAMPLED, *self._stopping(bench.case(16, 1, 1, values=values)))
+            checks = (*SAMPLED, *self._stopping(bench.case(16, 1, 1, values=values)))
             yield self._long(
                 "all settings",
                 "V=16, 40 tokens",
@@ -162,6 +169,16 @@ class Scenarios:
         if "prompts" in bench.subject.names:
             values = values_of(MILD, bench.settings)
             yield self._ragged("ragged batch", "distribution", values, 1.0)
+            yield self._batched(
+                "each row",
+                "V=4, batches of 4 prompts, 4 tokens",
+                "distribution",
+                lambda rng: [
+                    bench.case(4, 4, drafts, BAD, {}, ragged_prompts(rng, 4, 4), scale=1.5)
+                    for drafts in (1, 3)
+                ],
+                least=4 * _TOKENS_A_ROW,
+            )
             if not bench.varies("temperature"):
                 yield self._ragged("ragged batch, peaked", "support", {}, 1000.0)
 
@@ -184,7 +201,7 @@ class Scenarios:
             settings = strategies.settings(4, names=names)
             return search(decoder.run, settings, example, examples, skip="distribution")
 
-        yield self._scenario("search", _SAMPLED, judge)
+        yield self._scenario("search", SAMPLED, judge)
 
     def _greedy(self) -> Iterator[Scenario]:
         bench, greedy = self.bench, {"temperature": 0.0}
@@ -197,11 +214,11 @@ class Scenarios:
                 for index, run in enumerate(runs)
             ]
 
-        yield self._long("greedy", "V=8, up to 200 tokens, 1 to 8 drafts", _GREEDY, cases)
+        yield self._long("greedy", "V=8, up to 200 tokens, 1 to 8 drafts", GREEDY, cases)
         if names := [name for name in bench.settings if name != "temperature"]:
             groups = [*([name] for name in names if name not in FILTERS), names, names]
             everything = bench.case(16, 1, 1, values=values_of(MILD, names))
-            checks = (*_GREEDY, *self._stopping(everything))
+            checks = (*GREEDY, *self._stopping(everything))
             yield self._long(
                 "greedy with settings",
                 "V=16, 32 tokens",
@@ -228,9 +245,57 @@ class Scenarios:
                 ]
 
             inputs = "toy models whose tokens 1 and 2 tie exactly"
-            yield self._scenario("greedy ties", _GREEDY, lambda d: long.judge_ties(d, tied, inputs))
+            yield self._scenario("greedy ties", GREEDY, lambda d: long.judge_ties(d, tied, inputs))
         if "prompts" in bench.subject.names:
             yield self._ragged("greedy ragged batch", "greedy", greedy, 1.0)
+
+    def _contexts(self) -> Iterator[Scenario]:
+        """Long prompts, and penalties that must remember far back."""
+        bench = self.bench
+        greedy = bench.varies("temperature") or not bench.samples
+        mode, scale = ({"temperature": 0.0}, 1.0) if greedy else ({}, 1000.0)
+        yield self._long(
+            "long prompts",
+            f"V=16, prompts of {_PROMPT_LENGTHS[0]} to {_PROMPT_LENGTHS[-1]} tokens",
+            GREEDY if greedy else ("support", "length"),
+            lambda rng: [
+                bench.case(16, 24, 3, GOOD, mode, [echoing_prompt(rng, 16, n - 6)], scale=scale)
+                for n in _PROMPT_LENGTHS
+            ],
+        )
+        if names := [name for name in PENALTIES if bench.varies(name)]:
+            yield self._long(
+                "long penalties",
+                "V=128, a prompt of 70 tokens and 150 more",
+                GREEDY if greedy else SAMPLED,
+                lambda rng: [
+                    bench.case(
+                        128, 150, 4, GOOD, {**STRONG[name], **mode}, [echoing_prompt(rng, 128, 64)]
+                    )
+                    for name in names
+                ],
+            )
+
+    def _ragged(self, name: str, check: str, values: Mapping[str, Any], scale: float) -> Scenario:
+        stops = {"eos_token_ids": [2], "min_new_tokens": 4}
+        shapes = ((2, 2, {}), (8, 4, {}), (3, 1, stops), (5, 3, stops), (19, 2, stops))
+        return self._batched(
+            name,
+            "V=16, batches of 2 to 19 prompts of different lengths",
+            check,
+            lambda rng: [
+                self.bench.case(
+                    16,
+                    24,
+                    drafts,
+                    GOOD,
+                    {**values, **more},
+                    ragged_prompts(rng, 16, rows),
+                    scale=scale,
+                )
+                for rows, drafts, more in shapes
+            ],
+        )
 
     def _endings(self) -> Iterator[Scenario]:
         """Budgets and stops that fall at every offset of a block."""
@@ -268,100 +333,23 @@ class Scenarios:
                     for mode in (modes[0], *modes)
                 ],
             )
-
-    def _short(
-        self,
-        name: str,
-        vocabulary: int,
-        length: int,
-        drafts: int,
-        noise: float = FAIR,
-        values: Mapping[str, Any] | None = None,
-        choose: Callable[..., Case] = short.most_telling,
-        **toy: Any,
-    ) -> Scenario:
-        make = functools.partial(self.bench.case, vocabulary, length, drafts, noise, values, **toy)
-        case = make()
-        checks = (*_SAMPLED, *self._stopping(case))
-        if self.baseline is not None:
-            checks = tuple(check for check in checks if check != "support")
-        few = case.target.vocabulary**case.max_new_tokens <= _MOST_SEQUENCES
-
-        def with_prompt(rng: np.random.Generator) -> Case:
-            return make(prompts=[echoing_prompt(rng, vocabulary)])
-
-        def judge(decoder: Decoder) -> Iterable[Finding]:
-            run = decoder.run
-            # The prompt depends on the name alone, so that shards and seeds share one scenario.
-            rng = np.random.default_rng(list(name.encode()))
-            prompts = sorted({with_prompt(rng).prompt for _ in range(_CANDIDATES)})
-            chosen = choose(case, prompts, run.options.precision) if few else with_prompt(rng)
-            if self.baseline is not None:
-                return baseline.compare_short(decoder, Decoder(self.baseline, run), chosen)
-            if few:
-                return short.judge_short(decoder, chosen)
-            return long.judge_long(decoder, lambda rng: [with_prompt(rng)], case.describe())
-
-        return self._scenario(name, checks, judge)
-
-    def _long(self, name: str, inputs: str, checks: tuple[str, ...], cases: long.Cases) -> Scenario:
-        inputs = f"toy models, {inputs}"
-
-        def judge(decoder: Decoder) -> Iterable[Finding]:
-            if self.baseline is None:
-                return long.judge_long(decoder, cases, inputs)
-            return baseline.compare_greedy(
-                decoder, Decoder(self.baseline, decoder.run), cases, inputs
+        if bench.varies("stop_sequences"):
+            # Over two tokens, a match often begins inside one that has just failed.
+            overlapping = (
+                [[0, 0, 1]],
+                [[1, 1, 0]],
+                [[1, 0, 1, 0, 0]],
+                [[0, 1, 1, 1], [1, 1, 0, 0, 0, 1]],
             )
-
-        return self._scenario(name, checks, judge)
-
-    def _ragged(self, name: str, check: str, values: Mapping[str, Any], scale: float) -> Scenario:
-        stops = {"eos_token_ids": [2], "min_new_tokens": 4}
-
-        def cases(rng: np.random.Generator) -> list[Case]:
-            return [
-                self.bench.case(
-                    16,
-                    24,
-                    drafts,
-                    GOOD,
-                    {**values, **more},
-                    [
-                        echoing_prompt(rng, 16, int(middle) + 1)[middle % 6 :]
-                        for middle in rng.permutation(14)[:rows]
-                    ],
-                    scale=scale,
-                )
-                for rows, drafts, more in ((2, 2, {}), (8, 4, {}), (3, 1, stops), (5, 3, stops))
-            ]
-
-        inputs = "toy models, V=16, batches of 2 to 8 prompts of different lengths"
-        if self.baseline is not None:
-            return self._long(
-                name, inputs.removeprefix("toy models, "), (*_GREEDY, "stopping"), cases
+            yield self._long(
+                "overlapping stops",
+                "V=2, up to 16 tokens",
+                ("stopping", "length"),
+                lambda rng: [
+                    bench.case(
+                        2, 16, drafts, noise, {"stop_sequences": each}, [echoing_prompt(rng, 2)]
+                    )
+                    for drafts, noise in shapes * 2
+                    for each in overlapping
+                ],
             )
-        checks = tuple(dict.fromkeys(("batching", check, "support", "length", "stopping")))
-        return self._scenario(name, checks, lambda d: long.judge_ragged(d, cases, inputs, check))
-
-    def _stopping(self, case: Case) -> tuple[str, ...]:
-        return ("stopping",) if case.settings.eos_token_ids or case.settings.stop_sequences else ()
-
-    def _scenario(
-        self, name: str, checks: tuple[str, ...], judge: Callable[[Decoder], Iterable[Finding]]
-    ) -> Scenario:
-        if any(self.bench.fixed.get(stop) for stop in STOPS) and "length" in checks:
-            checks = tuple(dict.fromkeys((*checks, "stopping")))
-
-        named_draft = not self.bench.subject.names.isdisjoint(DRAFTS)
-
-        def run(run: Run) -> Iterator[Finding]:
-            decoder = Decoder(self.bench.subject, run)
-            yield from judge(decoder)
-            if named_draft and not (decoder.draft_calls or any(self.draft_calls)):
-                # It may draft only when the target is sure, or only well into the output.
-                with contextlib.suppress(NotImplementedError):
-                    decoder(self.bench.case(8, 64, 4, GOOD, scale=1000.0))
-            self.draft_calls.append(decoder.draft_calls)
-
-        return Scenario(name, checks, run)

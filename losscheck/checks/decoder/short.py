@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -33,7 +33,9 @@ _CONFIRMATION = 48
 _BATCH = 16  # copies of the prompt in one call, for a subject that takes a batch
 
 
-def judge_short(decoder: Decoder, case: Case) -> Iterator[Finding]:
+def judge_short(
+    decoder: Decoder, case: Case, instead: Callable[[], Iterator[Finding]] | None = None
+) -> Iterator[Finding]:
     run, dtype = decoder.run, decoder.run.options.precision
     orders = distinct_orders(case.settings, run.options.orders)
     error = logit_error(case.target, dtype)
@@ -46,6 +48,7 @@ def judge_short(decoder: Decoder, case: Case) -> Iterator[Finding]:
         inputs=case.describe(),
         suspects=lambda order: _suspects(case, in_order(case.settings, order)),
         prompt=case.prompt,
+        instead=instead,
     )
     return judge_joint(run, trial)
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from losscheck.checks.harness.independence import judge_independence, pairs_wanted
 from losscheck.checks.harness.run import Run, show_call
+from losscheck.checks.harness.tokens import row_group
 from losscheck.errors import SubjectError
 from losscheck.report import Finding
 from losscheck.subjects.function import Subject
@@ -20,10 +21,18 @@ _MOST_ROWS = 4096
 # Small rows are cheap in a batch, so draw more than a pass needs and see fainter faults.
 CHEAP_VOCABULARY, CHEAP_SAMPLES = 64, 20_000
 
+# In a batch of thousands a fault in one row is lost, so one scenario tests the rows of a small one.
+SMALL_BATCH, SMALL_BATCH_SAMPLES = 5, 10_000
+
 
 def rows_per_call(run: Run, elements_per_row: int) -> int:
     elements = _CPU_ELEMENTS if run.device.type == "cpu" else _GPU_ELEMENTS
     return min(_MOST_ROWS, max(3, elements // elements_per_row))
+
+
+def groups_of_rows(count: int) -> NDArray:
+    """The group of each of `count` rows that come in small batches."""
+    return np.resize([row_group(row, SMALL_BATCH) for row in range(SMALL_BATCH)], count)
 
 
 def generator_for(run: Run, subject: Subject, seed: int | None) -> torch.Generator | None:

@@ -42,6 +42,8 @@ class Trial:
     suspects: Callable[[str], Suspects]
     prompt: Sequence[int] = ()
     least_samples: int = 0
+    # What to do if it cannot be enumerated, where there are too many sequences to count.
+    instead: Callable[[], Iterator[Finding]] | None = None
 
 
 def judge_joint(run: Run, trial: Trial) -> Iterator[Finding]:
@@ -51,6 +53,10 @@ def judge_joint(run: Run, trial: Trial) -> Iterator[Finding]:
     try:
         exact = enumerate_confirmed(run, trial.experiment, sample)
     except NotEnumerable as reason:
+        if trial.instead:
+            for each in trial.instead():
+                yield with_fallback(run, each, reason) if each.check == "distribution" else each
+            return
         if run.wants("distribution"):
             finding = _by_sampling(run, trial, sample, tolerance)
             yield with_inputs(with_fallback(run, finding, reason), trial.inputs)

@@ -27,7 +27,7 @@ from losscheck.checks.harness.outputs import (
 from losscheck.checks.harness.run import Run
 from losscheck.checks.harness.sampling import order_details, settle
 from losscheck.report import Finding, Witness
-from losscheck.stats.counts import cell_tails
+from losscheck.stats.counts import cell_p_value, cell_tails
 from losscheck.stats.ruler import Ruler
 from losscheck.stats.sequential import Decision, Tally
 
@@ -66,6 +66,11 @@ class Draws:
     tokens: NDArray  # [N]
     place: Callable[[int], tuple[Sequence[int], Sequence[int], str]]  # prompt, prefix and a remark
     group: str = ""  # draws of one group are also tested apart from the rest
+
+
+def row_group(row: int, rows: int) -> str:
+    """The group for a row of a batch. Mistakes in indexing strike at its ends."""
+    return {rows - 1: "in the last row", 0: "in the first row"}.get(row, "in inner rows")
 
 
 @dataclass(frozen=True)
@@ -203,7 +208,11 @@ def _binned(
 
 
 def _explain(decision: Decision) -> dict[str, Any]:
-    tally = decision.looks[-1].worst
+    # Not always the tally with the least p-value, whose bias may be spread thin over its cells.
+    tally = min(
+        (each for each in decision.looks[-1].tallies if each.samples),
+        key=lambda each: cell_p_value(each.counts, each.probabilities, each.tolerance),
+    )
     cell = int(cell_tails(tally.counts, tally.probabilities, tally.tolerance).argmin())
     expected, observed = tally.probabilities, tally.counts / tally.samples
     figures = (

@@ -87,6 +87,8 @@ class _Scenarios:
             yield self._scenario("top_k with ties", judging.judge_row, tie.copy, {"top_k": 2})
         yield Scenario("search", _SAMPLED, self._search)
         yield self._scenario("many rows", judging.judge_rows, partial(_normal, 16, 32), _VALUES)
+        by_row = partial(judging.judge_rows, by_row=True)
+        yield self._scenario("each row", by_row, partial(_normal, 2, 8), {"temperature": 0.6})
 
     def _wide(self) -> Iterator[Scenario]:
         rows = partial(self._scenario, judge=judging.judge_rows)

@@ -127,8 +127,8 @@ def judge_row(sampler: Sampler) -> Iterator[Finding]:
     return judge_joint(sampler.run, trial)
 
 
-def judge_rows(sampler: Sampler) -> Iterator[Finding]:
-    """Token by token, on batches that mix the rows."""
+def judge_rows(sampler: Sampler, by_row: bool = False) -> Iterator[Finding]:
+    """Token by token, on batches that mix the rows; `by_row`, on small ones."""
     run, vocabulary = sampler.run, sampler.given.shape[-1]
     contexts = {name: Contexts(rows, None, "row") for name, rows in sampler.laws.items()}
 
@@ -136,17 +136,22 @@ def judge_rows(sampler: Sampler) -> Iterator[Finding]:
         return (), (), f" ({sampler.inputs})"
 
     def draw(count: int) -> tuple[list[Draws], list[Breach]]:
-        rows = run.rng.integers(len(sampler.given), size=count)
         step = max(1, min(arrays.rows_per_call(run, vocabulary), count // 3))
+        if by_row:
+            step, count = arrays.SMALL_BATCH, count + -count % arrays.SMALL_BATCH
+        rows = run.rng.integers(len(sampler.given), size=count)
         batches = np.split(rows, range(step, count, step))
         tokens = np.concatenate([sampler(batch) for batch in batches])
         seeded = np.concatenate([np.resize(sampler.seeded, len(batch)) for batch in batches])
         names = {True: "seeded rows", False: "unseeded rows"} if len(sampler.seeded) > 1 else {}
         groups = {names.get(on, ""): seeded == on for on in sorted(set(sampler.seeded))}
+        if by_row:
+            places = arrays.groups_of_rows(count)
+            groups = {name: places == name for name in np.unique(places).tolist()}
         return [Draws(contexts, rows[g], tokens[g], place, name) for name, g in groups.items()], []
 
     cheap = vocabulary <= arrays.CHEAP_VOCABULARY
-    least = arrays.CHEAP_SAMPLES if cheap else 0
+    least = arrays.SMALL_BATCH_SAMPLES if by_row else arrays.CHEAP_SAMPLES * cheap
     stream = Stream(draw, sampler.orders, sampler.rounding, sampler.inputs, least)
     if sampler.settings.greedy:
         return judge_greedy(run, stream, 512 if cheap else 16)

@@ -210,6 +210,12 @@ def good(rng: np.random.Generator, size: int) -> tuple[NDArray, NDArray]:
     return p, q
 
 
+def certain(rng: np.random.Generator, size: int) -> tuple[NDArray, NDArray]:
+    """q is sure of a token that p mostly accepts, so that even a long draft has few paths."""
+    q = np.eye(size)[rng.integers(size)]
+    return rng.uniform(1, 2, size) + 8 * q, q
+
+
 def equal(rng: np.random.Generator, size: int) -> tuple[NDArray, NDArray]:
     p = rng.uniform(1, 4, size)
     return p, p

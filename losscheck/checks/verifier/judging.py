@@ -3,6 +3,7 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,6 +12,9 @@ from numpy.typing import NDArray
 from losscheck.checks.harness.arrays import (
     CHEAP_SAMPLES,
     CHEAP_VOCABULARY,
+    SMALL_BATCH,
+    SMALL_BATCH_SAMPLES,
+    groups_of_rows,
     judge_rows_and_calls,
     judge_streams,
 )
@@ -68,8 +72,8 @@ def judge_small(verifier: Verifier) -> Iterator[Finding]:
     return judge_joint(run, trial)
 
 
-def judge_large(verifier: Verifier) -> Iterator[Finding]:
-    """Token by token, on batches of different rows and of many sizes."""
+def judge_large(verifier: Verifier, by_row: bool = False) -> Iterator[Finding]:
+    """Token by token, on batches of different rows and of many sizes, or `by_row` on small ones."""
     run, case = verifier.run, verifier.case
     q = [*_proposals(verifier), None]
     contexts = [
@@ -77,16 +81,19 @@ def judge_large(verifier: Verifier) -> Iterator[Finding]:
         for depth, p in enumerate(verifier.target.laws)
     ]
 
+    def place(before: NDArray, index: int) -> tuple[list, list, str]:
+        return [], before[index].tolist(), f" ({case.inputs})"
+
     def draws_of(batch: Batch, tokens: NDArray) -> Iterator[Draws]:
         rows = batch.contexts[:, 0]
+        groups = groups_of_rows(len(rows)) if by_row else np.full(len(rows), "")
         for depth in range(len(case.p)):
             live = tokens[:, depth] >= 0
-            rows, tokens = rows[live], tokens[live]
-
-            def place(index: int, before: NDArray = tokens[:, :depth]) -> tuple[list, list, str]:
-                return [], before[index].tolist(), f" ({case.inputs})"
-
-            yield Draws({"": contexts[depth]}, rows, tokens[:, depth], place, f"position {depth}")
+            rows, tokens, groups = rows[live], tokens[live], groups[live]
+            for group in np.unique(groups).tolist():
+                own, name = groups == group, f"position {depth} {group}".strip()
+                where = partial(place, tokens[own, :depth])
+                yield Draws({"": contexts[depth]}, rows[own], tokens[own, depth], where, name)
             if depth < len(case.q):
                 rows = case.after(depth, rows, tokens[:, depth])
 
@@ -94,7 +101,7 @@ def judge_large(verifier: Verifier) -> Iterator[Finding]:
         batches, outputs = [], []
         breaches: list[Breach] = []
         while count > 0:  # the batches shrink as the count is neared, down to a single row
-            size = min(verifier.rows_per_call, -(-count // len(case.p)))
+            size = SMALL_BATCH if by_row else min(verifier.rows_per_call, -(-count // len(case.p)))
             batches.append(verifier.drafter.draw(run.rng, size))
             tokens, _, broken = verifier.emitted(batches[-1])
             outputs.append(tokens)
@@ -105,7 +112,8 @@ def judge_large(verifier: Verifier) -> Iterator[Finding]:
         )
         return list(draws_of(whole, np.concatenate(outputs))), breaches
 
-    stream = Stream(draw, _ONE_ORDER, verifier.rounding, case.inputs, _least_samples(verifier))
+    least = SMALL_BATCH_SAMPLES if by_row else _least_samples(verifier)
+    stream = Stream(draw, _ONE_ORDER, verifier.rounding, case.inputs, least)
     if run.options.greedy:
         tokens = 2000 if case.vocabulary <= CHEAP_VOCABULARY else 64
         return judge_greedy(run, stream, min(tokens, run.options.max_samples or tokens))

@@ -43,11 +43,17 @@ class Scenarios:
                 ("disjoint supports", cases.disjoint, 4, 1),
                 ("zeros", cases.sparse, 4, 2),
                 ("ties", cases.tied, 4, 1),
+                ("certain drafts", cases.certain, 2, 8),
             ):
                 yield self._small(name, partial(synthetic, pair, size, chain(drafts)))
             if ragged:
                 yield self._small(
                     "ragged", partial(synthetic, cases.varied, 3, chain(2), ragged=True)
+                )
+            if self.options.batched:
+                one = partial(synthetic, cases.varied, 4, chain(1), rows=1)
+                yield self._scenario(
+                    "each row", _SAMPLED, one, partial(judging.judge_large, by_row=True)
                 )
             yield Scenario("search", _SAMPLED, self._search)
             yield from self._randomness(chain(1))

@@ -1,0 +1,118 @@
+"""Making a scenario for a decoder out of its cases and the way to judge them."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from losscheck.checks.decoder import baseline, long, short
+from losscheck.checks.decoder.calling import DRAFTS, Case, Decoder
+from losscheck.checks.decoder.cases import (
+    FAIR,
+    GOOD,
+    STOPS,
+    Bench,
+    echoing_prompt,
+)
+from losscheck.checks.harness.run import Run, Scenario
+from losscheck.report import Finding
+from losscheck.subjects.function import Subject
+
+SAMPLED = ("distribution", "support", "length")
+GREEDY = ("greedy", "length")
+_CANDIDATES = 32  # the prompts from which a short scenario takes the most telling
+_MOST_SEQUENCES = 256  # with more, as under a bound budget, a scenario goes token by token
+
+
+@dataclass
+class Builder:
+    bench: Bench
+    baseline: Subject | None
+    draft_calls: list[int] = field(default_factory=list)  # of each scenario that has run
+
+    def _short(
+        self,
+        name: str,
+        vocabulary: int,
+        length: int,
+        drafts: int,
+        noise: float = FAIR,
+        values: Mapping[str, Any] | None = None,
+        choose: Callable[..., Case] = short.most_telling,
+        joint_only_if_exact: bool = False,
+        **toy: Any,
+    ) -> Scenario:
+        make = functools.partial(self.bench.case, vocabulary, length, drafts, noise, values, **toy)
+        case = make()
+        checks = (*SAMPLED, *self._stopping(case))
+        if self.baseline is not None:
+            checks = tuple(check for check in checks if check != "support")
+        few = case.target.vocabulary**case.max_new_tokens <= _MOST_SEQUENCES
+
+        def with_prompt(rng: np.random.Generator) -> Case:
+            return make(prompts=[echoing_prompt(rng, vocabulary)])
+
+        def judge(decoder: Decoder) -> Iterable[Finding]:
+            run = decoder.run
+            # The prompt depends on the name alone, so that shards and seeds share one scenario.
+            rng = np.random.default_rng(list(name.encode()))
+            prompts = sorted({with_prompt(rng).prompt for _ in range(_CANDIDATES)})
+            chosen = choose(case, prompts, run.options.precision) if few else with_prompt(rng)
+            if self.baseline is not None:
+                return baseline.compare_short(decoder, Decoder(self.baseline, run), chosen)
+            by_token = functools.partial(
+                long.judge_long, decoder, lambda rng: [with_prompt(rng)], case.describe()
+            )
+            if not few:
+                return by_token()
+            return short.judge_short(decoder, chosen, by_token if joint_only_if_exact else None)
+
+        return self._scenario(name, checks, judge)
+
+    def _long(self, name: str, inputs: str, checks: tuple[str, ...], cases: long.Cases) -> Scenario:
+        inputs = f"toy models, {inputs}"
+
+        def judge(decoder: Decoder) -> Iterable[Finding]:
+            if self.baseline is None:
+                return long.judge_long(decoder, cases, inputs)
+            return baseline.compare_greedy(
+                decoder, Decoder(self.baseline, decoder.run), cases, inputs
+            )
+
+        return self._scenario(name, checks, judge)
+
+    def _batched(
+        self, name: str, inputs: str, check: str, cases: long.Cases, least: int = 0
+    ) -> Scenario:
+        if self.baseline is not None:
+            return self._long(name, inputs, (*GREEDY, "stopping"), cases)
+        checks = tuple(dict.fromkeys(("batching", check, "support", "length", "stopping")))
+        inputs = f"toy models, {inputs}"
+        return self._scenario(
+            name, checks, lambda decoder: long.judge_ragged(decoder, cases, inputs, check, least)
+        )
+
+    def _stopping(self, case: Case) -> tuple[str, ...]:
+        return ("stopping",) if case.settings.eos_token_ids or case.settings.stop_sequences else ()
+
+    def _scenario(
+        self, name: str, checks: tuple[str, ...], judge: Callable[[Decoder], Iterable[Finding]]
+    ) -> Scenario:
+        if any(self.bench.fixed.get(stop) for stop in STOPS) and "length" in checks:
+            checks = tuple(dict.fromkeys((*checks, "stopping")))
+
+        named_draft = not self.bench.subject.names.isdisjoint(DRAFTS)
+
+        def run(run: Run) -> Iterator[Finding]:
+            decoder = Decoder(self.bench.subject, run)
+            yield from judge(decoder)
+            if named_draft and not (decoder.draft_calls or any(self.draft_calls)):
+                # It may draft only when the target is sure, or only well into the output.
+                with contextlib.suppress(NotImplementedError):
+                    decoder(self.bench.case(8, 64, 4, GOOD, scale=1000.0))
+            self.draft_calls.append(decoder.draft_calls)
+
+        return Scenario(name, checks, run)
