@@ -10,6 +10,7 @@ from losscheck.checks.logprobs import check_loglikelihood
 from losscheck.checks.options import Options
 from losscheck.faults import likelihood
 from losscheck.faults import logprobs as faults
+from losscheck.models.loading import load_tokenizer
 from losscheck.models.toy import toy_model
 
 VOCABULARY = 12
@@ -94,3 +95,23 @@ def test_the_boundary_of_a_log_likelihood(f, verdict):
     model, tokenizer = toy_model(97), likelihood.WordTokenizer(97)
     report = check_loglikelihood(partial(f, model, tokenizer), model=model, tokenizer=tokenizer)
     assert report.verdict == verdict
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_the_default_pairs_show_a_miscount_under_real_tokenizers(name):
+    tokenizer = load_tokenizer(name)
+    model = toy_model(len(tokenizer))
+
+    def verdict_of(f):
+        subject = partial(f, model, tokenizer)
+        return check_loglikelihood(subject, model=model, tokenizer=tokenizer).verdict
+
+    assert verdict_of(likelihood.loglikelihood) == "pass"
+    assert verdict_of(likelihood.loglikelihood_miscounted) == "fail"
+
+
+def test_pairs_that_cannot_show_a_miscount_are_reported():
+    model, tokenizer = toy_model(97), likelihood.WordTokenizer(97)
+    subject = partial(likelihood.loglikelihood_miscounted, model, tokenizer)
+    report = check_loglikelihood(subject, model=model, tokenizer=tokenizer, pairs=[("a", " b")])
+    assert "miscount" in report.untested[0]

@@ -20,6 +20,9 @@ def check(
     skip: Annotated[
         list[str] | None, option("NAME", "Leave out this check, or check[scenario]. Repeatable.")
     ] = None,
+    list_scenarios: Annotated[
+        bool, Option("--list", help="Print the scenarios, as values for --only, and run none.")
+    ] = False,
     method: Annotated[str | None, option("NAME", "auto (the default), exact or sample.")] = None,
     dtype: Annotated[
         str | None, option("T", "The precision to run in: float32, float16 or bfloat16.")
@@ -84,7 +87,10 @@ def check(
 
         from losscheck.checks import kinds
 
-        report = kinds.check(
-            function, device=device, seed=seed, alpha=alpha, strict=strict, progress=track, **given
-        )
-    finish(report, json, html)
+        given |= {"device": device, "seed": seed, "alpha": alpha, "strict": strict}
+        report = None if list_scenarios else kinds.check(function, progress=track, **given)
+    if report is None:
+        given.pop("against", None)
+        print(*kinds.scenario_labels(function, **given), sep="\n")
+    else:
+        finish(report, json, html)

@@ -10,12 +10,12 @@ import torch
 
 @dataclass(frozen=True)
 class WordTokenizer:
-    """One token for each word, with the space before it: enough to merge across a boundary."""
+    """A word after a space is one token, and any other falls into pieces, much as in BPE."""
 
     vocabulary: int
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        words = re.findall(r" ?\w+|.", text)
+        words = re.findall(r" \w+|\w{1,3}|.", text)
         return [zlib.crc32(word.encode()) % self.vocabulary for word in words]
 
 

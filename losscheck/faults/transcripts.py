@@ -71,12 +71,6 @@ def swaps_the_best_two(step: Step) -> Tensor:
     return step.p().scatter(-1, tokens, values.flip(-1))
 
 
-def favours_even_ids(step: Step) -> Tensor:
-    weights = step.p()
-    weights[:, ::2] *= 1.5
-    return weights
-
-
 def drops_the_last_kept(step: Step) -> Tensor:
     """Top-p that leaves out the token that crosses the threshold."""
     p = step.p()

@@ -242,4 +242,6 @@ def _cached(name: str, file: str) -> bool:
 def _reason(error: Exception) -> str:
     if "trust_remote_code" in str(error):
         return "it needs code of its own, which losscheck never runs"
+    if status := getattr(getattr(error, "response", None), "status_code", None):
+        return f"the hub answered with status {status}"
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:240]

@@ -34,6 +34,8 @@ def describe(report: "Report") -> str:
         f"{report.verdict.upper()}  {report.subject}: "
         f"{passed} of {len(report.findings)} findings pass"
     ]
+    if report.verdict == "pass":
+        lines += _weakest_bound(report)
     for verdict in ("fail", "error", "inconclusive", "warning"):
         findings = [finding for finding in report.findings if finding.verdict == verdict]
         lines += [describe_finding(finding) for finding in findings[:_SHOWN]]
@@ -42,3 +44,16 @@ def describe(report: "Report") -> str:
     lines += [f"Note: {note}" for note in report.notes]
     lines += [f"Not tested: {item}" for item in report.untested]
     return printable("\n".join(lines))
+
+
+def _weakest_bound(report: "Report") -> list[str]:
+    bounds = [
+        (bound, finding.label)
+        for finding in report.findings
+        if finding.check in ("distribution", "batching")
+        and isinstance(bound := finding.details.get("bound"), int | float)
+    ]
+    if not bounds:
+        return []
+    bound, label = max(bounds)
+    return [f"  The weakest bound on total variation is {bound:.3g}, in {label}."]

@@ -1,12 +1,13 @@
 """Plain functions as subjects: finding one, and passing it the arguments that it names."""
 
+import difflib
 import functools
 import importlib.util
 import inspect
 import os
 import sys
 import traceback
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ class Subject:
     names: frozenset[str] = frozenset()  # the known names that it asks for
     bound: Mapping[str, Any] = field(default_factory=dict)  # those that a partial has fixed
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    notes: Sequence[str] = ()  # on parameters that look like misspelt known names
 
     @property
     def label(self) -> str:
@@ -63,17 +65,23 @@ class Subject:
 def bind(function: Callable[..., Any], known: Collection[str]) -> Subject:
     """Read which of the `known` arguments `function` names."""
     bound = _bound_keywords(function)
-    names, defaults = set(), {}
-    for name, parameter in parameters_of(function).items():
+    names, defaults, notes = set(), {}, []
+    parameters = parameters_of(function)
+    unnamed = [name for name in known if name not in parameters]
+    for name, parameter in parameters.items():
         if name in bound:
             continue
         has_default = parameter.default is not parameter.empty
         if name not in known:
+            close = difflib.get_close_matches(name, unnamed, n=1, cutoff=0.8)
+            hint = f" (did you mean {close[0]!r}?)" if close else ""
             if not has_default:
                 raise UsageError(
-                    f"the subject names an unknown argument {name!r}; give it a default, or "
+                    f"the subject names an unknown argument {name!r}{hint}; give it a default, or "
                     f"use one of: {', '.join(known)}"
                 )
+            if close:
+                notes.append(f"The unknown argument {name!r} kept its default{hint}.")
         elif parameter.kind is parameter.POSITIONAL_ONLY:
             raise UsageError(f"arguments are passed by keyword, but {name!r} is positional-only")
         else:
@@ -81,7 +89,7 @@ def bind(function: Callable[..., Any], known: Collection[str]) -> Subject:
             if has_default:
                 defaults[name] = parameter.default
     fixed = {name: value for name, value in bound.items() if name in known}
-    return Subject(function, frozenset(names), fixed, defaults)
+    return Subject(function, frozenset(names), fixed, defaults, tuple(notes))
 
 
 def parameters_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:

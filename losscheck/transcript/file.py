@@ -14,6 +14,7 @@ from losscheck.transcript.records import Record, describe_problem, read_lines, r
 
 
 def _whole(value: Any) -> Any:
+    """Some writers, such as pandas, save the id 504 as 504.0."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
@@ -87,6 +88,9 @@ def generation_from(record: Record) -> Generation:
         for name in ("top_logprobs", "prompt_top_logprobs"):
             if isinstance(fields.get(name), list):
                 fields[name] = [_alternatives(entry) for entry in fields[name]]
+        for name in ("token_ids", "prompt_token_ids", "ranks"):
+            if isinstance(fields.get(name), list):
+                fields[name] = [_whole(value) for value in fields[name]]
         if isinstance(fields.get("settings"), dict):
             fields["settings"] = tidy_settings(fields["settings"])
         generation = _validated(fields)

@@ -237,3 +237,19 @@ def test_a_subject_with_no_target_cannot_pass():
     report = check_decoder(lambda prompt, max_new_tokens: [0] * max_new_tokens)
     assert report.verdict == "error"
     assert "baseline=" in str(report)
+
+
+def test_a_misspelt_argument_gets_a_suggestion():
+    with pytest.raises(UsageError, match="did you mean 'temperature'"):
+        check_sampler(lambda logits, temprature: None)
+
+    def sample(logits, topk=0, depth=3):
+        return reference.sample(logits)
+
+    (note,) = check_sampler(sample, only="distribution[plain]").notes
+    assert "'topk' kept its default (did you mean 'top_k'?)" in note
+
+
+def test_a_printed_pass_states_its_bound():
+    report = check_sampler(reference.sample, only="distribution[plain]", method="sample")
+    assert f"total variation is {report.findings[0].details['bound']:.3g}," in str(report)

@@ -87,3 +87,11 @@ def test_only_the_flags_given_are_passed_on(monkeypatch):
     assert callable(passed.pop("progress"))
     shared = {"device": "auto", "seed": 0, "alpha": 1e-6, "strict": False}
     assert passed == shared | {"tolerance": 0, "greedy": True, "skip": ["support"]}
+
+
+def test_the_listed_scenarios_are_values_for_only():
+    listed = check("ignores_temperature", "--list")
+    assert listed.exit_code == 0
+    assert "all[each row]" in listed.stdout.splitlines()
+    assert check("crashes", "--list").exit_code == 0  # it is never called
+    assert check("ignores_temperature", "--only all[temperature]").exit_code == 1

@@ -120,3 +120,12 @@ def test_what_is_written_reads_back_and_is_never_overwritten(tmp_path):
     with pytest.raises(UsageError, match="exists"):
         write_transcript(path, [])
     assert list(read_transcript(path)) == lines
+
+
+def test_ids_saved_as_whole_floats_are_ids(tmp_path):
+    path = tmp_path / "run.jsonl"
+    path.write_text('{"prompt_token_ids": [1.0], "token_ids": [504.0, 2]}\n{"token_ids": [2.5]}')
+    lines = read_transcript(path)
+    assert next(lines) == Generation(prompt_token_ids=[1], token_ids=[504, 2])
+    with pytest.raises(UsageError, match=r"line 2: field token_ids\[0\]"):
+        next(lines)

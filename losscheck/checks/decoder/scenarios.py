@@ -278,6 +278,7 @@ class Scenarios(Builder):
 
     def _ragged(self, name: str, check: str, values: Mapping[str, Any], scale: float) -> Scenario:
         stops = {"eos_token_ids": [2], "min_new_tokens": 4}
+        shapes: tuple[tuple[int, int, Mapping[str, Any]], ...]
         shapes = ((2, 2, {}), (8, 4, {}), (3, 1, stops), (5, 3, stops), (19, 2, stops))
         return self._batched(
             name,

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from losscheck.checks import mechanisms
 from losscheck.checks.evidence import cells as history
 from losscheck.checks.evidence.cells import Cells
-from losscheck.stats.betting import Floats
 
-Weights = Callable[[Cells], Floats]
+Weights = Callable[[Cells], NDArray[np.floating]]
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,9 @@ def _temperatures() -> Iterator[Alternative]:
 
 
 def _truncations() -> Iterator[Alternative]:
-    def cut(name: str, value: float, keeps: Callable[[Cells, float], Floats]) -> Alternative:
+    def cut(
+        name: str, value: float, keeps: Callable[[Cells, float], NDArray[np.bool_]]
+    ) -> Alternative:
         cause = f"the tail is cut off, as by an unstated {name} near {value}"
         common = value in (40, 0.9, 0.05)  # defaults that engines apply unasked
         return Alternative(
@@ -68,7 +70,7 @@ def _truncations() -> Iterator[Alternative]:
 
 
 def _from_draft(law: Callable[[Tensor, Tensor], Tensor]) -> Weights:
-    def weights(c: Cells) -> Floats:
+    def weights(c: Cells) -> NDArray[np.floating]:
         return c.p if c.q is None else law(torch.from_numpy(c.p), torch.from_numpy(c.q)).numpy()
 
     return weights
@@ -176,25 +178,25 @@ def _repetitions() -> Iterator[Alternative]:
     yield Alternative("repetition", "doubled tokens", cause, _scaled(factors), "history")
 
 
-def _scaled(factors: Floats) -> Weights:
+def _scaled(factors: NDArray[np.floating]) -> Weights:
     return lambda c: c.p * factors
 
 
-def _rank(c: Cells) -> Floats:
+def _rank(c: Cells) -> NDArray[np.floating]:
     return np.arange(c.p.shape[-1], dtype=np.float64)
 
 
-def _level(c: Cells) -> Floats:
+def _level(c: Cells) -> NDArray[np.floating]:
     assert c.level is not None
     return c.level
 
 
-def _last(c: Cells, mass: float) -> Floats:
+def _last(c: Cells, mass: float) -> NDArray[np.floating]:
     """The part of each cell that lies within the last `mass` of p."""
     return np.clip(mass - (c.beyond - c.p), 0, c.p)
 
 
-def _linked(c: Cells) -> Floats:
+def _linked(c: Cells) -> NDArray[np.floating]:
     assert c.previous is not None
     return c.p * (1 + 4 * (c.previous - 0.5) * (c.quantile - 0.5))
 

@@ -70,7 +70,9 @@ def listings(generation: Generation) -> tuple[list[int], Sequence[Listing | None
         return generation.token_ids or [], generation.top_logprobs or []
     # Pieces of a character all look alike as text, so their entries cannot be told apart.
     return [_made_up_id(text) for text in texts], [
-        entry and {_made_up_id(t): value for t, value in entry.items() if t and "\ufffd" not in t}
+        None
+        if entry is None
+        else {_made_up_id(t): value for t, value in entry.items() if t and "\ufffd" not in t}
         for entry in by_text or ()
     ]
 

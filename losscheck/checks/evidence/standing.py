@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import SupportsFloat
 
 import numpy as np
 from scipy.special import logsumexp
@@ -134,7 +135,7 @@ class Standing:
         if self.exact and self.page.count("impossible"):
             return math.inf
         distinct = self.page.page("distinct")
-        bets = [
+        bets: list[tuple[SupportsFloat, SupportsFloat]] = [
             (distinct["beyond"], OUTSIDE_RATE * distinct["filtered"]),
             (distinct["outside"], self.allowed_outside(distinct)),
             (self.book["outside"], self.allowed_outside(self.book)),

@@ -223,12 +223,8 @@ def _support(case: Case) -> list[Finding]:
         message += f" About {_rounded(max(3 * tokens, 200))} in all would settle it."
     else:
         fields["verdict"] = "pass"
-    details = {"tokens": tokens, "outside": outside, "bound": standing.support_bound}
-    return [
-        Finding(
-            check="support", method="sample", message=message.strip(), details=details, **fields
-        )
-    ]
+    fields["details"] = {"tokens": tokens, "outside": outside, "bound": standing.support_bound}
+    return [Finding(check="support", method="sample", message=message.strip(), **fields)]
 
 
 def _subject(case: Case) -> str:

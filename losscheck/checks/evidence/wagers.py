@@ -124,7 +124,7 @@ def _terms(cells: Cells, columns: Sequence[int], odds: Floats) -> Floats:
     return terms
 
 
-def _dot(first: Floats, second: Floats) -> Floats:
+def _dot(first: NDArray[np.floating], second: NDArray[np.floating]) -> Floats:
     return np.einsum("tc,tc->t", first, second)
 
 

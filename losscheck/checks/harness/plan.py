@@ -84,13 +84,16 @@ def carry_out(plan: Plan) -> Report:
     findings += [*plan.review(findings), *settle_order(findings), *([changed] if changed else [])]
     findings += _if_no_law_was_judged(selected, options, findings)
     if len(selected) < len(plan.scenarios):
-        untested.append(f"{len(plan.scenarios) - len(selected)} scenarios left out by only or skip")
+        untested.append(
+            f"{len(plan.scenarios) - len(selected)} of {len(plan.scenarios)} scenarios, "
+            "left out by only or skip"
+        )
     return Report(
         kind=plan.kind,
         subject=plan.subject.label,
         findings=[_with_replay(plan, finding) for finding in findings],
         untested=untested,
-        notes=[*plan.notes, *_allowance(options)],
+        notes=[*plan.notes, *plan.subject.notes, *_allowance(options)],
         strict=options.strict,
         options=options.to_dict() | {"device": str(device)},
         seconds=time.perf_counter() - started,

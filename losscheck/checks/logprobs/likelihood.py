@@ -18,6 +18,14 @@ PAIRS = (
     ("It was a very inter", "esting book to read"),
     ("Answer: ", "the second one"),
     ("They walked home together in the morn", "ing"),
+    # Here the continuation also takes more tokens alone than it does in the whole text.
+    ("They asked the gov", "ernment for help"),
+    ("Nobody could unde", "rstand it"),
+    ("The author was ", "unquestionably right"),
+)
+
+_NO_TELLING_PAIR = (
+    "a miscount at the boundary: each continuation takes as many tokens alone as in its whole text"
 )
 
 # A convention splits a pair into the ids that are read and the ids that are summed.
@@ -71,7 +79,14 @@ def check_loglikelihood(
         finding = Finding(check="logprobs", scenario="likelihood", verdict="error", message=message)
     else:
         finding = _judged(said, pairs, model, tokenizer, logit_tolerance)
-    return Report(kind="likelihood", subject=subject.label, findings=[finding])
+    telling = any(_counts_differ(tokenizer.encode, *pair) for pair in pairs)
+    untested = [] if telling else [_NO_TELLING_PAIR]
+    return Report(kind="likelihood", subject=subject.label, findings=[finding], untested=untested)
+
+
+def _counts_differ(encode: Callable[[str], list[int]], context: str, continuation: str) -> bool:
+    apart, whole = (f(encode, context, continuation)[1] for f in (_apart, _where_they_differ))
+    return len(apart) != len(whole)
 
 
 def _judged(

@@ -58,7 +58,7 @@ def record_values(ledger: Ledger, laws: Mapping[str, Laws], misfits: Misfits) ->
     first = next(iter(laws.values()))
     block = first.block
     tokens, reported = _reported(block)
-    rows = ~np.isnan(reported).all(-1)
+    rows = np.asarray(~np.isnan(reported).all(-1))
     if not rows.any():
         return
     page = ledger.page("values").page(page_of(block.places[0][0]))
@@ -78,7 +78,7 @@ def record_values(ledger: Ledger, laws: Mapping[str, Laws], misfits: Misfits) ->
         unexplained &= reading.record(page.page(name), block, tokens, reported, fresh)
     page.add("unexplained", unexplained.sum())
     page.add("zeros", (unexplained & (reported[:, 0] == 0)).sum())
-    for row in np.flatnonzero(rows):
+    for row in np.flatnonzero(rows).tolist():
         line = block.places[row][0]
         misfits.rows[line.number] += [] if line.excuse == PROMPT else [raw.chosen(row, reported)]
         if unexplained[row] and line.excuse != PROMPT and not misfits.first:

@@ -130,7 +130,7 @@ def judge_row(sampler: Sampler) -> Iterator[Finding]:
 def judge_rows(sampler: Sampler, by_row: bool = False) -> Iterator[Finding]:
     """Token by token, on batches that mix the rows; `by_row`, on small ones."""
     run, vocabulary = sampler.run, sampler.given.shape[-1]
-    contexts = {name: Contexts(rows, None, "row") for name, rows in sampler.laws.items()}
+    contexts = {name: Contexts(rows, None, "input row") for name, rows in sampler.laws.items()}
 
     def place(_: int) -> tuple[Sequence[int], Sequence[int], str]:
         return (), (), f" ({sampler.inputs})"

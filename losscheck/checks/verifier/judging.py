@@ -77,7 +77,7 @@ def judge_large(verifier: Verifier, by_row: bool = False) -> Iterator[Finding]:
     run, case = verifier.run, verifier.case
     q = [*_proposals(verifier), None]
     contexts = [
-        Contexts(_law(verifier, p), q[depth], f"position {depth}, row")
+        Contexts(_law(verifier, p), q[depth], "input row")
         for depth, p in enumerate(verifier.target.laws)
     ]
 
