@@ -67,7 +67,10 @@ def listings(generation: Generation) -> tuple[list[int], Sequence[Listing | None
     """The chosen tokens and their alternatives. Tokens named by text get made-up ids."""
     texts, by_text = generation.token_texts, generation.top_logprobs_by_text
     if texts is None or (generation.token_ids is not None and not by_text):
-        return generation.token_ids or [], generation.top_logprobs or []
+        # A list belongs to the token that the subject chose, which a guessed id may not be.
+        guessed = generation.token_ids is not None and not generation.output_is_exact
+        known = (generation.exact_tokens or 0) if guessed else None
+        return generation.token_ids or [], (generation.top_logprobs or [])[:known]
     # Pieces of a character all look alike as text, so their entries cannot be told apart.
     return [_made_up_id(text) for text in texts], [
         None
