@@ -19,6 +19,7 @@ EXPECTED = {  # the finding that must fail, and words from its cause
     faults.placeholder_zeros: ("logprobs[placeholder]", "0.0"),
     faults.shifted: ("logprobs[values]", "shifted"),
     faults.swapped_rows: ("logprobs[values]", "another row"),
+    faults.best_token_unlisted: ("logprobs[values]", "leave out"),
     faults.tempered_on_some_rows: ("logprobs[values]", "after the settings"),
     faults.tempered_on_all_rows: ("logprobs[values]", "after the settings"),
     faults.wrong_prompt_logprobs: ("logprobs[prompt]", ""),
@@ -67,6 +68,19 @@ def test_every_convention_passes(convention, rank, target, engine):
     assert_all_pass(findings)
     assert convention in findings["logprobs[values]"].details["conventions"]
     assert str(rank) in findings["ranks"].details["conventions"]
+
+
+def test_processed_logprobs_may_be_one_hot_in_all_greedy_rows_or_in_none(target, engine):
+    def one_hot(line):
+        lists = [{token: 0.0} for token in line.token_ids]
+        certain = {"logprobs": [0.0] * len(lists), "top_logprobs": lists, "ranks": None}
+        return line.model_copy(update=certain) if line.settings["temperature"] == 0 else line
+
+    lines = faults.correct(faults.Reporter(engine, "processed"), faults.mixed_batch(engine))
+    every = [one_hot(line) for line in lines]
+    assert_all_pass(judged(target, engine, every))
+    assert judged(target, engine, every, "raw")["logprobs[values]"].verdict == "fail"
+    assert judged(target, engine, every[:4] + lines[4:])["logprobs[values]"].verdict == "fail"
 
 
 def test_ties_that_straddle_the_end_of_the_list_pass(target, engine):

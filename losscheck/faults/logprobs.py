@@ -165,6 +165,14 @@ def swapped_rows(report: Reporter, lines: Lines) -> list[Generation]:
     ]
 
 
+def best_token_unlisted(report: Reporter, lines: Lines) -> list[Generation]:
+    """The lists start at the second-best token."""
+    return [
+        _edited(line, top_logprobs=lambda lists: [dict(list(x.items())[1:]) for x in lists])
+        for line in correct(report, lines)
+    ]
+
+
 def tempered_on_some_rows(report: Reporter, lines: Lines) -> list[Generation]:
     paths = report, replace(report, convention="tempered")
     return [paths[number % 3 == 0](line) for number, line in enumerate(lines)]
@@ -217,6 +225,7 @@ LOGPROB_FAULTS: dict[str, Fault] = {
     "speculated tokens report logprob 0.0": placeholder_zeros,
     "logprobs shifted by a position": shifted,
     "logprobs swapped between greedy and sampled rows": swapped_rows,
+    "top logprobs leave out the best token": best_token_unlisted,
     "raw logprobs taken after temperature on some rows": tempered_on_some_rows,
     "raw logprobs taken after temperature on all rows": tempered_on_all_rows,
     "prompt logprobs wrong while the text is right": wrong_prompt_logprobs,

@@ -78,8 +78,10 @@ class Decision:
 def look_at(tallies: Sequence[Tally], earlier: Sequence[Tally], planned: int) -> Look:
     """Judge `tallies`, of which `earlier` (if any) are the same at a smaller sample size."""
     tests = [(fit_p_value(t.counts, t.probabilities, t.tolerance), t) for t in tallies]
-    for before, now in zip(earlier, tallies, strict=False):
-        if now.bounds:
+    # By name: a rare group of tokens may first get a tally at a later look.
+    by_name = {tally.name: tally for tally in earlier}
+    for now in tallies:
+        if now.bounds and (before := by_name.get(now.name)):
             new = now.counts - before.counts
             p_value = persistence_p_value(before.counts, new, now.probabilities, now.tolerance)
             tests.append((p_value, now))

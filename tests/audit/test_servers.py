@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 from losscheck.checks.audit import audit
+from losscheck.cli.main import app
 from losscheck.errors import UsageError
 from losscheck.transcript import read_transcript
 from tests.subjects.stand_in import StandIn, serving, skip_pauses
@@ -170,3 +172,23 @@ def test_a_baseline_that_cannot_echo_is_asked_position_by_position():
     assert not labels(report, "fail")
     assert "Plain against plain" in said(report)
     assert sum("cache_prompt" not in body for _, body in plain.requests) > 50
+
+
+def test_a_path_that_only_runs_without_logprobs_is_judged_or_the_audit_is_inconclusive():
+    def hidden(dialect):
+        return StandIn(dialect, law=lambda p, q: q, plain_for_logprobs=True)
+
+    assert "distribution" in labels(run(hidden("vllm"), settings={"temperature": 1}), "fail")
+    # Without ids, or without a model, those tokens cannot be judged.
+    for report in (run(hidden("generic"), **SHORT), run(hidden("vllm"), model=None, **SHORT)):
+        assert "distribution[without logprobs]" in labels(report, "inconclusive")
+    assert "same with logprobs and without" in said(run(StandIn("generic"), **SHORT))
+
+
+def test_diagnose_asks_a_server_without_logprobs_too():
+    hidden = StandIn(law=lambda p, q: q, plain_for_logprobs=True)
+    with serving(StandIn()) as plain, serving(hidden) as url:
+        flags = ["--baseline", plain, "--dtype", "float32", "--prompt", "a b", "--candidate"]
+        honest, faulty = (CliRunner().invoke(app, ["diagnose", *flags, u]) for u in (plain, url))
+    assert (honest.exit_code, faulty.exit_code) == (0, 1)
+    assert "when logprobs are not asked for" in " ".join(faulty.stdout.split())

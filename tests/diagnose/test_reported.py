@@ -136,3 +136,13 @@ def test_each_side_can_be_recorded_at_its_own_time(tmp_path, dialect, chat):
             lab.assert_refused(lab.run(*flags), "--chat")
         assert lab.run(*flags, *chat).exit_code == 0
     assert lab.run("--baseline", first, "--candidate", second).exit_code == 0
+
+
+def test_a_candidate_that_passes_over_its_own_best_is_not_put_down_to_rounding(judge):
+    report = judge(line(1, 0.125), line(2, 0.125), model=None).report
+    assert [found["cause"] for found in report["divergences"]] == ["unknown"]
+
+
+def test_a_fault_in_a_file_with_no_temperature_asks_whether_it_was_sampled(judge):
+    (found,) = judge(line(1, 3.0), bare(2), model=None).report["divergences"]
+    assert found["next_step"].startswith("First check that the candidate was asked for temp")

@@ -9,7 +9,7 @@ from scipy import optimize, special, stats
 from losscheck import strategies
 from losscheck.stats import counts, distance, pairs
 from losscheck.stats.ruler import Ruler
-from losscheck.stats.sequential import Tally, decide, look_sizes
+from losscheck.stats.sequential import Tally, decide, look_at, look_sizes
 
 seeded = settings(derandomize=True, max_examples=40, deadline=None, database=None)
 
@@ -103,3 +103,14 @@ def test_sampling_stops_once_the_answer_is_known(shift, verdict, most):
 
         assert decide(tallies_at, look_sizes(2500, None), 2500, 1e-8, 0.05).verdict == verdict
         assert total.sum() <= most
+
+
+def test_a_tally_that_appears_between_looks_is_not_compared_with_another():
+    def tally(name, counts):
+        return Tally(
+            name, np.array(counts), np.full(len(counts), 1 / len(counts)), 0.0, bounds=True
+        )
+
+    earlier = [tally("old", [260, 240])]
+    now = [tally("rare", [1, 1, 0]), tally("old", [500, 500])]
+    assert look_at(now, earlier, 1000).p_value > 0.01

@@ -32,6 +32,7 @@ class StandIn:
     hides_eos: bool = False
     speculation: str | None = None  # "on", or "idle" where it only claims to
     law: Callable | None = None  # what it really draws from, given the target's and draft's laws
+    plain_for_logprobs: bool = False  # whether asking for logprobs turns `law` off
     report: Callable = lambda logprobs, index: logprobs  # the logprobs that it really reports
     overrun: int = 0  # tokens kept beyond a stop string
     trouble: Callable = lambda number, tokens: None  # a (status, headers) in place of a reply
@@ -92,7 +93,8 @@ class StandIn:
             if tokens and asked.get("temperature") != 0:
                 asked = {name: value for name, value in asked.items() if name not in self.forgets}
             laws = (_law(exact_logits(t, [prompt + tokens])[0, -1], asked) for t in (TOY, DRAFT))
-            p = self.law(*laws) if self.law else next(laws)
+            plain = not self.law or (self.plain_for_logprobs and "logprobs" in asked)
+            p = next(laws) if plain else self.law(*laws)
             tokens.append(int(rng.choice(len(p), p=p)))
             text += TEXTS[tokens[-1]] if tokens[-1] > EOS else ""
             stop = next((stop for stop in asked.get("stop", ()) if stop in text), None)

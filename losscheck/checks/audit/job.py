@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from losscheck.checks.judge import Judge
+from losscheck.checks.logprobs.paths import path_tolerance
 from losscheck.checks.logprobs.values import CONVENTIONS
 from losscheck.checks.options import Options
 from losscheck.errors import UsageError
@@ -29,10 +30,6 @@ SHARES = {
     "seeds": 0.05,
     "baseline": 0.05,
 }
-
-# How far one engine's logprob may move between two of its paths, in nats: the largest errors seen
-# on SmolLM2-135M. Engines that compute in float32 often keep a float16 cache, which moves it 4e-3.
-_PATH_TOLERANCES = {torch.float32: 0.02, torch.float16: 0.07, torch.bfloat16: 0.4}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,9 +98,7 @@ class Job:
 
     @property
     def path_tolerance(self) -> float:
-        if self.logit_tolerance is not None:
-            return max(self.logit_tolerance, _PATH_TOLERANCES[torch.float32])
-        return _PATH_TOLERANCES[resolve_dtype(self.dtype or "bfloat16")]
+        return path_tolerance(self.dtype, self.logit_tolerance)
 
     def share(self, part: str) -> float:
         return self.alpha * SHARES[part]

@@ -1,14 +1,15 @@
 """Auditing a source that generates now: what to send, and when to stop."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain, islice
 
 from losscheck.checks.audit.baseline import open_reference
 from losscheck.checks.audit.job import Found, Job
 from losscheck.checks.audit.plan import Plan, make_plan
-from losscheck.checks.audit.sampled import Hearing, batches, judgeable
+from losscheck.checks.audit.sampled import Hearing, batches, is_greedy, judgeable
 from losscheck.checks.audit.survey import Survey, survey_server
-from losscheck.checks.diagnosis.lists import grid_of
+from losscheck.checks.diagnosis.lists import coarsest_grid
 from losscheck.checks.logprobs import probe_logprobs
 from losscheck.errors import SubjectError, UsageError
 from losscheck.settings import SETTING_NAMES
@@ -21,6 +22,7 @@ from losscheck.transcript import Generation
 
 _BATCH_TOKENS = 256  # between two looks at the evidence
 _PROBED_PROMPTS = 2
+_SILENT_PROMPTS, _SILENT_TOKENS = 4, 16
 
 
 def audit_live(
@@ -34,7 +36,8 @@ def audit_live(
         survey_server(source, plan, survey, job.share("seeds"))
     elif isinstance(source, Local):
         survey.ignored |= _lacking(source, job)
-    requests = plan.requests(survey.ignored)
+    silent = survey.ids_without_logprobs and job.target is not None
+    requests = plan.requests(survey.ignored, silent)
     if job.settings.get("temperature") == 0:  # a second greedy run of a prompt says nothing new
         requests = islice(requests, len(plan.prompts))
     stream = recorded.generate(requests)
@@ -49,6 +52,8 @@ def audit_live(
     hearing.conclude(found)
     if isinstance(source, Server) and found.sound:
         _probe_paths(source, plan, drawn, job, found)
+        if not silent:
+            _probe_silence(source, plan, drawn, found)
     _report_coverage(plan, survey, found)
     note_speculation(recorded.speculation_ran() if found.sound else None, found)
     return drawn, survey.stopped
@@ -95,8 +100,7 @@ def _probe_paths(
     server: Server, plan: Plan, drawn: list[Generation], job: Job, found: Found
 ) -> None:
     """The same tokens by other paths: without logprobs, in the prompt, and in a mixed batch."""
-    lists = (entry for line in drawn[:8] for entry in line.top_logprobs or () if entry)
-    tolerance = max(job.path_tolerance, 2 * max(map(grid_of, lists), default=0.0))
+    tolerance = max(job.path_tolerance, 2 * coarsest_grid(drawn[:8]))
     seeds = plan.seeds("paths")
     requests = [plan.request(number, seed=next(seeds)) for number in range(_PROBED_PROMPTS)]
     job.progress("Probing the logprobs", 0, None)
@@ -109,7 +113,44 @@ def _probe_paths(
     found.findings += [f for f in findings if server.form.takes_ids or "prefill" not in f.scenario]
 
 
+def _probe_silence(server: Server, plan: Plan, drawn: list[Generation], found: Found) -> None:
+    """Where only requests with logprobs were judged, see whether the others sample alike."""
+    if not any(line.logprobs and not is_greedy(line) for line in drawn):
+        return
+    gap = "sampling without logprobs, which takes --model and a server that lists ids without them"
+    if not server.replays_seeds:
+        found.untested.append(gap)
+        return
+    seeds = plan.seeds("silence")
+    asked = [
+        plan.request(number, _SILENT_TOKENS, **{**plan.fixed, "seed": next(seeds)})
+        for number in range(_SILENT_PROMPTS)
+    ]
+    try:  # one at a time, so that no batch rounds them differently
+        texts = [
+            (server.ask(each).text, server.ask(replace(each, top_logprobs=None)).text)
+            for each in asked
+        ]
+    except (SubjectError, UsageError):
+        found.untested.append(gap)
+        return
+    changed = sum(one != other for one, other in texts)
+    if changed > _SILENT_PROMPTS // 2:  # rounding may change one or two
+        message = (
+            f"{changed} of {_SILENT_PROMPTS} seeded samples change when logprobs are not asked "
+            "for, so the server then takes another path, perhaps the only one that speculates. "
+            "That path went unjudged: it takes --model, and a server that lists ids without "
+            "logprobs."
+        )
+        found.add("distribution", "inconclusive", message, scenario="without logprobs")
+    else:
+        same = _SILENT_PROMPTS - changed
+        found.notes.append(f"{same} seeded samples are the same with logprobs and without.")
+
+
 def _report_coverage(plan: Plan, survey: Survey, found: Found) -> None:
+    if not any(finding.check == "ranks" for finding in found.findings):
+        found.untested.append("ranks: no reply held any")
     tested = {name for scenario in plan.scenarios(survey.ignored) for name in scenario}
     names = [
         name for name in SETTING_NAMES[: SETTING_NAMES.index("min_p") + 1] if name not in tested

@@ -3,8 +3,8 @@
 import math
 import random
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import count, cycle
+from dataclasses import dataclass, replace
+from itertools import count, cycle, product
 from typing import Any
 
 from losscheck.checks.audit.job import Job
@@ -81,12 +81,18 @@ class Plan:
         full = _ROUND if self.has_model else _ROUND_WITHOUT_MODEL
         return [{} if any(name in ignored for name in each) else each for each in full]
 
-    def requests(self, ignored: Collection[str] = ()) -> Iterator[Request]:
-        """An endless stream, in which each prompt meets each scenario in turn."""
-        scenarios = self.scenarios(ignored)
+    def requests(self, ignored: Collection[str] = (), silent: bool = False) -> Iterator[Request]:
+        """An endless stream, in which each prompt meets each scenario in turn.
+
+        With `silent`, every other round asks for no logprobs: they turn speculation off in some
+        engines, and most of their traffic does without.
+        """
+        counts = (self.top_logprobs, None) if silent else (self.top_logprobs,)
+        scenarios = list(product(counts, self.scenarios(ignored)))
         lap = math.lcm(len(self.prompts), len(scenarios))  # after which the pairs would repeat
-        for step, settings, seed in zip(count(), cycle(scenarios), self.seeds("stream")):
-            yield self.request(step + step // lap, **{**settings, "seed": seed})
+        for step, (listed, settings), seed in zip(count(), cycle(scenarios), self.seeds("stream")):
+            request = self.request(step + step // lap, **{**settings, "seed": seed})
+            yield replace(request, top_logprobs=listed)
 
 
 def make_plan(job: Job, source: Source) -> Plan:

@@ -87,9 +87,11 @@ def _open(spec: Any, job: Job, stack: ExitStack) -> Source | Saved:
 
 def _distinct(lines: Iterable[Generation]) -> Iterable[Generation]:
     """A prompt comes round again, and its greedy output is then no new evidence."""
-    return {
-        repr((x.prompt_token_ids, x.prompt, x.token_ids, is_greedy(x))): x for x in lines
-    }.values()
+    first: dict[str, Generation] = {}
+    for line in lines:
+        key = (line.prompt_token_ids, line.prompt, line.token_ids, is_greedy(line))
+        first.setdefault(repr(key), line)
+    return first.values()
 
 
 def _judge_greedy_lines(

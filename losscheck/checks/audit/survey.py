@@ -39,6 +39,7 @@ class Survey:
     ignored: set[str] = field(default_factory=set)  # filters that are no use to test further
     stopped: list[Generation] = field(default_factory=list)  # for the `stopping` check
     echoed: list[Generation] = field(default_factory=list)  # with prompt logprobs
+    ids_without_logprobs: bool = False
 
 
 def survey_server(server: Server, plan: Plan, survey: Survey, alpha: float) -> None:
@@ -47,6 +48,7 @@ def survey_server(server: Server, plan: Plan, survey: Survey, alpha: float) -> N
     probes: dict[str, Callable[[Server, Plan, Survey], None]] = {
         "seeds and the server's defaults": partial(_seeds, alpha=alpha),
         **{name: partial(_narrowing, name=name) for name in _NARROWING},
+        "requests without logprobs": _without_logprobs,
         "stop strings and prompt logprobs": _stops_and_echo,
         "the server's BOS and chat template": _prompts,
     }
@@ -114,6 +116,11 @@ def _narrowing(server: Server, plan: Plan, survey: Survey, name: str) -> None:
     )
     survey.found.add("support", "warning", message, scenario=name)
     survey.ignored |= {name} - {"temperature"}
+
+
+def _without_logprobs(server: Server, plan: Plan, survey: Survey) -> None:
+    reply = server.ask(replace(plan.request(0, 2, temperature=0), top_logprobs=None))
+    survey.ids_without_logprobs = reply.output_is_exact
 
 
 def _stops_and_echo(server: Server, plan: Plan, survey: Survey) -> None:

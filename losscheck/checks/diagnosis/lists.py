@@ -1,7 +1,7 @@
 """A subject's own top logprobs, and whether they can stand in for a model."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from losscheck.checks.diagnosis.outputs import greedy_settings, has_own_tokens, reshapes_logits
 from losscheck.checks.diagnosis.pairing import first_difference
@@ -52,6 +52,11 @@ def grid_of(listed: TopList) -> float:
         return 0.0
     fitting = (grid for grid in _GRIDS if all(abs(math.remainder(g, grid)) < 1e-3 for g in gaps))
     return next(fitting, 0.0)
+
+
+def coarsest_grid(generations: Iterable[Generation]) -> float:
+    lists = (entry for line in generations for entry in line.top_logprobs or () if entry)
+    return max(map(grid_of, lists), default=0.0)
 
 
 def _consistent(token: int, value: float | None, listed: TopList) -> bool:

@@ -167,10 +167,14 @@ def _fork(tokens: list[int], lists: Sequence[TopList | None], bounds: _Bounds) -
     if cause == "fault":
         return Grounds("fault", f"{facts} That is well beyond it.", known, "candidate")
     if cause == "unknown" or not exact:
-        return Grounds("unknown", f"{facts} Only a model could settle that.", known)
+        return Grounds("unknown", f"{facts} A model, or the exact --dtype, may settle that.", known)
     reverse = None
     if theirs and second in theirs:
         reverse = theirs[second] - theirs.get(first, min(theirs.values()))
+    if reverse is not None and theirs and first in theirs and reverse < -_OWN_SLACK:
+        doubt = "But its own logprobs prefer the baseline's token too, and that is no rounding."
+        step = "Check that the candidate was greedy. If so, its verifier may be lenient."
+        return Grounds("unknown", f"{facts} {doubt}", known, next_step=step)
     if reverse is not None and reverse + margin > bounds.limit:
         doubt = f"But the candidate puts the baseline's token {reverse:.3g} nats below its own."
         return Grounds("unknown", f"{facts} {doubt}", known)

@@ -11,6 +11,7 @@ import torch
 from losscheck.checks.diagnosis.compare import compare
 from losscheck.checks.diagnosis.explain import VERDICTS
 from losscheck.checks.diagnosis.findings import Judgement
+from losscheck.checks.diagnosis.lists import coarsest_grid
 from losscheck.checks.diagnosis.outputs import ROLES, has_prompt, output_of
 from losscheck.checks.diagnosis.pairing import Pair, pair_up
 from losscheck.checks.diagnosis.plan import Plan, fresh_requests, repeated_requests
@@ -20,6 +21,7 @@ from losscheck.checks.diagnosis.reported import compare_reported
 from losscheck.checks.diagnosis.reproduce import reproduce
 from losscheck.checks.diagnosis.rounding import Precision
 from losscheck.checks.diagnosis.sides import Scenario, Side
+from losscheck.checks.logprobs.paths import path_tolerance, same_tokens
 from losscheck.errors import UsageError
 from losscheck.models.devices import dtype_name, resolve_device
 from losscheck.models.loading import ModelPair
@@ -30,6 +32,7 @@ from losscheck.subjects.source import Request
 
 _CONTROL_CONCURRENCY = 4  # another batch shape than one request at a time
 _TABLE_BATCH = 2
+_SILENT_PROMPTS = 8
 _BY_GRAVITY = ("tie", "rounding", "unknown", "fault")
 
 
@@ -100,10 +103,34 @@ class _Session:
             for found in judgement.divergences:
                 held = gravest.get(found.prompt_index)
                 if not held or _BY_GRAVITY.index(found.cause) > _BY_GRAVITY.index(held[0].cause):
-                    found = found.model_copy(update={"scenario": label})
+                    step = self._doubt(found) + found.next_step
+                    found = found.model_copy(update={"scenario": label, "next_step": step})
                     gravest[found.prompt_index] = found, scenario, pairs[found.prompt_index]
+        findings += self._without_logprobs(self.scenarios[0])
         divergences = list(self._reproduced([gravest[index] for index in sorted(gravest)]))
         return Judgement(findings, divergences, list(dict.fromkeys(notes)), untested)
+
+    def _doubt(self, found: Divergence) -> str:
+        for role, side in self.sides.items():
+            if side.may_be_sampled and found.side_at_fault in (role, "both"):
+                return (
+                    f"First check that the {role} was asked for temperature 0: its file does not "
+                    "say, and a sampled reply looks like this. "
+                )
+        return ""
+
+    def _without_logprobs(self, scenario: Scenario) -> list[Finding]:
+        """Some servers speculate only for requests that ask for no logprobs."""
+        side = self.sides["candidate"]
+        if not isinstance(side.source, Server):
+            return []
+        asked = side.run(self.requests, scenario, self.track).generations[:_SILENT_PROMPTS]
+        if not any(each.logprobs for each in asked):
+            return []
+        requests = [replace(each, top_logprobs=None) for each in self.requests[:_SILENT_PROMPTS]]
+        silent = list(side.source.generate(requests, concurrency=scenario.concurrency))
+        tolerance = path_tolerance(scenario.dtype, self.plan.logit_tolerance)
+        return [same_tokens(asked, silent, max(tolerance, 2 * coarsest_grid(asked)))]
 
     def _judge_one(self, scenario: Scenario) -> tuple[list[Pair], Judgement]:
         alone = replace(scenario, batch_size=1, concurrency=self.plan.concurrency[0])
@@ -186,7 +213,7 @@ class _Session:
         notes = []
         for role, side in self.sides.items():
             source = side.source
-            if side.saved and any("temperature" not in one.settings for one in side.saved):
+            if side.may_be_sampled:
                 notes.append(f"The {role} records no temperature, and is taken to be greedy.")
             if not isinstance(source, Local):
                 continue

@@ -57,6 +57,10 @@ class Side:
             require_greedy(self.saved, self.name)
         self._runs: dict[Scenario, Run] = {}
 
+    @property
+    def may_be_sampled(self) -> bool:
+        return any("temperature" not in one.settings for one in self.saved or ())
+
     def run(
         self,
         requests: Sequence[Request],

@@ -183,14 +183,16 @@ def _passed(case: Case) -> str:
     standing = case.standing
     names = [ALTERNATIVES[j].name for j in _required(standing) if standing.stakes[j] <= 1]
     message = (
-        f"{standing.tokens:,} tokens follow {_subject(case)}. No named fault can be moving them "
-        f"by more than {standing.bound:.3f} a token in total variation, at {1 - RISK:.0%} "
+        f"{standing.tokens:,} tokens follow {_subject(case)}. No fault in the table can be moving "
+        f"them by more than {standing.bound:.3f} a token in total variation, at {1 - RISK:.0%} "
         "confidence."
     )
     if names:
         message += f" Ruled out: {', '.join(names)}."
     if case.terms.basis == "own logprobs":
         message += " That tests the sampler among the listed tokens, and not the model behind it."
+    if case.terms.basis != "model" and standing.book["filtered"]:
+        message += " Without a model, a filter that keeps a token too few can go unseen."
     if not case.terms.draft:
         message += " Without the draft model, faults that lean towards it can go unseen."
     return message

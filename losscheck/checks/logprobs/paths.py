@@ -4,10 +4,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from losscheck.checks.evidence.lines import Listing, listings
 from losscheck.checks.logprobs.structure import NOT_REPORTED, entry_at, logprob_at
 from losscheck.checks.logprobs.values import GROSS
 from losscheck.checks.logprobs.verdicts import by_rate
+from losscheck.models.devices import resolve_dtype
 from losscheck.report import Finding, Witness
 from losscheck.settings import Settings
 from losscheck.subjects.source import Request, Source
@@ -17,8 +20,18 @@ _ALTERNATIVES = 5
 _PROBE_TOKENS = 12
 _PREFILLS = (2, 5, 9)  # how many of a probe's tokens are sent again as part of the prompt
 
+# How far one engine's logprob may move between two of its paths, in nats: the largest errors seen
+# on SmolLM2-135M. Engines that compute in float32 often keep a float16 cache, which moves it 4e-3.
+_PATH_TOLERANCES = {torch.float32: 0.02, torch.float16: 0.07, torch.bfloat16: 0.4}
+
 Gap = tuple[float, int, Witness]
 """The largest difference at one position, the number of its pair, and where it is."""
+
+
+def path_tolerance(dtype: str | torch.dtype | None, logit_tolerance: float | None) -> float:
+    if logit_tolerance is not None:
+        return max(logit_tolerance, _PATH_TOLERANCES[torch.float32])
+    return _PATH_TOLERANCES[resolve_dtype(dtype or "bfloat16")]
 
 
 def compare_logprobs(
@@ -119,7 +132,7 @@ def probe_logprobs(
         tails += positions
         prefilled += run(prefills)
     return [
-        _same_tokens(alone, silent, tolerance),
+        same_tokens(alone, silent, tolerance),
         *compare("decode against prefill", tails, prefilled),
         *compare("greedy rows in a mixed batch", alone, mixed[::2]),
     ]
@@ -150,7 +163,7 @@ def _prefills(
     return tails, prefills
 
 
-def _same_tokens(asked: list[Generation], silent: list[Generation], tolerance: float) -> Finding:
+def same_tokens(asked: list[Generation], silent: list[Generation], tolerance: float) -> Finding:
     """Greedy outputs may part only at a near-tie. Seeded samples may part anywhere: an engine
     that stops speculating for the sake of logprobs uses its random numbers differently."""
     fields: dict[str, Any] = {"check": "logprobs", "scenario": "asking changes nothing"}
@@ -163,7 +176,8 @@ def _same_tokens(asked: list[Generation], silent: list[Generation], tolerance: f
             index = next((index for index, (a, b) in pairs if a != b), None)
         if index is None:
             continue
-        best = sorted((entry_at(listings(one)[1], index) or {}).values(), reverse=True)
+        listed = (entry_at(listings(one)[1], index) or {}).values()
+        best = sorted((value for value in listed if value > NOT_REPORTED), reverse=True)
         if len(best) > 1 and best[0] - best[1] > GROSS * tolerance:
             message = (
                 f"Greedy output {number + 1} changes at token {index} when logprobs are not asked "

@@ -11,7 +11,7 @@ from torch import Tensor
 from losscheck.checks.evidence.blocks import Block, to_numpy
 from losscheck.checks.evidence.laws import FLOAT32_MARGIN, Laws
 from losscheck.checks.evidence.ledger import Ledger
-from losscheck.checks.evidence.lines import NO_TEMPERATURE, PROMPT, Line
+from losscheck.checks.evidence.lines import NO_TEMPERATURE, PROMPT, Line, Listing
 from losscheck.checks.logprobs.structure import entry_at, logprob_at
 from losscheck.stats.betting import Floats
 
@@ -20,6 +20,9 @@ CONVENTIONS = {
     "tempered": "taken after the penalties and the temperature, before the filters",
     "processed": "taken after every setting",
 }
+# At temperature 0, processed logprobs are those of temperature 1 in some engines (vLLM), and in
+# others those of a law that has one token left. This marks the readings of the second kind.
+ONE_HOT = ", one-hot when greedy"
 
 # An error this many times its allowance is proof by itself; smaller ones count by their rate.
 GROSS = 3
@@ -72,7 +75,10 @@ def record_values(ledger: Ledger, laws: Mapping[str, Laws], misfits: Misfits) ->
         if block.settings.active():
             tempered = _Reading.of(each.logits, each.twin_logits, each.temperature, tokens, each)
         readings[f"tempered/{order}"] = tempered
-        readings[f"processed/{order}"] = tempered.filtered(each, tokens, reported)
+        readings[f"processed/{order}"] = processed = tempered.filtered(each, tokens, reported)
+        if block.settings.greedy:
+            processed = processed.certain(tokens)
+        processed.record(page.page(f"processed/{order}{ONE_HOT}"), block, tokens, reported, fresh)
     unexplained = rows.copy()
     for name, reading in readings.items():
         unexplained &= reading.record(page.page(name), block, tokens, reported, fresh)
@@ -124,6 +130,11 @@ class _Reading:
         low = np.where(~sure & (reported <= _LOWEST), _LOWEST, self.low - most)
         return _Reading(low, np.minimum(self.high - least, 0), self.allowed, self.usual)
 
+    def certain(self, tokens: Tensor) -> "_Reading":
+        """All of the mass on the chosen token. Whether that is the best one, `greedy` judges."""
+        values = np.where(to_numpy(tokens == tokens[:, :1]), 0.0, _LOWEST)
+        return _Reading(values, values, self.allowed, self.usual)
+
     def chosen(self, row: int, reported: Floats) -> tuple[float, float, float]:
         return reported[row, 0], self.low[row, 0], self.allowed[row, 0]
 
@@ -131,12 +142,15 @@ class _Reading:
         self, page: Ledger, block: Block, tokens: Tensor, reported: Floats, fresh: np.ndarray
     ) -> np.ndarray:
         """Add the errors to `page`, and return the rows that do not fit."""
-        error = np.nan_to_num(np.maximum(self.low - reported, reported - self.high)).clip(min=0)
+        error = np.maximum(self.low - reported, reported - self.high)
+        error[:, -1] = (self.low - reported)[:, -1]  # an unlisted token may be any amount lower
+        error = np.nan_to_num(error).clip(min=0)
         excess = error / self.allowed
         worst = excess.max(-1)
         page.add("misfits", (worst > 1).sum())
         page.add("distinct misfits", (worst > 1)[fresh].sum())
         page.add("gross", (worst > GROSS).sum())
+        page.add("omissions", ((worst > 1) & (excess[:, :-1].max(-1) <= 1)).sum())
         page.add("error", error[fresh, 0].sum())
         if self.usual is not None:
             page.add("usual error", self.usual[fresh, 0].sum())
@@ -145,9 +159,12 @@ class _Reading:
             for row in np.flatnonzero(rows)[:1]:
                 at = row, 0 if excess[row, 0] > 1 else excess[row].argmax()
                 line, index = block.places[row]
+                said = f"has logprob {reported[at]:.4f}"
+                if at[1] == reported.shape[1] - 1:
+                    said = f"is missing from top logprobs that go down to {reported[at]:.4f},"
                 text = (
-                    f"id {int(tokens[at])} has logprob {reported[at]:.4f} where the model gives "
-                    f"{self.low[at]:.4f} (allowed {self.allowed[at]:.2g})"
+                    f"id {int(tokens[at])} {said} where the model gives {self.low[at]:.4f} "
+                    f"(allowed {self.allowed[at]:.2g})"
                 )
                 pair = (float(self.low[at]), float(reported[at])) if at[1] == 0 else ()
                 page.note(name, line.example(index, text, *pair))
@@ -155,20 +172,44 @@ class _Reading:
 
 
 def _reported(block: Block) -> tuple[Tensor, Floats]:
-    """`[T, N]`: the chosen token and then its alternatives, with their values; NaN pads."""
+    """`[T, N]`: the chosen token and then its alternatives, with their values; NaN pads.
+
+    The last column is the model's best unlisted token, with the most that the list leaves it.
+    """
     vocabulary = block.target.shape[-1]
     rows: list[list[tuple[int, float]]] = []
-    for line, index in block.places:
+    unlisted = []
+    for (line, index), best in zip(block.places, _best_tokens(block), strict=True):
         generation, token = line.generation, line.tokens[index]
         known = reports_values(line)
         value = logprob_at(generation, index) if known else None
         entry = (entry_at(generation.top_logprobs, index) if known else None) or {}
         others = [item for item in entry.items() if item[0] < vocabulary][:_MOST_ALTERNATIVES]
         rows.append([(token, entry.get(token, np.nan) if value is None else value), *others])
+        # A list that names tokens by text loses those that cannot be told apart.
+        whole = generation.token_texts is None
+        unlisted.append(_best_unlisted(best if whole else [], token, entry))
     width = max(map(len, rows))
-    table = np.array([row + [(0, np.nan)] * (width - len(row)) for row in rows])
+    padded = (row + [(0, np.nan)] * (width - len(row)) for row in rows)
+    table = np.array([[*row, last] for row, last in zip(padded, unlisted, strict=True)])
     tokens = torch.from_numpy(table[..., 0].astype(np.int64)).to(block.target.device)
     return tokens, table[..., 1].clip(min=_LOWEST)
+
+
+def _best_tokens(block: Block) -> list[list[int]]:
+    """Of each row, best first; none where the settings may put them in another order."""
+    settings = block.settings
+    listed = any(line.generation.top_logprobs for line, _ in block.places)
+    if not listed or settings.penalised or settings.logit_bias or settings.min_new_tokens:
+        return [[] for _ in block.places]
+    return block.target.topk(min(_MOST_ALTERNATIVES, block.target.shape[-1])).indices.tolist()
+
+
+def _best_unlisted(best: Sequence[int], chosen: int, entry: Listing) -> tuple[int, float]:
+    # The chosen token is often listed wherever it ranks, so it does not mark the list's end.
+    end = min((value for token, value in entry.items() if token != chosen), default=np.nan)
+    missing = (token for token in best if token not in entry and token != chosen)
+    return next(((token, end) for token in missing), (0, np.nan))
 
 
 def record_displacements(ledger: Ledger, misfits: Misfits) -> None:

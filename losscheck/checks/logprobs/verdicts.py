@@ -9,7 +9,7 @@ from losscheck.checks.evidence.ledger import Example, Ledger
 from losscheck.checks.evidence.terms import LOGPROBS_SHARE, RANKS_SHARE, Terms
 from losscheck.checks.logprobs import ranking
 from losscheck.checks.logprobs.structure import FAULTS, WARNINGS
-from losscheck.checks.logprobs.values import CONVENTIONS
+from losscheck.checks.logprobs.values import CONVENTIONS, ONE_HOT
 from losscheck.report import Finding
 from losscheck.stats.betting import excess_wealth
 
@@ -73,6 +73,7 @@ class _Fit:
     convention: str
     verdict: str
     misfits: int
+    omissions: int  # the misfits whose only flaw is a token missing from the list
     mean_error: float
     example: Example | None
 
@@ -86,7 +87,8 @@ def _fit(page: Ledger, name: str, alpha: float) -> _Fit:
         verdict = "fail"
     example = sums.example("gross") or sums.example("misfits")
     mean_error = float(sums["error"]) / distinct
-    return _Fit(name.partition("/")[0], verdict, sums.count("misfits"), mean_error, example)
+    counts = sums.count("misfits"), sums.count("omissions")
+    return _Fit(name.partition("/")[0], verdict, *counts, mean_error, example)
 
 
 def _values(ledger: Ledger, terms: Terms) -> list[Finding]:
@@ -103,11 +105,12 @@ def _values(ledger: Ledger, terms: Terms) -> list[Finding]:
 
 
 def _names(conventions: Sequence[str], orders: Sequence[str]) -> list[str]:
-    return [
-        name
-        for convention in conventions
-        for name in ([convention] if convention == "raw" else [f"{convention}/{o}" for o in orders])
-    ]
+    names = {
+        "raw": ["raw"],
+        "tempered": [f"tempered/{order}" for order in orders],
+        "processed": [f"processed/{order}{end}" for end in ("", ONE_HOT) for order in orders],
+    }
+    return [name for convention in conventions for name in names[convention]]
 
 
 def _value_finding(
@@ -161,6 +164,8 @@ def _value_cause(ledger: Ledger, page: Ledger, kind: str, best: _Fit) -> str | N
         return "the subject read the prompt with a BOS token more or fewer than is recorded"
     if page.count("zeros") > unexplained / 2:
         return FAULTS["placeholder"]
+    if best.omissions > best.misfits / 2:
+        return "the top logprobs leave out some of the best tokens"
     if kind == "prompt":
         return None
     if unexplained < best.misfits / 10:
