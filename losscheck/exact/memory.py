@@ -45,6 +45,7 @@ class Memory:
     def __init__(self, path: Path, previous: "Memory | None") -> None:
         self.path = path
         self.shadows: dict[int, _Shadow] = {}
+        self._copied: list[tuple[torch.Tensor, list[Cell]]] = []
         self._inherited = cells.Opaque("a random value kept from an earlier call")
         if previous is not None:
             self._inherit(previous)
@@ -148,6 +149,19 @@ class Memory:
                 self.settle(value, use)
             elif type(value) is slice:
                 self.settle((value.start, value.stop, value.step), use)
+
+    def stands_for_a_view(self, tensor: torch.Tensor) -> None:
+        """Note that a numpy proxy, which is a copy, would really share memory with `tensor`."""
+        self._copied.append((tensor.detach(), self._decided(tensor)))
+
+    def require_views_unchanged(self) -> None:
+        for tensor, before in self._copied:
+            now = self._decided(tensor)
+            if any(a is not b and a != b for a, b in zip(before, now, strict=True)):
+                self.path.refuse("noise that torch shares with numpy is changed in place")
+
+    def _decided(self, tensor: torch.Tensor) -> list[Cell]:
+        return [lazy.force(cell) for cell in self.load(tensor)]
 
     def aliases(self, left: torch.Tensor, right: torch.Tensor) -> bool:
         return bool(_storage_id(left) == _storage_id(right))

@@ -90,6 +90,7 @@ class Noise:
     def known(self, comparison: str, threshold: float, precision: Precision) -> bool | None:
         """The result of `self <comparison> threshold`, if this path has already decided it."""
         draw = self.draw
+        draw.path.count_comparison()
         cut, before = boundary(draw.size, self.steps, comparison, threshold, precision)
         if cut >= draw.high:
             return before

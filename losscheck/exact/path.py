@@ -5,6 +5,9 @@ from typing import Any, NamedTuple, NoReturn
 
 # More draws than this on one path is an unbounded loop, or a tree that no budget would hold.
 MAX_DRAWS = 100
+# A loop can also run for ever without branching, on a sliver that real runs never meet. The first
+# limit allows 100 discarded draws for each that counts; the second, a walk of 1,000 for each.
+MAX_CALLS, MAX_COMPARISONS = 10_000, 100_000
 REPLAYS_DISAGREE = (
     "replays of the same random choices disagree: the function keeps state between calls, "
     "or draws randomness out of sight"
@@ -34,7 +37,7 @@ class Path:
         self.max_paths = max_paths
         self.choices: list[Choice] = []
         self.mass = 1.0
-        self.draws = 0
+        self.draws = self.calls = self.comparisons = 0
         self.refusal: str | None = None
         self.live = True
         # Whether the subject was handed a stand-in for a float or an array.
@@ -60,6 +63,16 @@ class Path:
                 f"one path depends on more than {MAX_DRAWS} random values: "
                 "an unbounded loop, or far beyond the path budget"
             )
+
+    def count_call(self) -> None:
+        self.calls += 1
+        if self.calls > MAX_CALLS:
+            self.refuse(f"one path makes more than {MAX_CALLS:,} random calls: an unbounded loop")
+
+    def count_comparison(self) -> None:
+        self.comparisons += 1
+        if self.comparisons > MAX_COMPARISONS:
+            self.refuse(f"one path compares noise {MAX_COMPARISONS:,} times: an unbounded loop")
 
     def choose(self, weights: Sequence[float]) -> int:
         """Branch: an index, with probability proportional to its weight."""

@@ -142,6 +142,8 @@ class Runner(hooks.Listener):
         raise NotEnumerable(path.refusal)
 
     def _check_run(self, path: Path) -> None:
+        assert self._memory
+        self._memory.require_views_unchanged()
         self._streams.end(path)
         if self._unadopted > 0:
             path.refuse("a numpy generator is made out of sight")

@@ -101,6 +101,7 @@ class Streams:
         return True
 
     def before_draw(self, path: Path, generator: Any) -> Hashable:
+        path.count_call()
         generator = source(generator)
         mark, just_seeded = read(generator)
         watch = self._watches.get(id(generator))
@@ -115,7 +116,7 @@ class Streams:
         if mark in self._used:
             path.refuse(
                 f"{_describe(generator)} repeats a stream: a fixed seed, a restored state, "
-                "or two generators with the same seed"
+                "or two generators with the same seed (those of torch and numpy count too)"
             )
         return mark
 
@@ -139,6 +140,6 @@ class Streams:
     @staticmethod
     def _refuse_moved(path: Path, generator: Any) -> None:
         path.refuse(
-            f"{_describe(generator)} was reseeded or rewound in mid-run, "
-            "or was used by a call that is not modelled"
+            f"{_describe(generator)} was used by a call that is not modelled, "
+            "or was reseeded or rewound in mid-run"
         )

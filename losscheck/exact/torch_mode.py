@@ -24,6 +24,7 @@ _BLIND = frozenset(
     empty_like zeros_like ones_like new new_empty new_zeros new_ones
     """.split()  # noqa: SIM905
 )
+_SHARE_WITH_NUMPY = ("as_tensor", "asarray", "from_numpy")
 
 
 def _export(call: Call) -> Any:
@@ -36,6 +37,7 @@ def _export(call: Call) -> Any:
         raise NoRule
     loaded = [cell.force() if isinstance(cell, Lazy) else cell for cell in call.memory.load(tensor)]
     if call.name == "numpy":
+        call.memory.stands_for_a_view(tensor)
         return lend(call.path, call_real(call.function, [tensor.clone()], call.kwargs), loaded)
     if call.name == "item":
         return lend(call.path, call.run(), loaded)
@@ -158,6 +160,8 @@ class EnumeratingMode(TorchFunctionMode):
                 stale = cells.Opaque("a random value kept from an earlier call")
                 held = value.cells if value.path is self.path else [stale] * len(value.cells)
                 self.memory.store(tensor, [convert(cell, tensor.dtype) for cell in held])
+                if _name(func) in _SHARE_WITH_NUMPY and isinstance(value.real_value, np.ndarray):
+                    self.memory.stands_for_a_view(tensor)
             return tensor
 
         return absorb(tuple(args)), {key: absorb(value) for key, value in kwargs.items()}

@@ -157,6 +157,9 @@ class Local:
             raise SubjectError(f"{self.name} must return one list of token ids for each prompt")
         for request, prompt, result in zip(batch, prompts, results, strict=True):
             generation = self._generation(result, request)
+            ids = generation.token_ids or []
+            if ids[: len(prompt)] == prompt and len(ids) == len(prompt) + budget:
+                raise SubjectError(f"{self.name} returned its prompt too; return only the new ids")
             # A decoder that is not told where to stop is stopped here, and not blamed.
             taken = self.subject.names | self.subject.bound.keys()
             untold = {name: getattr(settings, name) for name in _STOPS if name not in taken}

@@ -27,6 +27,9 @@ def casts(target, prompt, max_new_tokens):
 def overruns(target_fn, prompt, max_new_tokens):
     return honest(target_fn, prompt, max_new_tokens + 2)
 
+def echoes(prompt, max_new_tokens):
+    return prompt + [3] * max_new_tokens
+
 def crashes(prompt):
     raise KeyError("oops")
 
@@ -117,6 +120,7 @@ def test_saved_sides_give_the_same_report_and_are_never_overwritten(speaking, tm
     ("name", "phrase"),
     [
         ("crashes", "KeyError"),
+        ("echoes", "its prompt too"),
         ("returns_text", "token ids"),
         ("returns_padding", "-1"),
         ("absent", "no function"),

@@ -12,12 +12,11 @@ from losscheck.checks.diagnosis import leniency
 from losscheck.checks.diagnosis.outputs import reshapes_logits, spell
 from losscheck.checks.diagnosis.referee import Assessed
 from losscheck.checks.diagnosis.rounding import FAULT_FACTOR, Noise, Precision
+from losscheck.checks.evidence.verdicts import SUSPICION
 from losscheck.models.devices import dtype_name
 from losscheck.models.loading import ModelPair
 from losscheck.report import Chart, Divergence, Finding, Series, Witness
 
-# Evidence that an honest run gives less than once in 1,000 is not a fail, but is no pass either.
-_SUSPICIOUS = math.log(1000)
 _LENIENT = "a lenient verifier, which accepts a draft that is merely close to the best token"
 
 
@@ -168,7 +167,7 @@ def _leniency_finding(role: str, weighed: leniency.Leniency, alpha: float) -> Fi
     odds = f"An honest run favours runners-up this much at most once in {_once_in(weighed)}."
     if weighed.log_evidence >= -math.log(alpha):
         return Finding(verdict="fail", message=f"{counted} {odds}", cause=_LENIENT, **common)
-    if weighed.log_evidence >= _SUSPICIOUS:
+    if weighed.log_evidence >= SUSPICION:
         message = f"{counted} {odds} That is short of alpha: run more prompts."
         return Finding(verdict="inconclusive", message=message, **common)
     if highest <= leniency.RULED_OUT_RATE:

@@ -219,7 +219,10 @@ class _Session:
                 continue
             if not self.plan.dtypes:
                 stored = dtype_name(source.model.stored_dtype)
-                notes.append(f"The model ran in {stored}, the precision that it is stored in.")
+                hint = f" Pass --dtype {stored} to hold it to that." * (stored != "bfloat16")
+                notes.append(
+                    f"The model ran in {stored}, the precision that it is stored in.{hint}"
+                )
             if source.draft is None and source.drafts:
                 notes.append("With no --draft, a copy of the target with blurred logits drafted.")
             if role == "candidate" and not source.batches and max(self.plan.batch_sizes) > 1:
