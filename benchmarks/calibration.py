@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -78,6 +79,19 @@ def pearson(observed: NDArray, law: NDArray) -> float:
     return float(stats.chisquare(observed, law * observed.sum()).pvalue)
 
 
+def each_cell(law: NDArray, size: int) -> Weighed:
+    """Every count of every cell. The chance that any cell rejects is at most the sum of theirs."""
+    p_values, masses = [], []
+    for chance, cells in zip(*np.unique(law, return_counts=True), strict=True):
+        k = np.arange(size + 1)
+        k = k[stats.binom.pmf(k, size, chance) > 1e-18]  # the rest is nothing beside 1e-9
+        pair = np.array([chance, 1 - chance])
+        tails = (counts.cell_tails(np.array([c, size - c]), pair, 0.0)[0] for c in k)
+        p_values += [2 * len(law) * tail for tail in tails]
+        masses += [*cells * stats.binom.pmf(k, size, chance)]
+    return np.array(p_values), np.array(masses)
+
+
 def tail_cases() -> Iterator[tuple[str, str, str, Weighed]]:
     rng = np.random.default_rng(0)
     for size, chance in ((1000, 0.02), (1000, 0.5)):
@@ -99,9 +113,9 @@ def tail_cases() -> Iterator[tuple[str, str, str, Weighed]]:
     ):
         law = special.softmax(-shape * np.log(np.arange(1, cells + 1)))
         case = f"{cells} cells, {f'Zipf({shape})' if shape else 'uniform'}, n={size:,}"
-        for name, test in (("G", counts.g_p_value), ("Cell", counts.cell_p_value)):
-            weighed = importance_sample(lambda row, t=test, p=law: t(row, p), law, size, rng)  # type: ignore[misc]
-            yield name, case, "importance sampling", weighed
+        weighed = importance_sample(partial(counts.g_p_value, probabilities=law), law, size, rng)
+        yield "G", case, "importance sampling", weighed
+        yield "Cell", case, "exact upper bound", each_cell(law, size)
     law, truth = np.full(8, 1 / 8), np.full(8, 1 / 8) + np.tile([0.005, -0.005], 4)
     weighed = importance_sample(lambda row: counts.g_p_value(row, law, 0.02), truth, 3500, rng)
     yield (
