@@ -3,8 +3,15 @@
 Only the plain server gets the default budget; reports/llamacpp.md has every run at its defaults.
 """
 
+from pathlib import Path
+
+import pytest
+
 from engines.llamacpp_cases import MODEL, audited, diagnosed
 from losscheck.subjects.local import default_prompts
+from losscheck.subjects.prompts import read_prompts
+
+PROMPTS = Path(__file__).parents[1] / "fixtures" / "prompts.txt"
 
 
 def failed(report):
@@ -30,6 +37,11 @@ def test_the_unpermuted_conversion_fails():
 
 
 def test_q8_with_40_drafts_diverges_and_is_not_called_a_fault():
-    report = diagnosed(model=MODEL, prompts=default_prompts()[:3], max_new_tokens=48)
-    assert report.divergences
-    assert not failed(report), str(report)
+    # About one output in four diverges, and which ones do depends on the processor.
+    prompts = [*default_prompts(), *read_prompts(PROMPTS)[:32]]
+    for start in range(0, len(prompts), 4):
+        report = diagnosed(model=MODEL, prompts=prompts[start : start + 4])
+        assert not failed(report), str(report)
+        if report.divergences:
+            return
+    pytest.fail(f"none of {len(prompts)} outputs diverged")
