@@ -182,6 +182,11 @@ random, with DistilGPT-2 as the draft. Every test has alpha {ALPHA:g}.
 - **Hamming MMD** compares tokens drawn at the same context. It is given the exact p in place of a
   second sample, and a normal null law; both favour it. The figure is computed, not simulated."""
 
+CAUSES = """\
+A mixture of bets pays for not knowing the fault: the right bet starts with a small share of the \
+wealth, and must win that back first. Hamming MMD needs under 50 times the limit itself on \
+resampling from p, so no test could meet that target there."""
+
 COLUMNS = [
     "Fault",
     "TV a token",
@@ -205,6 +210,7 @@ def main() -> None:
         "## Faults that a bet names",
         "Targets: within 1.5 times the limit; on the first two, 50 times fewer than either test.",
         named,
+        CAUSES,
         "## Faults that no bet names",
         unnamed,
     )
