@@ -32,7 +32,8 @@ def test_with_speculation_only_the_logprobs_fail():
 
 
 def test_the_unpermuted_conversion_fails():
-    report = audited("unpermuted", max_tokens=200)
+    # Its odds grow tenfold every 35 sampled tokens, so proof takes about 230: allow twice that.
+    report = audited("unpermuted", max_tokens=600, fill_budget=True)
     assert {"distribution", "greedy", "logprobs"} <= failed(report), str(report)
 
 
