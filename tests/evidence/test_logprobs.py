@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
-from losscheck.checks.logprobs import compare_logprobs, probe_logprobs
+from losscheck.checks.logprobs import check_loglikelihood, compare_logprobs, probe_logprobs
+from losscheck.checks.logprobs.paths import same_tokens
+from losscheck.errors import UsageError
 from losscheck.faults import logprobs as faults
 from losscheck.faults.transcripts import record
 from losscheck.settings import Settings
@@ -144,3 +146,14 @@ def test_each_probe_catches_its_own_fault(fault, failed):
     findings = probe_logprobs(Engine(fault), requests, tolerance=0.01)
     assert len(findings) == 3
     assert [each.scenario for each in findings if each.verdict != "pass"] == failed
+
+
+def test_a_failed_request_does_not_count_as_the_same_output():
+    answered, lost = Generation(token_ids=[4], logprobs=[A]), Generation(failure="500")
+    assert same_tokens([answered], [lost], 0.02).verdict == "inconclusive"
+    assert same_tokens([answered] * 2, [lost, answered], 0.02).message.startswith("1 greedy")
+
+
+def test_a_log_likelihood_is_not_passed_on_no_pairs():
+    with pytest.raises(UsageError, match="pairs is empty"):
+        check_loglikelihood(lambda context, continuation: 0, model=None, tokenizer=None, pairs=[])

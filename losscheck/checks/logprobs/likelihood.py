@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from losscheck.checks.evidence.laws import FLOAT32_MARGIN
+from losscheck.errors import UsageError
 from losscheck.models.scoring import Scored, score
 from losscheck.report import Finding, Report
 from losscheck.subjects.function import bind, describe_exception
@@ -71,6 +72,8 @@ def check_loglikelihood(
 
     It passes if one way of treating the boundary fits every pair.
     """
+    if not pairs:
+        raise UsageError("pairs is empty, so there is nothing to check")
     subject = bind(f, ("context", "continuation"))
     try:
         said = [float(subject({"context": a, "continuation": b})) for a, b in pairs]

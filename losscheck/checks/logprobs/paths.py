@@ -167,8 +167,13 @@ def same_tokens(asked: list[Generation], silent: list[Generation], tolerance: fl
     """Greedy outputs may part only at a near-tie. Seeded samples may part anywhere: an engine
     that stops speculating for the sake of logprobs uses its random numbers differently."""
     fields: dict[str, Any] = {"check": "logprobs", "scenario": "asking changes nothing"}
+    both = enumerate(zip(asked, silent, strict=True))
+    answered = [(n, one, other) for n, (one, other) in both if not (one.failure or other.failure)]
+    if not answered:
+        message = "No greedy request was answered both with logprobs and without."
+        return Finding(verdict="inconclusive", message=message, **fields)
     ties = 0
-    for number, (one, other) in enumerate(zip(asked, silent, strict=True)):
+    for number, one, other in answered:
         if one.retokenised or other.retokenised or not one.token_ids or not other.token_ids:
             index = _parting_in_text(one, other)
         else:
@@ -185,7 +190,7 @@ def same_tokens(asked: list[Generation], silent: list[Generation], tolerance: fl
             )
             return Finding(verdict="fail", message=message, **fields)
         ties += 1
-    message = f"{len(asked)} greedy outputs are the same with logprobs and without"
+    message = f"{len(answered)} greedy outputs are the same with logprobs and without"
     message += f", but for {ties} that part at a possible near-tie." if ties else "."
     return Finding(verdict="pass", message=message, **fields)
 
