@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from losscheck.checks.audit.job import Found, Job
+from losscheck.checks.diagnosis.outputs import only_message
 from losscheck.checks.diagnosis.reported import compare_reported
 from losscheck.checks.diagnosis.rounding import Precision
 from losscheck.checks.logprobs import compare_logprobs
@@ -145,5 +146,5 @@ def _request_for(line: Generation) -> Request:
 
 def _text_of(line: Generation) -> str | None:
     """The prompt, or the only message of a chat."""
-    only = line.messages[0].get("content") if line.messages and len(line.messages) == 1 else None
-    return only if isinstance(only, str) else line.prompt
+    only = only_message(line)
+    return line.prompt if only is None else only

@@ -99,3 +99,9 @@ def encode_after(tokenizer: Any, before: Sequence[int], text: str) -> list[int]:
     # SentencePiece puts a space before any text. A newline in front takes it instead.
     anchored = encode("\n" + text)[len(encode("\n")) :]
     return anchored if spell(tokenizer, anchored, before) == text else ids
+
+
+def only_message(generation: Generation) -> str | None:
+    messages = generation.messages or []
+    content = messages[0].get("content") if len(messages) == 1 else None
+    return content if isinstance(content, str) else None

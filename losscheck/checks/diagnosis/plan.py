@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from losscheck.checks.diagnosis.outputs import completed, greedy_settings, has_prompt
+from losscheck.checks.diagnosis.outputs import completed, greedy_settings, has_prompt, only_message
 from losscheck.checks.options import Options
 from losscheck.errors import UsageError
 from losscheck.models.loading import ModelPair, encode_prompt, require_fit
@@ -115,7 +115,7 @@ def repeated_requests(
             ignores_eos = not set(tokens[:-1]).isdisjoint(model.eos_token_ids) and budget is None
             values["eos_token_ids"] = () if ignores_eos else model.eos_token_ids
         budget = budget or plan.max_new_tokens or len(tokens) or DEFAULT_BUDGET
-        ids, text = generation.prompt_token_ids, generation.prompt or _only_message(generation)
+        ids, text = generation.prompt_token_ids, generation.prompt or only_message(generation)
         if ids is None and text is None:
             raise UsageError(f"the saved output {index} is a conversation, which needs --model")
         if model and ids is not None:
@@ -156,9 +156,3 @@ def _request(
     return Request(
         ids, settings, budget, prompt=text, seed=seed, top_logprobs=_ALTERNATIVES, stop=stop
     )
-
-
-def _only_message(generation: Generation) -> str | None:
-    messages = generation.messages or []
-    content = messages[0].get("content") if len(messages) == 1 else None
-    return content if isinstance(content, str) else None

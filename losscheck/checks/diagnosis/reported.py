@@ -171,7 +171,7 @@ def _fork(tokens: list[int], lists: Sequence[TopList | None], bounds: _Bounds) -
     reverse = None
     if theirs and second in theirs:
         reverse = theirs[second] - theirs.get(first, min(theirs.values()))
-    if reverse is not None and theirs and first in theirs and reverse < -_OWN_SLACK:
+    if reverse is not None and reverse < -_OWN_SLACK:
         doubt = "But its own logprobs prefer the baseline's token too, and that is no rounding."
         step = "Check that the candidate was greedy. If so, its verifier may be lenient."
         return Grounds("unknown", f"{facts} {doubt}", known, next_step=step)
