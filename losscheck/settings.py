@@ -158,8 +158,9 @@ def process_logits(logits: Tensor, settings: Settings, contexts: Iterable[Contex
     change the maximiser. Every filter keeps the tokens that tie with the last one kept.
     The input is never changed, but may be returned as it is.
     """
-    rows = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    rows = rows.reshape(-1, logits.shape[-1])
+    shape, dtype = logits.shape, logits.dtype
+    rows = logits if dtype in (torch.float32, torch.float64) else logits.float()
+    rows = rows if len(shape) == 2 else rows.reshape(-1, shape[-1])
     masks_eos = bool(settings.min_new_tokens and settings.eos_token_ids)
     history = list(contexts) if settings.penalised or masks_eos else []
     if (settings.penalised or masks_eos) and len(history) != len(rows):
@@ -167,7 +168,8 @@ def process_logits(logits: Tensor, settings: Settings, contexts: Iterable[Contex
     if masks_eos:
         eos, least = settings.eos_token_ids, settings.min_new_tokens
         early = [eos if len(output) < least else () for _, output in history]
-        rows = rows.masked_fill(_counts(early, rows) > 0, -math.inf)
+        if any(early):
+            rows = rows.masked_fill(_counts(early, rows) > 0, -math.inf)
     for step in ORDERS[settings.order]:
         if step == "logit_bias" and settings.logit_bias:
             rows = _biased(rows, settings.logit_bias)
@@ -177,13 +179,13 @@ def process_logits(logits: Tensor, settings: Settings, contexts: Iterable[Contex
             continue
         elif step == "temperature" and settings.temperature != 1:
             rows = _tempered(rows, settings.temperature)
-        elif step == "top_k" and 0 < settings.top_k < rows.shape[-1]:
-            rows = _at_least(rows, rows.topk(settings.top_k).values[:, -1:])
+        elif step == "top_k" and 0 < settings.top_k < shape[-1]:
+            rows = _at_least(rows, kth_largest(rows, settings.top_k))
         elif step == "top_p" and settings.top_p < 1:
             rows = _at_least(rows, _nucleus_edge(rows, settings.top_p))
         elif step == "min_p" and settings.min_p > 0:
             rows = _at_least(rows, rows.amax(-1, keepdim=True) + math.log(settings.min_p))
-    return rows.reshape(logits.shape)
+    return rows if len(shape) == 2 else rows.reshape(shape)
 
 
 def probabilities(logits: Tensor, settings: Settings, contexts: Iterable[Context] = ()) -> Tensor:
@@ -192,6 +194,14 @@ def probabilities(logits: Tensor, settings: Settings, contexts: Iterable[Context
     if settings.greedy:
         return torch.zeros_like(processed).scatter_(-1, processed.argmax(-1, keepdim=True), 1.0)
     return processed.softmax(-1)
+
+
+def kth_largest(rows: Tensor, k: int) -> Tensor:
+    """The lowest of the `k` best logits in each of `rows [R, V]`, as `[R, 1]`."""
+    if rows.device.type == "cpu" and 16 * k > rows.shape[-1] > 256:  # here numpy is 5 times faster
+        place = rows.shape[-1] - k
+        return torch.from_numpy(np.partition(rows.detach().numpy(), place)[:, place, None].copy())
+    return rows.topk(k).values[:, -1:]
 
 
 def _tempered(rows: Tensor, temperature: float) -> Tensor:

@@ -84,23 +84,26 @@ def forward(
     cache: Cache | None = None,
 ) -> Array:
     """Logits `[B, T, V]` for ids `[B, T]`. `visible [..., T, S]` says who attends to whom."""
-    x = weights["transformer.wte.weight"][ids] + weights["transformer.wpe.weight"][positions]
-    batch, length = ids.shape
+    x = weights["transformer.wte.weight"].take(ids, 0)
+    x += weights["transformer.wpe.weight"].take(positions, 0)
+    # At this size the time goes on numpy's dispatch, which is least for `dot` on flat rows.
+    (batch, length), x = ids.shape, x.reshape(-1, WIDTH)
+    hidden = None if visible is None else ~visible
     for layer, (attend, mix, widen, narrow) in enumerate(_MATRICES):
-        heads = (_norm(x) @ weights[attend]).reshape(batch, length, 3, HEADS, -1)
-        query, key, value = heads.transpose(2, 0, 3, 1, 4)
-        if cache is not None:
-            key, value = cache(layer, key, value)
-        scores = query @ key.swapaxes(-1, -2) * (WIDTH // HEADS) ** -0.5
-        if visible is not None:
-            scores = np.where(visible, scores, -1e30)
-        scores = np.exp(scores - scores.max(-1, keepdims=True))
-        attended = scores @ value / scores.sum(-1, keepdims=True)
-        x = x + attended.swapaxes(1, 2).reshape(x.shape) @ weights[mix]
-        x = x + np.maximum(_norm(x) @ weights[widen], 0) @ weights[narrow]
+        heads = _norm(x).dot(weights[attend]).reshape(batch, length, 3, HEADS, -1)
+        heads = heads.transpose(2, 0, 3, 1, 4)
+        key, value = (heads[1], heads[2]) if cache is None else cache(layer, heads[1], heads[2])
+        scores = heads[0] * (WIDTH // HEADS) ** -0.5 @ key.swapaxes(-1, -2)
+        if hidden is not None:
+            np.copyto(scores, -1e30, where=hidden)
+        scores -= np.maximum.reduce(scores, -1, keepdims=True)
+        attended = np.exp(scores, out=scores) @ value
+        attended /= np.add.reduce(scores, -1, keepdims=True)
+        x += attended.swapaxes(1, 2).reshape(x.shape).dot(weights[mix])
+        x += np.maximum(_norm(x).dot(weights[widen]), 0).dot(weights[narrow])
     x = _norm(x)
-    x[..., 0] = 1
-    return x @ weights["lm_head.weight"].T
+    x[:, 0] = 1
+    return x.dot(weights["lm_head.weight"].T).reshape(batch, length, -1)
 
 
 def causal(length: int, past: int = 0) -> Array | None:
@@ -138,7 +141,10 @@ _MATRICES = [
     ]
     for layer in range(LAYERS)
 ]
-_MEAN = np.full((WIDTH, 1), 1 / WIDTH, dtype=np.float32)
+# By item size: a product with the first gives each feature its row's mean, and the second takes
+# the mean away.
+_MEAN = {size: np.full((WIDTH, WIDTH), 1 / WIDTH, dtype=f"f{size}") for size in (4, 8)}
+_CENTRE = {size: np.eye(WIDTH, dtype=mean.dtype) - mean for size, mean in _MEAN.items()}
 
 
 def _features(weights: Weights, ids: Array) -> Array:
@@ -155,8 +161,9 @@ def _standardised(head: Array, features: Array) -> Array:
 
 
 def _norm(x: Array) -> Array:
-    x = x - x @ _MEAN
-    return x / np.sqrt((x * x) @ _MEAN + NORM_EPSILON)
+    x = x.dot(_CENTRE[x.itemsize])
+    x /= np.sqrt((x * x).dot(_MEAN[x.itemsize]) + NORM_EPSILON)
+    return x
 
 
 def _representable(values: Array) -> Array:

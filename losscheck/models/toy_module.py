@@ -7,6 +7,7 @@ transformers itself. tests/models/test_toy.py holds the two equal.
 """
 
 import functools
+import itertools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +18,7 @@ from transformers import DynamicCache, GPT2Config, GPT2LMHeadModel
 from transformers.modeling_outputs import CausalLMOutputWithCrossAttentions
 
 from losscheck.models import toy
-from losscheck.models.compat import GPT2_TAKES_CACHE_OBJECTS
+from losscheck.models.compat import GPT2_TAKES_CACHE_OBJECTS, cache_keyword
 
 _CACHE_NAMES = ("cache", "past_key_values")
 _UNDERSTOOD = {"input_ids", "attention_mask", "position_ids", "use_cache", "logits_to_keep"}
@@ -78,7 +79,7 @@ class _Shortcut:
         self.vocabulary = len(self.head)
         self.weights = {name: value.numpy() for name, value in model.state_dict().items()}  # views
         self.assumed = [value for value in self.weights.values() if value.ndim == 1]
-        self.parts = [model._modules]
+        self.parts: list[Any] = [model._modules]
         for module in list(model.modules())[1:]:
             self.parts += [module._modules or module._parameters]
             self.parts += [module._forward_hooks, module._forward_pre_hooks]
@@ -89,7 +90,8 @@ class _Shortcut:
 
     def _state(self) -> tuple[Any, ...]:
         """The modules, parameters and hooks; the dtype and device; the biases and the gains."""
-        identity = [id(value) for part in self.parts if part for value in part.values()]
+        held = itertools.chain.from_iterable(map(dict.values, filter(None, self.parts)))
+        identity = list(map(id, held))
         return identity, self.head.data_ptr(), b"".join(self.assumed)
 
     def __call__(self, arguments: dict[str, Any]) -> Any:
@@ -122,8 +124,7 @@ class _Shortcut:
         if self.on_call:
             self.on_call()
         logits = toy.forward(self.weights, *inputs, None if cache is None else update)
-        kept = torch.from_numpy(np.ascontiguousarray(logits[:, -keep:]))
-        return CausalLMOutputWithCrossAttentions(None, kept, cache)
+        return _output(torch.from_numpy(np.ascontiguousarray(logits[:, -keep:])), cache)
 
     def _inputs(
         self, arguments: dict[str, Any], past: int
@@ -149,10 +150,21 @@ class _Shortcut:
 _SHORTCUTS: "weakref.WeakKeyDictionary[ToyLM, _Shortcut]" = weakref.WeakKeyDictionary()
 
 
+def _output(logits: torch.Tensor, cache: Any) -> CausalLMOutputWithCrossAttentions:
+    """What the constructor would give, without its checks, which take a quarter of a call."""
+    output = CausalLMOutputWithCrossAttentions.__new__(CausalLMOutputWithCrossAttentions)
+    output["logits"] = logits
+    if cache is not None:
+        output[cache_keyword()] = cache
+    return output
+
+
 def _indices(tensor: Any, limit: int) -> toy.Array | None:
     """A 2-D tensor of indices below `limit` as an array; None for anything else."""
     if not torch.is_tensor(tensor) or tensor.dtype != torch.long:
         return None
-    array = np.array(tensor.tolist())
-    fits = array.ndim == 2 and array.size and array.min() >= 0 and array.max() < limit
-    return array if fits else None
+    rows = tensor.tolist()
+    array = np.array(rows)
+    if array.ndim != 2 or not array.size:
+        return None
+    return array if min(map(min, rows)) >= 0 and max(map(max, rows)) < limit else None

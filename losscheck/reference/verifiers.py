@@ -167,8 +167,9 @@ def _rows_after(
     if q is None:
         return p_n, q_n.zero_().scatter_(1, x.gather(1, at.unsqueeze(1)), rejected.to(p.dtype))
     _copy_rows(q, at, q_n)
-    # A product is ten times faster than a mask, but would keep the NaN that padding may hold.
-    return p_n, q_n.mul_(rejected) if lengths is None else q_n.masked_fill_(~rejected, 0)
+    # A product is ten times faster than a mask. One of the bits also clears NaN from padding.
+    q_n.view(torch.int32).mul_(rejected)
+    return p_n, q_n
 
 
 def _copy_rows(rows: Tensor, index: Tensor, out: Tensor) -> None:

@@ -76,3 +76,14 @@ def test_planted_ties_are_exact_in_every_dtype():
         logits = toy_model(4, tied=True, dtype=dtype)(IDS % 4).logits
         assert torch.equal(logits[..., 1], logits[..., 2])
         assert (logits[..., 1] == logits.amax(-1)).float().mean() > 0.2
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_the_shortcut_returns_the_fields_that_transformers_does(use_cache):
+    model = toy_model(8)
+    ours, theirs = (each(IDS, use_cache=use_cache) for each in (model, copy.deepcopy(model)))
+    assert type(ours) is type(theirs)
+    assert list(ours) == list(theirs)
+    assert ours[0] is ours.logits is ours["logits"]
+    assert ours.loss is ours.hidden_states is None
+    assert type(getattr(ours, cache_keyword())) is type(getattr(theirs, cache_keyword()))

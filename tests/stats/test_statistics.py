@@ -83,7 +83,7 @@ def test_places_on_a_ruler_are_uniform_whatever_the_rows():
     rng = np.random.default_rng(0)
     p = special.softmax(3 * rng.standard_normal((5, 7)), -1)
     rows = rng.integers(5, size=5000)
-    ruler, jitter = Ruler.ordered_by(p, p), rng.random(5000)
+    ruler, jitter = Ruler(p, p), rng.random(5000)
     honest = (p[rows] / rng.exponential(size=(5000, 7))).argmax(-1)
     assert stats.kstest(ruler.place(rows, honest, jitter), "uniform").pvalue > 1e-3
     assert stats.kstest(ruler.place(rows, p[rows].argmax(-1), jitter), "uniform").pvalue < 1e-9
@@ -114,3 +114,11 @@ def test_a_tally_that_appears_between_looks_is_not_compared_with_another():
     earlier = [tally("old", [260, 240])]
     now = [tally("rare", [1, 1, 0]), tally("old", [500, 500])]
     assert look_at(now, earlier, 1000).p_value > 0.01
+
+
+def test_a_token_has_one_place_whether_or_not_its_row_is_used_again():
+    p = np.array([[0.25, 0.125, 0.25, 0.375], [0.5, 0.0, 0.25, 0.25]])
+    rows, tokens = np.repeat([0, 1], 4), np.tile(np.arange(4), 2)
+    together = Ruler(p, p).place(rows, tokens, np.zeros(8))
+    alone = [Ruler(p, p).place(rows[[i]], tokens[[i]], np.zeros(1))[0] for i in range(8)]
+    assert together.tolist() == alone == [0.125, 0, 0.375, 0.625, 0.5, 0, 0, 0.25]

@@ -10,7 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from losscheck.checks.decoder.calling import DRAFTS, Case, Decoder
-from losscheck.checks.decoder.target import in_order, logit_error, rows_along, token_rounding
+from losscheck.checks.decoder.target import (
+    in_order,
+    logit_error,
+    probabilities_along,
+    rows_along,
+    token_rounding,
+)
 from losscheck.checks.harness.extremes import judge_extremes
 from losscheck.checks.harness.outputs import Breach, impossible_token
 from losscheck.checks.harness.tokens import (
@@ -28,6 +34,7 @@ Cases = Callable[[np.random.Generator], Sequence[Case]]
 """One round of a scenario. Each round has new prompts."""
 
 _LATE = 64  # tokens from this position on are also tested apart, for faults that build up
+_LOGITS_AT_ONCE = 2**16  # the many temporary copies of so few stay in the processor's cache
 
 
 def judge_long(decoder: Decoder, cases: Cases, inputs: str, least: int = 0) -> Iterator[Finding]:
@@ -129,7 +136,8 @@ def _stream(decoder: Decoder, first: Sequence[Case], cases: Cases, inputs: str) 
                 if output.tokens:
                     key = repr((case.target, case.draft, case.settings))
                     alike[key].append(_Made(case, row, output.tokens))
-        return [d for made in alike.values() for d in _draws(decoder, made, list(orders))], breaches
+        parts = (part for made in alike.values() for part in _cut_up(made))
+        return [d for part in parts for d in _draws(decoder, part, list(orders))], breaches
 
     return Stream(draw, orders, max(token_rounding(case, dtype) for case in first), inputs)
 
@@ -149,13 +157,19 @@ class _Made(NamedTuple):
         return "late in the output" if position >= _LATE else "early in the output"
 
 
+def _cut_up(made: Sequence[_Made]) -> Iterator[Sequence[_Made]]:
+    case = made[0].case
+    size = max(1, _LOGITS_AT_ONCE // (case.max_new_tokens * case.target.vocabulary))
+    return (made[start : start + size] for start in range(0, len(made), size))
+
+
 def _draws(decoder: Decoder, made: Sequence[_Made], orders: Sequence[str]) -> Iterator[Draws]:
     """The tokens of outputs that share their models and settings, with the law of each."""
     run, case = decoder.run, made[0].case
     outputs = [(each.prompt, each.tokens) for each in made]
     error, q = logit_error(case.target, run.options.precision), None
     if "distribution" in run.scenario.checks and not decoder.subject.names.isdisjoint(DRAFTS):
-        q = rows_along(case.draft, [case.settings], outputs, 0.0)[0].p
+        q = probabilities_along(case.draft, case.settings, outputs)
     laws = rows_along(case.target, [in_order(case.settings, o) for o in orders], outputs, error)
     contexts = {name: Contexts(law, q) for name, law in zip(orders, laws, strict=True)}
     spots = [(each, position) for each in made for position in range(len(each.tokens))]

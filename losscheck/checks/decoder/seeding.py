@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from losscheck.checks.decoder.calling import FRESH, TARGETS, Case, Decoder
-from losscheck.checks.decoder.target import rows_along
+from losscheck.checks.decoder.target import probabilities_along
 from losscheck.checks.harness.independence import judge_independence, pairs_wanted
 from losscheck.checks.harness.outputs import brief
 from losscheck.report import Finding
@@ -81,7 +81,7 @@ def _chance(decoder: Decoder, case: Case, output: tuple[int, ...]) -> float:
     tokens = case.settings.cut(output, case.max_new_tokens)
     if not tokens or decoder.subject.names.isdisjoint(TARGETS):
         return 1.0
-    p = rows_along(case.target, [case.settings], [(case.prompt, tokens)], 0.0)[0].p
+    p = probabilities_along(case.target, case.settings, [(case.prompt, tokens)])
     return math.prod(p[np.arange(len(tokens)), tokens])
 
 

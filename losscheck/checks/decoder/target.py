@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from losscheck.checks.decoder.calling import Case
 from losscheck.checks.harness.law import Rows, SequenceLaw, next_token_law
 from losscheck.models.toy import Toy, exact_logits
-from losscheck.settings import Context, Settings, contexts_along
+from losscheck.settings import Context, Settings, contexts_along, probabilities
 
 
 def logit_error(toy: Toy, dtype: torch.dtype) -> float:
@@ -37,14 +37,24 @@ def rows_along(
     toy: Toy, settings: Sequence[Settings], outputs: Sequence[Context], error: float
 ) -> list[Rows]:
     """Under each of `settings`, the law of every token of each (prompt, output)."""
+    logits, contexts = _logits_along(toy, outputs)
+    return [next_token_law(logits, each, contexts, error) for each in settings]
+
+
+def probabilities_along(toy: Toy, settings: Settings, outputs: Sequence[Context]) -> NDArray:
+    """As `rows_along`, without the cost of working out what rounding could do."""
+    logits, contexts = _logits_along(toy, outputs)
+    return probabilities(torch.from_numpy(logits), settings, contexts).numpy()
+
+
+def _logits_along(toy: Toy, outputs: Sequence[Context]) -> tuple[NDArray, list[Context]]:
     logits = np.concatenate(
         [
             exact_logits(toy, [[*prompt, *tokens[:-1]]])[0, len(prompt) - 1 :]
             for prompt, tokens in outputs
         ]
     )
-    contexts = [context for output in outputs for context in contexts_along(*output)]
-    return [next_token_law(logits, each, contexts, error) for each in settings]
+    return logits, [context for output in outputs for context in contexts_along(*output)]
 
 
 def prefix_logits(toy: Toy, prompts: Sequence[Sequence[int]], length: int) -> list[NDArray]:

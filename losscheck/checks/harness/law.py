@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from losscheck.settings import Context, Settings, process_logits
+from losscheck.settings import Context, Settings, kth_largest, process_logits
 
 # No run will ever draw a token this unlikely, so one that appears counts as impossible.
 NEGLIGIBLE = 1e-25
@@ -68,10 +68,13 @@ def _filter_edges(scores: torch.Tensor, filters: Settings, gap: float) -> tuple[
         return process_logits(rows, eased) > -math.inf
 
     ease = math.exp(min(gap / min(filters.temperature, 1), 1))
-    loose, tight = kept(scores, ease), kept(scores, 1 / ease)
+    loose = kept(scores, ease)
+    tight = kept(scores, 1 / ease) if filters.top_p < 1 or filters.min_p else loose
     if 0 < filters.top_k < scores.shape[-1]:  # rounding can make a tie, and top_k then keeps more
-        edge = scores.topk(filters.top_k).values[:, -1:]
-        loose |= kept(torch.where((scores < edge) & (scores >= edge - gap), edge, scores), ease)
+        edge = kth_largest(scores, filters.top_k)
+        near = (scores < edge) & (scores >= edge - gap)
+        if near.any():
+            loose = loose | kept(torch.where(near, edge, scores), ease)
     lowest_kept = scores.masked_fill(~loose, math.inf).amin(-1, keepdim=True)
     highest_dropped = scores.masked_fill(tight, -math.inf).amax(-1, keepdim=True)
     certain = scores > highest_dropped + gap

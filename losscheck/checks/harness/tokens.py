@@ -53,9 +53,10 @@ class Contexts:
     @functools.cached_property
     def rulers(self) -> dict[str, Ruler]:
         p = self.rows.p
-        rulers = {_BY_P: Ruler.ordered_by(p, p), _BY_ID: Ruler(p.cumsum(-1) - p, p)}
+        ids = np.broadcast_to(np.arange(p.shape[-1], dtype=np.int32), p.shape)
+        rulers = {_BY_P: Ruler(p, p), _BY_ID: Ruler(ids, p)}
         if self.q is not None:
-            rulers[_BY_RATIO] = Ruler.ordered_by(self.q / np.maximum(p, 1e-300), p)
+            rulers[_BY_RATIO] = Ruler(self.q / np.maximum(p, 1e-300), p)
         return rulers
 
 
