@@ -1,5 +1,6 @@
 """What the subjects that take tensors share: verifiers and samplers."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -23,6 +24,15 @@ CHEAP_VOCABULARY, CHEAP_SAMPLES = 64, 20_000
 
 # In a batch of thousands a fault in one row is lost, so one scenario tests the rows of a small one.
 SMALL_BATCH, SMALL_BATCH_SAMPLES = 5, 10_000
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Spare each call with wide rows the page faults of fresh memory: a third of its time.
+
+    glibc holds on to twice the largest block that it has seen freed, for blocks under 32 MiB.
+    """
+    np.empty(30 * 2**20, np.uint8)
 
 
 def rows_per_call(run: Run, elements_per_row: int) -> int:
@@ -55,6 +65,7 @@ def call_for_ids(
 
     With `watch`, note whether it changes them. A `ragged` result is padded with -1 if short.
     """
+    _keep_freed_memory()
     given = arguments()
 
     def call() -> str:
