@@ -14,7 +14,7 @@ from benchmarks.common import table, write_report
 from losscheck.models.loading import load_model
 from losscheck.models.scoring import Scored, score
 
-PROMPT, NEW = 16, 112
+PROMPT, NEW, ROUNDS = 16, 112, 3
 REAL = [("distilgpt2", "float32"), ("HuggingFaceTB/SmolLM2-135M-Instruct", "float32")]
 GROWTH = [(10_000, 32_768), (100_000, 32_768), (10_000, 131_072), (10_000, 262_144)]
 
@@ -46,7 +46,11 @@ def bare(model: Any, tokens: int, batch: int) -> float:
 
 def overhead(name: str, model: Any, tokens: int) -> list[str]:
     scoring(model, NEW)
-    ours, theirs = scoring(model, tokens), min(bare(model, tokens, batch) for batch in (1, 8))
+    rounds = [
+        (scoring(model, tokens), min(bare(model, tokens, batch) for batch in (1, 8)))
+        for _ in range(ROUNDS)
+    ]
+    ours, theirs = map(min, zip(*rounds, strict=True))
     return [name, f"{tokens:,}", f"{ours:.2f}", f"{theirs:.2f}", f"{ours / theirs:.2f}"]
 
 
@@ -83,7 +87,8 @@ def main() -> None:
     write_report(
         "scoring-speed",
         "The speed and memory of scoring",
-        f"Sequences of {PROMPT} prompt tokens and {NEW} new ones; seconds are processor time. The "
+        f"Sequences of {PROMPT} prompt tokens and {NEW} new ones; seconds are processor time, the "
+        f"best of {ROUNDS} turns each. The "
         "target is at most 1.3 times the bare forward passes, at their best of batches 1 and 8.",
         table(["Model", "Tokens", "Scoring, s", "Bare passes, s", "Ratio"], rows),
         "Time should be linear and memory flat. The model has two narrow layers, so that the "

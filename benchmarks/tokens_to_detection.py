@@ -20,13 +20,17 @@ from losscheck.checks.evidence.standing import Standing
 from losscheck.checks.evidence.terms import DISTRIBUTION_SHARE
 from losscheck.checks.evidence.wagers import Trail, settle_block
 from losscheck.faults import transcripts as faults
+from losscheck.models.devices import keep_freed_memory
 from losscheck.models.loading import load_model
 from losscheck.models.scoring import score
 from losscheck.settings import Settings
 from losscheck.transcript import Generation
 
-ALPHA, CONTEXTS, TRIALS, MOST_TOKENS = 1e-6, 1024, 15, 30_000
+ALPHA, CONTEXTS, MOST_TOKENS = 1e-6, 1024, 30_000
+TRIALS, FEW_TRIALS = 101, 15  # for the faults that have a target, and for the others
 BINS = 1024  # of the quantile, for the rank tests
+
+Fault = Callable[[faults.Step], torch.Tensor]
 
 
 def typical(step: faults.Step) -> torch.Tensor:
@@ -49,6 +53,11 @@ NAMED = {
     "5% of tokens come from q": faults.sometimes(0.05, faults.draft),
     "temperature 1.05": faults.changed(temperature=1.05),
     "hidden top_k=50": faults.changed(top_k=50),
+}
+BETWEEN = {
+    "temperature 0.93": faults.changed(temperature=0.93),
+    "hidden top_k=30": faults.changed(top_k=30),
+    "30% of tokens come from q": faults.sometimes(0.3, faults.draft),
 }
 UNNAMED = {
     "2% of tokens are the next id": faults.sometimes(0.02, faults.next_id),
@@ -147,23 +156,27 @@ def by_hamming_mmd(real: Rows, law: np.ndarray) -> float:
     square, cube = (np.power(real.p, power).sum(-1, dtype=float) for power in (2, 3))
     deviation = math.sqrt((square - 2 * cube + square**2).mean())
     pairs = (stats.norm.isf(ALPHA) * deviation / np.square(law - real.p).sum(-1).mean()) ** 2
-    return math.sqrt(2 * CONTEXTS * pairs)
+    # That is for a known p. A second sample doubles the deviation, which falls as 1 / size.
+    return 2 * math.sqrt(2 * CONTEXTS * pairs)
 
 
-def measure(real: Rows, name: str, fault: Callable[[faults.Step], torch.Tensor]) -> list[str]:
+def measure(real: Rows, trials: int, name: str, fault: Fault) -> list[str]:
     weights = fault(faults.Step(real.target, Settings(), draft=real.draft)).numpy()
     law = weights / weights.sum(-1, keepdims=True)
     cumulative = law.cumsum(-1, dtype=float)
     cumulative /= cumulative[:, -1:]
-    samples = [draws(cumulative, seed) for seed in range(TRIALS)]
-    ours = np.median([by_judge(real, *sample) for sample in samples])
-    limit = np.median([by_likelihood_ratio(real, law, *sample) for sample in samples])
+    samples = [draws(cumulative, seed) for seed in range(trials)]
+    runs = np.array([[by_judge(real, *s), by_likelihood_ratio(real, law, *s)] for s in samples])
+    ours, limit = np.median(runs, 0)
+    again = np.median(np.random.default_rng(0).choice(runs, (2000, trials)), 1)
+    low, high = np.quantile(again[:, 0] / again[:, 1], [0.05, 0.95])
     others = by_rank_uniformity(real, law), by_hamming_mmd(real, law)
     row = [
         name,
         f"{np.abs(law - real.p).sum(-1).mean() / 2:.3f}",
         f"{ours:,.0f}",
-        f"{limit:,.0f} ({ours / limit:.2f})",
+        f"{limit:,.0f}",
+        f"{ours / limit:.2f} ({low:.2f} to {high:.2f})",
         *(f"{float(f'{other:.2g}'):,.0f} ({other / ours:.1f})" for other in others),
     ]
     print(row, flush=True)
@@ -175,33 +188,38 @@ Tokens are drawn from each fault's law at {CONTEXTS:,} contexts of GPT-2's own t
 random, with DistilGPT-2 as the draft. Every test has alpha {ALPHA:g}.
 
 - **losscheck** is the judge's code for a float32 subject, with all of its bets and its share of
-  alpha: the median stopping time of {TRIALS} runs. A median of so few is good to about 10%.
+  alpha: the median stopping time of {TRIALS} runs in the first table, and of {FEW_TRIALS} after it.
 - **The limit** is the likelihood ratio of the true fault, on the same draws. No test can do better.
+  The ratio to it comes with a 90% bootstrap interval.
 - **Rank uniformity** gets exact randomised quantiles, and the better of the Cramér-von Mises test
   and chi-square on 16 bins. The figure is the fixed sample size with a power of a half.
-- **Hamming MMD** compares tokens drawn at the same context. It is given the exact p in place of a
-  second sample, and a normal null law; both favour it. The figure is computed, not simulated."""
+- **Hamming MMD** compares two samples of equal size, of which only the subject's is counted. It
+  gets single tokens at repeated contexts in place of whole completions, and a normal null law; both
+  favour it. Given the exact p in place of its second sample, it would need half as many tokens. The
+  figure is computed, not simulated."""
 
 CAUSES = """\
 A mixture of bets pays for not knowing the fault: the right bet starts with a small share of the \
-wealth, and must win that back first. Hamming MMD needs under 50 times the limit itself on \
-resampling from p, so no test could meet that target there."""
+wealth, and must win that back first. On resampling from p, 50 times fewer tokens than Hamming \
+MMD is within about a fifth of the limit itself, and no test could do it against the exact p."""
 
 COLUMNS = [
     "Fault",
     "TV a token",
     "losscheck",
-    "The limit (losscheck over it)",
+    "The limit",
+    "losscheck over the limit",
     "Rank uniformity (over losscheck)",
     "Hamming MMD (over losscheck)",
 ]
 
 
 def main() -> None:
+    keep_freed_memory()
     real = real_rows()
-    named, unnamed = (
-        table(COLUMNS, [measure(real, *each) for each in group.items()])
-        for group in (NAMED, UNNAMED)
+    named, between, unnamed = (
+        table(COLUMNS, [measure(real, trials, *each) for each in group.items()])
+        for group, trials in ((NAMED, TRIALS), (BETWEEN, FEW_TRIALS), (UNNAMED, FEW_TRIALS))
     )
     write_report(
         "tokens-to-detection",
@@ -211,6 +229,10 @@ def main() -> None:
         "Targets: within 1.5 times the limit; on the first two, 50 times fewer than either test.",
         named,
         CAUSES,
+        "## The same kinds, at other strengths",
+        "The bets' shares were chosen with the four faults above in view. No bet has the "
+        "temperature or the top_k of these.",
+        between,
         "## Faults that no bet names",
         unnamed,
     )

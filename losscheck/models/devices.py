@@ -1,5 +1,7 @@
 """Devices and dtypes, from the names that users give them."""
 
+import functools
+
 import torch
 
 from losscheck.errors import UsageError
@@ -34,3 +36,12 @@ def resolve_device(name: str | torch.device = "auto") -> torch.device:
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         reason = str(error).strip().splitlines()[0][:200]
         raise UsageError(f"device {str(name)!r} is not available: {reason}") from error
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """Spare work on wide rows the page faults of fresh memory, which can be a third of its time.
+
+    glibc holds on to twice the largest block that it has seen freed, for blocks under 32 MiB.
+    """
+    torch.empty(30 * 2**20, dtype=torch.uint8, device="cpu")

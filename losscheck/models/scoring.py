@@ -9,15 +9,18 @@ import torch
 from torch import Tensor
 
 from losscheck.models.compat import vocabulary_size
+from losscheck.models.devices import keep_freed_memory
 from losscheck.models.loading import require_fit
 from losscheck.models.precision import widened_product, without_tf32
 
 Scored = tuple[Sequence[int], Sequence[int]]
 """A prompt, and the tokens that followed it."""
 
-# On a CPU, larger batches and chunks are no faster. 2**24 float32 logits take 64 MiB.
-_CPU_BATCH_TOKENS = 1024
-_CPU_CHUNK_LOGITS = 2**24
+_CPU_BATCH_TOKENS = 1024  # larger batches are no faster
+# A small chunk reuses its memory, but each one reads the whole head. So a chunk grows to an eighth
+# of the head's size, within these limits: 8 and 64 MiB in float32.
+_CPU_CHUNK_LOGITS = (2**21, 2**24)
+_CPU_HEAD_SHARE = 1 / 8
 _GPU_BATCH_TOKENS = 8192
 _GPU_CHUNK_SHARE = 1 / 32  # of the free memory: a caller makes several copies of a chunk
 _PADDING_SHARE = 0.1  # the most work that one batch may waste
@@ -43,6 +46,7 @@ def score(
     `sequences` is read about `batch_tokens` ahead of the chunks given back. With `unrounded`, a
     half-precision model's logits skip their last rounding, unless it scales or caps them.
     """
+    keep_freed_memory()
     on_cpu = model.device.type == "cpu"
     batch_tokens = batch_tokens or (_CPU_BATCH_TOKENS if on_cpu else _GPU_BATCH_TOKENS)
     for window in _windows(model, sequences, batch_tokens):
@@ -50,7 +54,7 @@ def score(
         if unrounded and isinstance(head, torch.nn.Linear):
             head = partial(widened_product, head)
         spans = [(index, len(tokens)) for index, (_, tokens) in window]
-        blocks = hidden.split(chunk_rows or _rows_that_fit(model))
+        blocks = hidden.split(chunk_rows or _rows_that_fit(model, hidden.shape[-1]))
         yield from _dealt((_logits(head, block) for block in blocks), spans)
 
 
@@ -146,12 +150,13 @@ def _logits(head: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         return head(hidden).float()
 
 
-def _rows_that_fit(model: Any) -> int:
-    logits = _CPU_CHUNK_LOGITS
+def _rows_that_fit(model: Any, width: int) -> int:
+    vocabulary, (least, most) = vocabulary_size(model.config), _CPU_CHUNK_LOGITS
+    logits = min(max(int(width * vocabulary * _CPU_HEAD_SHARE), least), most)
     if model.device.type == "cuda":
         free, _ = torch.cuda.mem_get_info(model.device)
         logits = int(free * _GPU_CHUNK_SHARE) // torch.float32.itemsize
-    return max(1, logits // vocabulary_size(model.config))
+    return max(1, logits // vocabulary)
 
 
 def _dealt(blocks: Iterator[Tensor], spans: list[tuple[int, int]]) -> Iterator[Chunk]:

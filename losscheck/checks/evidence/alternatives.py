@@ -4,7 +4,6 @@ Each is a weight for every cell. A bet stakes part of its wealth on that law and
 it also fits a fault that strikes only some of the tokens.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -28,6 +27,7 @@ class Alternative:
     weights: Weights
     view: str = "rank"
     required: bool = False  # whether a pass must rule it out
+    common: bool = False  # whether it is among the likeliest of its family
 
 
 def _tempered(factor: Callable[[float], float]) -> Weights:
@@ -36,10 +36,14 @@ def _tempered(factor: Callable[[float], float]) -> Weights:
 
 
 def _temperatures() -> Iterator[Alternative]:
-    for factor in (1.1, 1.3, 2.0, 0.9, 0.75, 0.5):
+    for factor in (1.05, 1.1, 1.3, 2.0, 0.95, 0.9, 0.75, 0.5):
         cause = f"the temperature is {'higher' if factor > 1 else 'lower'} than stated"
         weights = _tempered(lambda _, factor=factor: factor)  # type: ignore[misc]
-        yield Alternative("temperature", f"temperature x{factor}", cause, weights, required=True)
+        # A gross change is proved in few tokens whatever its share, so slight ones get more.
+        # The slightest need not be required: a smaller stake on the next rules them out.
+        slight, required = 0.9 <= factor <= 1.1, not 0.95 <= factor <= 1.05
+        name = f"temperature x{factor}"
+        yield Alternative("temperature", name, cause, weights, required=required, common=slight)
     for name, change in (("ignored", lambda t: 1 / t), ("applied twice", lambda t: t)):
         cause = f"the temperature is {name}"
         yield Alternative("temperature", f"temperature {name}", cause, _tempered(change))
@@ -50,9 +54,13 @@ def _truncations() -> Iterator[Alternative]:
         name: str, value: float, keeps: Callable[[Cells, float], NDArray[np.bool_]]
     ) -> Alternative:
         cause = f"the tail is cut off, as by an unstated {name} near {value}"
-        common = value in (40, 0.9, 0.05)  # defaults that engines apply unasked
         return Alternative(
-            "truncation", f"{name}={value}", cause, lambda c: c.p * keeps(c, value), required=common
+            "truncation",
+            f"{name}={value}",
+            cause,
+            lambda c: c.p * keeps(c, value),
+            required=value in (40, 0.9, 0.05),
+            common=value in (40, 50, 0.9, 0.95, 0.05),  # defaults that engines apply unasked
         )
 
     for k in (2, 3, 5, 10, 20, 40, 50, 64, 100):
@@ -211,7 +219,3 @@ ALTERNATIVES = (
     *_parities(),
     *_repetitions(),
 )
-
-_SIZES = Counter(each.family for each in ALTERNATIVES)
-PRIOR = np.array([1 / len(_SIZES) / _SIZES[each.family] for each in ALTERNATIVES])
-"""Each bet's share of the starting wealth: equal among families, and within each."""

@@ -19,7 +19,8 @@ from losscheck.stats.betting import Floats
 
 # Past the best tokens, a cell spans a factor of 2 in p and, with a draft, a factor of 2 in q / p.
 _LEVELS, _LEVEL_NATS = 16, 0.7
-_RATIOS, _RATIO_NATS = 6, 0.7
+# A leak shows most in the tokens that q favours a hundredfold, so the ratios reach further up.
+_RATIOS, _RATIOS_BELOW_1, _RATIO_NATS = 11, 3, 0.7
 _ID_RANGES = 64
 _HISTORY = 512  # tokens of context that bets on repetition look back over
 
@@ -70,7 +71,7 @@ def by_rank(laws: Laws, twins: list[Tensor]) -> Cells:
         ratios = _RATIOS
         gap = (laws.draft_logits / laws.temperature).log_softmax(-1)
         gap -= (laws.logits / laws.temperature).log_softmax(-1)
-        gap.div_(_RATIO_NATS).add_(ratios / 2).nan_to_num_(0).clamp_(0, ratios - 1)
+        gap.div_(_RATIO_NATS).add_(_RATIOS_BELOW_1).nan_to_num_(0).clamp_(0, ratios - 1)
         cell = cell.mul_(ratios).add_(gap.floor_())
     tail = _LEVELS * ratios if head < cell.shape[-1] else 0
     index = cell.add_(head).long()

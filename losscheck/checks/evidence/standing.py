@@ -8,9 +8,10 @@ from typing import SupportsFloat
 import numpy as np
 from scipy.special import logsumexp
 
-from losscheck.checks.evidence.alternatives import ALTERNATIVES, PRIOR
+from losscheck.checks.evidence.alternatives import ALTERNATIVES
 from losscheck.checks.evidence.laws import FLOAT32_MARGIN
 from losscheck.checks.evidence.ledger import Ledger
+from losscheck.checks.evidence.prior import PRIOR, STAKE_PRIOR
 from losscheck.checks.evidence.wagers import TWIN_FACTOR
 from losscheck.stats import betting
 from losscheck.stats.betting import STAKES, Floats
@@ -77,7 +78,7 @@ class Standing:
         every = np.full_like(distinct, -np.inf) if self.copies else self.page["all/bounded"]
         share = 0.9 if self.twin else 0.1
         mixed = np.logaddexp(distinct + math.log(share), every + math.log(1 - share))
-        return betting.log_mean(mixed)
+        return logsumexp(mixed, -1, STAKE_PRIOR)
 
     @property
     def counts(self) -> Floats:

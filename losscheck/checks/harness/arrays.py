@@ -1,6 +1,5 @@
 """What the subjects that take tensors share: verifiers and samplers."""
 
-import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,6 +11,7 @@ from losscheck.checks.harness.independence import judge_independence, pairs_want
 from losscheck.checks.harness.run import Run, show_call
 from losscheck.checks.harness.tokens import row_group
 from losscheck.errors import SubjectError
+from losscheck.models.devices import keep_freed_memory
 from losscheck.report import Finding
 from losscheck.subjects.function import Subject
 
@@ -24,15 +24,6 @@ CHEAP_VOCABULARY, CHEAP_SAMPLES = 64, 20_000
 
 # In a batch of thousands a fault in one row is lost, so one scenario tests the rows of a small one.
 SMALL_BATCH, SMALL_BATCH_SAMPLES = 5, 10_000
-
-
-@functools.cache
-def _keep_freed_memory() -> None:
-    """Spare each call with wide rows the page faults of fresh memory: a third of its time.
-
-    glibc holds on to twice the largest block that it has seen freed, for blocks under 32 MiB.
-    """
-    np.empty(30 * 2**20, np.uint8)
 
 
 def rows_per_call(run: Run, elements_per_row: int) -> int:
@@ -65,7 +56,7 @@ def call_for_ids(
 
     With `watch`, note whether it changes them. A `ragged` result is padded with -1 if short.
     """
-    _keep_freed_memory()
+    keep_freed_memory()
     given = arguments()
 
     def call() -> str:
