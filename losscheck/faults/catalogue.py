@@ -82,6 +82,11 @@ CATALOGUE: Mapping[str, Fault] = {
     "verifiers.leak_of_1e_4": Fault(
         "Keeps 1 in 10,000 of the drafts that it should reject", verifiers.leak_of_1e_4, _PLAIN
     ),
+    "verifiers.understated_q": Fault(
+        "Verifies against a q that is 0.3% too low, and so accepts too often",
+        verifiers.understated_q,
+        "distribution[faint residual]",
+    ),
     "trees.top_k_children_as_samples": Fault(
         "Treats the top-k children as samples from q",
         verifiers.siblings_as_independent,

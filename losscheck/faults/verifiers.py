@@ -73,13 +73,23 @@ def _last_row_from_p(n: Tensor, p: Tensor, q: Tensor) -> Tensor:
     return rows if len(n) < 3 else torch.cat([rows[:-1], row_at(p, n)[-1:]])
 
 
+def understating(bias: float) -> Callable[..., Tensor]:
+    """Verifies against q / (1 + bias), and so accepts a little too often."""
+
+    def verify(draft_tokens: Tensor, target_probs: Tensor, draft_probs: Tensor) -> Tensor:
+        return reference.verify(draft_tokens, target_probs, draft_probs / (1 + bias))
+
+    return verify
+
+
 def leaking(bias: float) -> Callable[..., Tensor]:
     """Accepts a share `bias` of the drafts that it should reject."""
 
     def accept(u: Tensor, x: Tensor, p: Tensor, q: Tensor) -> Tensor:
         return u < bias + (1 - bias) * chance(p, x) / chance(q, x)
 
-    return partial(_verify, accept=accept)
+    # A float32 coin could not leak less than 6e-8.
+    return partial(_verify, accept=accept, coins=partial(torch.rand, dtype=torch.float64))
 
 
 resample_from_p = partial(_verify, last_row=lambda n, p, q: row_at(p, n))
@@ -97,6 +107,7 @@ coin_shared_by_positions = partial(
 ring_of_coins = partial(_verify, coins=_four_coins)
 last_row_resamples_from_p = partial(_verify, last_row=_last_row_from_p)
 leak_of_1e_4 = leaking(1e-4)
+understated_q = understating(3e-3)
 unguarded_residual = partial(
     _verify, last_row=lambda n, p, q: (row_at(p, n) - row_at(q, n)).clamp(min=0), pick=_race
 )

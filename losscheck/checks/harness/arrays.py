@@ -68,7 +68,10 @@ def call_for_ids(
             if name in subject.names and not _same(value, given[name]):
                 run.changed_input = f"{call()} changed its argument {name!r} in place."
     try:
-        array = np.array(result.tolist() if isinstance(result, torch.Tensor) else result)
+        if isinstance(result, torch.Tensor):  # numpy reads a flat list several times faster
+            array = np.array(result.flatten().tolist()).reshape(result.shape)
+        else:
+            array = np.array(result)
     except (ValueError, TypeError, RuntimeError):
         array = np.array(None)
     if array.dtype.kind not in "iu":

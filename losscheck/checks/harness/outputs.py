@@ -78,6 +78,13 @@ def breach_findings(
     found = [*seen, *(breach for breach, mass in masses.items() if mass > tolerance)]
     for check in (check for check in run.scenario.checks if check in _KEPT):
         breach = next((breach for breach in found if breach.check == check), None)
+        if breach is None and (faint := next((b for b in masses if b.check == check), None)):
+            message = (
+                f"{_KEPT[check]}, but for a probability of {masses[faint]:.2g} ({covered}). "
+                f"That is within the tolerance of {tolerance:.2g}; a lower one would fail it."
+            )
+            yield run.finding(check, "pass", message, details={"probability": masses[faint]})
+            continue
         if breach is None:
             allowed = check == "support" and run.options.tolerance
             beyond = ", beyond the tolerance" if allowed else ""

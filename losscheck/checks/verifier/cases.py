@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -167,6 +167,16 @@ def by_position(p: NDArray, q: NDArray) -> Case:
         chain(len(q)),
         f"p={p.round(4).tolist()}, q={q.round(4).tolist()}",
     )
+
+
+def faint_residual(chance: float) -> Case:
+    """The draft is sure of a token that the target must reject with only this `chance`.
+
+    Accepting too often by as much leaves no rejection at all. That shows in some 30 / `chance`
+    samples, where the same bias among common tokens takes 10 / `chance` squared.
+    """
+    case = by_position(np.array([[1 - chance, chance], [0.5, 0.5]]), np.array([[1.0, 0.0]]))
+    return replace(case, inputs=f"p=[1 - {chance:.3g}, {chance:.3g}], q=[1, 0], K=1")
 
 
 def varied(rng: np.random.Generator, size: int) -> tuple[NDArray, NDArray]:

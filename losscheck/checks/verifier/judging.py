@@ -41,11 +41,13 @@ def judge_small(verifier: Verifier) -> Iterator[Finding]:
 
     def outputs(batch: Batch) -> Counter[Output]:
         tokens, invalid, breaches = verifier.emitted(batch)
-        rows = Counter(map(tuple, np.column_stack([invalid, tokens]).tolist()))
+        rows = np.column_stack([invalid, tokens])
+        codes = (rows + 1) @ (case.vocabulary + 1) ** np.arange(rows.shape[1])
+        _, first, counts = np.unique(codes, return_index=True, return_counts=True)
         return Counter(
             {
                 Output(tuple(token for token in row if token >= 0), breaches if bad else ()): count
-                for (bad, *row), count in rows.items()
+                for (bad, *row), count in zip(rows[first].tolist(), counts.tolist(), strict=True)
             }
         )
 

@@ -1,15 +1,19 @@
 """The list of scenarios for a verifier of chains or of trees."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from losscheck import strategies
+from losscheck.checks.harness.arrays import CHEAP_SAMPLES
 from losscheck.checks.harness.run import Run, RunOptions, Scenario
+from losscheck.checks.harness.sampling import plan_looks
 from losscheck.checks.harness.search import search
 from losscheck.checks.verifier import cases, judging
 from losscheck.checks.verifier.calling import Verifier
@@ -21,6 +25,10 @@ from losscheck.subjects.function import Subject
 _SAMPLED = ("distribution", "support", "length")
 _FORK, _THREE, _LOPSIDED = (-1, -1), (-1, -1, -1), (-1, -1, 0, 0)
 _DEEP = (-1, -1, -1, 0, 0, 1, 1, 2, 3, 3, 5, 8)
+
+# No event where c are expected has a chance of exp(-c). Sharing alpha among scenarios, looks and
+# tests takes about 11 nats, and 5 more let a bias a little under the residual show too.
+_SHARED_NATS = 16
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,7 @@ class Scenarios:
                 ("certain drafts", cases.certain, 2, 8),
             ):
                 yield self._small(name, partial(synthetic, pair, size, chain(drafts)))
+            yield Scenario("faint residual", _SAMPLED, self._faint_residual)
             if ragged:
                 yield self._small(
                     "ragged", partial(synthetic, cases.varied, 3, chain(2), ragged=True)
@@ -80,6 +89,7 @@ class Scenarios:
             yield self._small("chain", partial(synthetic, cases.varied, 3, chain(2)))
             yield self._small("zeros", partial(synthetic, cases.sparse, 4, _FORK))
             yield self._small("p equals q", partial(synthetic, cases.equal, 3, _FORK))
+            yield Scenario("faint residual", _SAMPLED, self._faint_residual)
             if self.children == "with_replacement":
                 case = partial(synthetic, cases.varied, 4, _FORK, models=2)
                 yield self._small("two draft models", case)
@@ -103,6 +113,17 @@ class Scenarios:
         yield self._scenario("extremes", ("support",), ends_ruled_out, judging.judge_forced)
         same = case([0, 1, 2, 4], [0, 1, 2, 4])
         yield self._scenario("broken rows", ("support",), same, judging.judge_broken_rows)
+
+    def _faint_residual(self, run: Run) -> Iterable[Finding]:
+        """As faint as the samples that the run plans can tell from none at all."""
+        options, least = run.options, CHEAP_SAMPLES if run.options.batched else 0
+        planned = options.max_samples if options.shard else plan_looks(run, np.ones(1), least)[0]
+        assert planned
+        # Two tokens, each with an epsilon of rounding and its rows' sums off by half of one.
+        allowed = run.tolerance(3 * torch.finfo(options.precision).eps)
+        chance = min(0.5, allowed + (_SHARED_NATS - math.log(options.alpha)) / planned)
+        case = cases.faint_residual(chance)
+        return judging.judge_small(Verifier(self.subject, run, case, self.children))
 
     def _search(self, run: Run) -> Iterable[Finding]:
         def judge(inner: Run, rows: Any) -> Iterable[Finding]:
