@@ -6,11 +6,17 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
 
 import losscheck
 from benchmarks.common import ROOT, table, write_report
 from losscheck import reference
 from losscheck.models.toy import toy_model
+from losscheck.reference.verifiers import assemble, chance, leading, residual, row_at
 
 STARTS = 5
 
@@ -25,19 +31,26 @@ def python(*arguments: str) -> None:
     subprocess.run([sys.executable, *arguments], cwd=ROOT, check=True, capture_output=True)
 
 
-def check_row(name: str, subject: str, target: str) -> list[str]:
-    report = getattr(losscheck, name)(getattr(reference, subject))
+def with_multinomial(draft_tokens: Tensor, target_probs: Tensor, draft_probs: Tensor) -> Tensor:
+    """A verifier as they are usually batched."""
+    x, p, q = draft_tokens, target_probs, pad(draft_probs, (0, 0, 0, 1))
+    n = leading(torch.rand(x.shape) * chance(q, x) < chance(p, x))
+    return assemble(x, n, torch.multinomial(residual(row_at(p, n), row_at(q, n)), 1)[:, 0])
+
+
+def check_row(name: str, subject: Callable[..., Any], target: str) -> list[str]:
+    report = getattr(losscheck, name)(subject)
     report.assert_passed()
     scenarios = {finding.scenario for finding in report.findings} - {""}
-    what = f"`{name}(reference.{subject})`, {len(scenarios)} scenarios"
+    what = f"`{name}({subject.__name__})`, {len(scenarios)} scenarios"
     return [what, f"{report.seconds:.1f} s", target]
 
 
 def help_row() -> list[str]:
     commands = (("-m", "losscheck", "--help"), ("-c", "import torch"))
     runs = [[seconds(partial(python, *command)) for command in commands] for _ in range(STARTS)]
-    ours, torch = map(statistics.median, zip(*runs, strict=True))
-    measured = f"{ours:.2f} s, {ours / torch:.2f} of the time to import torch"
+    ours, importing = map(statistics.median, zip(*runs, strict=True))
+    measured = f"{ours:.2f} s, {ours / importing:.2f} of the time to import torch"
     return ["`losscheck --help`", measured, "0.4 of it"]
 
 
@@ -45,9 +58,10 @@ def main() -> None:
     toy_model(2)  # imports transformers, which a decoder's author has already done
     suites = seconds(partial(python, "-m", "pytest", "suites/", "-n", "auto"))
     rows = [
-        check_row("check_verifier", "verify", "10 s"),
-        check_row("check_decoder", "decode", "60 s"),
-        check_row("check_sampler", "sample", "none"),
+        check_row("check_verifier", reference.verify, "10 s"),
+        check_row("check_verifier", with_multinomial, "10 s"),
+        check_row("check_decoder", reference.decode, "60 s"),
+        check_row("check_sampler", reference.sample, "none"),
         ["`pytest suites/ -n auto`", f"{suites:.0f} s", "300 s"],
         help_row(),
     ]
@@ -55,8 +69,10 @@ def main() -> None:
         "check-speed",
         "The speed of the checks",
         "Time on the clock, with default options and the models already downloaded. "
-        "`reference.decode` names every setting. Each figure is one run, but that of `--help`, "
-        f"which is the median of {STARTS}.",
+        "The subjects are those of `losscheck.reference`, whose `decode` names every setting, and "
+        "a verifier in plain batched torch. That one spends most of its time in `multinomial`, on "
+        "the thousands of rows that a pass takes at each real vocabulary. Each figure is one run, "
+        f"but that of `--help`, which is the median of {STARTS}.",
         table(["What", "Measured", "Target"], rows),
     )
 

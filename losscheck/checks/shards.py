@@ -8,15 +8,28 @@ import numpy as np
 
 from losscheck.checks.harness.plan import settle_order
 from losscheck.checks.harness.sampling import conclude
+from losscheck.checks.harness.tokens import explain_tallies
 from losscheck.checks.kinds import check
 from losscheck.errors import UsageError
 from losscheck.report import Finding, Report, worst
 from losscheck.stats.sequential import Tally, decide
+from losscheck.subjects.function import Subject
+
+_SOURCE = "subject's source file"  # a host may hold a stale copy under the same name
 
 
 def check_shard(f: Callable[..., Any], *, shard: tuple[int, int], **options: Any) -> dict[str, Any]:
     """Draw shard i of n of each scenario's `max_samples`, on a random stream of its own."""
-    return check(f, shard=shard, **options).to_dict()
+    part = check(f, shard=shard, **options).to_dict()
+    part["options"][_SOURCE] = Subject(f).source_digest
+    return part
+
+
+def require_alike(shards: Sequence[Mapping[str, Any]]) -> None:
+    """Refuse shards that differ in anything but their number and their device."""
+    names = {name for shard in shards for name in shard} - {"shard", "device"}
+    if differing := [n for n in sorted(names) if any(s.get(n) != shards[0].get(n) for s in shards)]:
+        raise UsageError(f"the shards differ in their {' and '.join(differing)}")
 
 
 def merge_shards(parts: Sequence[Mapping[str, Any]]) -> Report:
@@ -25,8 +38,8 @@ def merge_shards(parts: Sequence[Mapping[str, Any]]) -> Report:
     shards: list[Any] = [report.options.get("shard") or [] for report in reports]
     if sorted(shards) != [[i, len(reports)] for i in range(len(reports))] or not reports:
         raise UsageError(f"merging needs each shard exactly once, and got {shards}")
-    if len({repr((r.subject, {**r.options, "shard": None, "device": None})) for r in reports}) > 1:
-        raise UsageError("the shards come from different subjects or options")
+    require_alike([{"subject": report.subject, **report.options} for report in reports])
+    options = {name: value for name, value in reports[0].options.items() if name != _SOURCE}
     groups: dict[tuple[str, bool], list[Finding]] = defaultdict(list)
     for finding in (finding for report in reports for finding in report.findings):
         groups[finding.label, finding.verdict == "warning"].append(finding)
@@ -39,7 +52,7 @@ def merge_shards(parts: Sequence[Mapping[str, Any]]) -> Report:
         update={
             "findings": [*findings, *settle_order(findings)],
             "untested": list(dict.fromkeys(item for report in reports for item in report.untested)),
-            "options": reports[0].options | {"shard": None, "shards": len(reports)},
+            "options": options | {"shard": None, "shards": len(reports)},
             "seconds": sum(report.seconds for report in reports),
         }
     )
@@ -54,7 +67,12 @@ def _merged(findings: Sequence[Finding], shards: int) -> Finding:
     size = max(tally.samples for each in tallies.values() for tally in each)
     alpha, resolution = parts[0]["alpha"] * shards, parts[0]["resolution"]
     decision = decide(lambda _: tallies, [size], max(size, 1), alpha, resolution)
-    return conclude(decision, findings[0].scenario, resolution, alpha, parts[0]["orders"])
+    finding = conclude(decision, findings[0].scenario, resolution, alpha, parts[0]["orders"])
+    if decision.verdict != "fail":
+        return finding
+    located = explain_tallies(decision)
+    message = f"{located['message']}\n{finding.message}"
+    return finding.model_copy(update=located | {"message": message})
 
 
 def _added(shards: Sequence[Sequence[Any]]) -> list[Tally]:

@@ -35,6 +35,8 @@ def resolve_device(name: str | torch.device = "auto") -> torch.device:
         return torch.empty(1, device=name).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         reason = str(error).strip().splitlines()[0][:200]
+        if "device string" in reason:  # torch lists two dozen kinds, most of them defunct
+            reason = "expected auto, cpu, cuda, cuda:1, mps or the like"
         raise UsageError(f"device {str(name)!r} is not available: {reason}") from error
 
 

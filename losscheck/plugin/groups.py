@@ -42,12 +42,16 @@ def _grouped(
 
 def _merge(place: Place, group: list[Record]) -> Judgement:
     # A shard that ran twice, as under `--dist each`, drew the same samples: it counts once.
-    parts = {record.shard: record.body for record in group if record.shard}
+    # If only one of its runs met a fault, as on one host, that one stands.
+    runs = sorted(group, key=lambda record: record.body.get("verdict") in ("fail", "error"))
+    parts = {record.shard: record.body for record in runs if record.shard}
     count = next(iter(parts))[1]
     test = place.test(f"{place.label}-merged")
     try:
-        if len(parts) < count:
-            raise UsageError(f"only {len(parts)} of the {count} shards finished")
+        if missing := [str(i + 1) for i in range(count) if (i, count) not in parts]:
+            raise UsageError(
+                f"only {len(parts)} of the {count} shards finished (not {', '.join(missing)})"
+            )
         report = _merger(place)([parts[shard] for shard in sorted(parts)])
     except UsageError as error:
         message = f"The shards cannot be judged: {error}."

@@ -1,6 +1,7 @@
 """The `check` that a parametrised test receives."""
 
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from os import PathLike
 from typing import TYPE_CHECKING, Any
@@ -33,6 +34,7 @@ class Scenario:
     expected_failures: Mapping[str, str]
     shard: tuple[int, int] | None = None
     checker: Checker = field(default_factory=Checker)
+    _calls: Iterator[int] = field(default_factory=lambda: itertools.count(1), init=False)
 
     @property
     def id(self) -> str:
@@ -75,8 +77,11 @@ class Scenario:
         records.add(self.checker.item, Record(evidence, self._place(), self.shard))
 
     def _place(self) -> Place:
+        """A test may check several subjects in turn. Each call's evidence is judged apart."""
         test = self.checker.item.nodeid if self.checker.item else ""
         before, _, after = test.rpartition(self.id)
+        if (call := next(self._calls)) > 1:
+            after = f"-call{call}{after}"
         return Place(before, self.label, after, self.total, dict(self.expected_failures))
 
 

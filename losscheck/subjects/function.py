@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import hashlib
 import importlib.util
 import inspect
 import os
@@ -56,6 +57,16 @@ class Subject:
                     inside = Path(file).is_relative_to(Path.cwd())
                     return f"{os.path.relpath(file) if inside else file}:{attribute}"
         return None
+
+    @property
+    def source_digest(self) -> str | None:
+        """A hash of the file that defines it, if there is one, whatever its line endings."""
+        function = _innermost(self.function)
+        try:
+            file = inspect.getfile(function if inspect.isroutine(function) else type(function))
+            return hashlib.sha256(Path(file).read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+        except (TypeError, OSError):
+            return None
 
     def __call__(self, available: Mapping[str, Any]) -> Any:
         """Call it with those of `available` that it names."""

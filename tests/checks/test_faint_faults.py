@@ -53,3 +53,12 @@ def test_a_leak_within_the_tolerance_is_stated_and_can_be_failed():
     assert "1e-09" in finding.message
     assert check_verifier(leaking(1e-9), only=only, tolerance=0).verdict == "fail"
     check_verifier(leaking(0), only=only, tolerance=0).assert_passed()
+
+
+def test_a_leniency_after_the_first_draft_shows_too():
+    def lenient(draft_tokens, target_probs, draft_probs):
+        draft_probs = draft_probs.clone()
+        draft_probs[:, 1:] /= 1.003
+        return reference.verify(draft_tokens, target_probs, draft_probs)
+
+    assert check_verifier(lenient, **FAINT).verdict == "fail"

@@ -81,6 +81,17 @@ def test_shards_agree_with_a_whole_audit(tmp_path, target, temperature, change, 
     assert verdicts(whole) == verdicts(shards)
 
 
+def test_shards_of_a_transcript_that_changed_are_refused(tmp_path, target):
+    path, parts = tmp_path / "saved.jsonl", []
+    for index, temperature in enumerate((1.0, 1.4)):
+        path.unlink(missing_ok=True)
+        write_transcript(path, draw(target, temperature))
+        options = {"model": ModelPair.of(target), "dtype": "float32"}
+        parts.append(audit_shard(str(path), shard=(index, 2), **options))
+    with pytest.raises(UsageError, match="differ in their transcript"):
+        merge_audit(parts)
+
+
 def test_only_a_file_can_be_split():
     with pytest.raises(UsageError, match="cannot read reference"):
         audit_shard("reference", shard=(0, 2))
@@ -128,3 +139,20 @@ def test_remote_workers_give_the_findings_of_one_process(tmp_path, target):
     ]
     assert "Replay: pytest test_large.py::test_budget --losscheck-seed=0" in output
     assert "2 failed, 9 passed" in output
+
+
+def test_each_call_in_a_sharded_test_is_judged(tmp_path):
+    (tmp_path / "pytest.ini").write_text("[pytest]")
+    (tmp_path / "test_both.py").write_text(
+        "import losscheck\n"
+        "from losscheck import faults, reference\n"
+        "@losscheck.parametrize_with_checks(\n"
+        "    reference.verify, only='distribution[plain]', shards=2, max_samples=20_000\n"
+        ")\n"
+        "def test_both(check):\n"
+        "    check(faults.verifiers.resample_from_p)\n"
+        "    check(reference.verify)\n"
+    )
+    output, _ = run_pytest(tmp_path, "-v")
+    assert "test_both[verify-distribution[plain]-merged] FAILED" in output
+    assert "test_both[verify-distribution[plain]-merged-call2] PASSED" in output

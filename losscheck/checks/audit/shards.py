@@ -1,5 +1,6 @@
 """One saved transcript, audited by several processes."""
 
+import hashlib
 import time
 from typing import Any
 
@@ -8,6 +9,7 @@ from losscheck.checks.audit.job import Found, Job
 from losscheck.checks.audit.run import judge_whole_outputs, report_of
 from losscheck.checks.audit.sampled import Hearing, Parts, allow_for_losses, batches
 from losscheck.checks.judge import merge, merged_notes
+from losscheck.checks.shards import require_alike
 from losscheck.errors import UsageError
 from losscheck.report import Finding, Report
 from losscheck.subjects.sources import Saved
@@ -20,13 +22,16 @@ def audit_shard(path: str, *, shard: tuple[int, int], **options: Any) -> dict[st
         raise UsageError("an audit in shards takes no baseline")
     lines = Lines(Saved(str(path), job.target, keep_failures=True), job)
     take_stock(lines, job, found)
-    hearing = Hearing(job, shard=shard)
+    hearing, digest = Hearing(job, shard=shard), hashlib.sha256()
     for batch in batches(lines, BATCH_TOKENS * shard[1]):
         hearing.add(batch)
+        for line in batch:
+            digest.update(repr(line).encode(errors="backslashreplace"))
     if shard[0] == 0:
         judge_whole_outputs(lines, lines, None, job, found)
     return {
         "judge": hearing.judge.partial(),
+        "transcript": digest.hexdigest(),
         "losses": hearing.losses,
         "subject": str(path),
         "options": job.described(),
@@ -41,6 +46,7 @@ def audit_shard(path: str, *, shard: tuple[int, int], **options: Any) -> dict[st
 def merge_audit(parts: Parts) -> Report:
     """The report on the whole transcript, from each shard's result, in any order."""
     judged = [part["judge"] for part in parts]
+    require_alike([{"transcript": part["transcript"], **part["options"]} for part in parts])
     findings = merge(judged)
     first = next(part for part in parts if part["judge"]["shard"][0] == 0)
     found = Found(

@@ -175,7 +175,7 @@ def judge_tokens(run: Run, stream: Stream) -> Iterator[Finding]:
             tallies_at,
             np.diff(_EIGHTHS),
             least=stream.least_samples,
-            explain=_explain,
+            explain=explain_tallies,
             orders=stream.orders,
         )
     else:
@@ -208,7 +208,8 @@ def _binned(
     return Tally(name, counts, np.diff(edges), tolerance, bounds)
 
 
-def _explain(decision: Decision) -> dict[str, Any]:
+def explain_tallies(decision: Decision) -> dict[str, Any]:
+    """The fields of a finding that name the cell which is furthest off."""
     # Not always the tally with the least p-value, whose bias may be spread thin over its cells.
     tally = min(
         (each for each in decision.looks[-1].tallies if each.samples),
@@ -221,7 +222,10 @@ def _explain(decision: Decision) -> dict[str, Any]:
         f"{expected[cell] * tally.samples:.3g}."
     )
     witness = Witness(expected=expected[cell], observed=observed[cell])
-    if tally.name.startswith("the tokens of"):
+    if tally.name.endswith("sequences"):
+        message = f"Among {tally.name}, number {cell} in the order of their ids {figures}"
+        return {"message": message, "witness": witness}
+    if "ordered" not in tally.name:
         return {
             "message": f"Among {tally.name}, token {cell} {figures}",
             "witness": witness.model_copy(update={"token": cell}),

@@ -170,13 +170,14 @@ def by_position(p: NDArray, q: NDArray) -> Case:
 
 
 def faint_residual(chance: float) -> Case:
-    """The draft is sure of a token that the target must reject with only this `chance`.
+    """Two drafts, each sure of a token that the target must reject with only this `chance`.
 
     Accepting too often by as much leaves no rejection at all. That shows in some 30 / `chance`
     samples, where the same bias among common tokens takes 10 / `chance` squared.
     """
-    case = by_position(np.array([[1 - chance, chance], [0.5, 0.5]]), np.array([[1.0, 0.0]]))
-    return replace(case, inputs=f"p=[1 - {chance:.3g}, {chance:.3g}], q=[1, 0], K=1")
+    p = np.array([[1 - chance, chance], [chance, 1 - chance], [0.5, 0.5]])
+    inputs = f"V=2, K=2, and sure drafts that must each be rejected with probability {chance:.3g}"
+    return replace(by_position(p, np.eye(2)), inputs=inputs)
 
 
 def varied(rng: np.random.Generator, size: int) -> tuple[NDArray, NDArray]:

@@ -117,10 +117,11 @@ class Scenarios:
     def _faint_residual(self, run: Run) -> Iterable[Finding]:
         """As faint as the samples that the run plans can tell from none at all."""
         options, least = run.options, CHEAP_SAMPLES if run.options.batched else 0
-        planned = options.max_samples if options.shard else plan_looks(run, np.ones(1), least)[0]
+        likely = np.full(2, 0.5)  # the sequences in which both drafts are accepted
+        planned = options.max_samples if options.shard else plan_looks(run, likely, least)[0]
         assert planned
-        # Two tokens, each with an epsilon of rounding and its rows' sums off by half of one.
-        allowed = run.tolerance(3 * torch.finfo(options.precision).eps)
+        # Three tokens, each with an epsilon of rounding and its row's sum off by half of one.
+        allowed = run.tolerance(4.5 * torch.finfo(options.precision).eps)
         chance = min(0.5, allowed + (_SHARED_NATS - math.log(options.alpha)) / planned)
         case = cases.faint_residual(chance)
         return judging.judge_small(Verifier(self.subject, run, case, self.children))
