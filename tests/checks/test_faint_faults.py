@@ -62,3 +62,15 @@ def test_a_leniency_after_the_first_draft_shows_too():
         return reference.verify(draft_tokens, target_probs, draft_probs)
 
     assert check_verifier(lenient, **FAINT).verdict == "fail"
+
+
+def test_support_alone_draws_the_samples_of_a_full_run():
+    def support(only):
+        findings = check_verifier(leaking(2e-4), only=only, method="sample").findings
+        return next(finding for finding in findings if finding.check == "support")
+
+    whole = support("all[disjoint supports]")
+    assert whole.verdict == "fail"
+    assert support("support[disjoint supports]") == whole
+    (passed,) = check_verifier(leaking(0), only=whole.label, method="sample").findings
+    assert "24,096 outputs" in passed.message

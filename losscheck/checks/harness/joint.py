@@ -26,6 +26,7 @@ from losscheck.checks.harness.outputs import (
 )
 from losscheck.checks.harness.run import Run
 from losscheck.checks.harness.sampling import order_details, settle
+from losscheck.checks.options import names_in
 from losscheck.exact import NotEnumerable
 from losscheck.report import Finding
 from losscheck.stats.distance import total_variation
@@ -57,7 +58,9 @@ def judge_joint(run: Run, trial: Trial) -> Iterator[Finding]:
             for each in trial.instead():
                 yield with_fallback(run, each, reason) if each.check == "distribution" else each
             return
-        if run.wants("distribution"):
+        # A rare impossible token needs the full sample too, or its replay would not meet it.
+        for_support = run.wants("support") and "distribution" not in names_in(run.options.skip)
+        if run.wants("distribution") or for_support:
             finding = _by_sampling(run, trial, sample, tolerance)
             yield with_inputs(with_fallback(run, finding, reason), trial.inputs)
         yield from breach_findings(
