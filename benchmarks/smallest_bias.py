@@ -118,8 +118,8 @@ def bias_sections(remember: Remember) -> list[str]:
         f"Those rows and the baselines draw as many samples as fit in {SECONDS} s. vLLM's verifier "
         "test spends them all at V = 16, and its 2024 test cannot gain from more. Every test must "
         "first spare b = 0. Then b is bisected in steps of 1.78 with one run a step, so each "
-        "figure can be off by a step. The target is that the best baseline needs 100 times "
-        "losscheck's b.",
+        "figure can be off by a step, or by several where one rare token decides. The target is "
+        "that the best baseline needs 100 times losscheck's b.",
         "### Within the support",
         "The verifier divides q by 1 + b, and so accepts a little too often.",
         bias_table(understating, WITHIN, remember),
