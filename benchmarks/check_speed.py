@@ -5,7 +5,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from multiprocessing import get_context
 from typing import Any
 
 import torch
@@ -17,8 +19,9 @@ from benchmarks.common import ROOT, table, write_report
 from losscheck import reference
 from losscheck.models.toy import toy_model
 from losscheck.reference.verifiers import assemble, chance, leading, residual, row_at
+from losscheck.report import Report
 
-STARTS = 5
+STARTS, RUNS = 5, 3
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -38,12 +41,21 @@ def with_multinomial(draft_tokens: Tensor, target_probs: Tensor, draft_probs: Te
     return assemble(x, n, torch.multinomial(residual(row_at(p, n), row_at(q, n)), 1)[:, 0])
 
 
-def check_row(name: str, subject: Callable[..., Any], target: str) -> list[str]:
+def checked(name: str, subject: Callable[..., Any]) -> Report:
+    toy_model(2)  # imports transformers, which a decoder's author has already done
     report = getattr(losscheck, name)(subject)
     report.assert_passed()
+    return report
+
+
+def check_row(name: str, subject: Callable[..., Any], target: str) -> list[str]:
+    # Each in a new process, which has not yet built a model or remembered a row.
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+        reports = list(pool.map(checked, [name] * RUNS, [subject] * RUNS))
+    report, times = reports[0], sorted(report.seconds for report in reports)
     scenarios = {finding.scenario for finding in report.findings} - {""}
     what = f"`{name}({subject.__name__})`, {len(scenarios)} scenarios"
-    return [what, f"{report.seconds:.1f} s", target]
+    return [what, f"{statistics.median(times):.1f} s ({times[0]:.1f} to {times[-1]:.1f})", target]
 
 
 def help_row() -> list[str]:
@@ -55,7 +67,6 @@ def help_row() -> list[str]:
 
 
 def main() -> None:
-    toy_model(2)  # imports transformers, which a decoder's author has already done
     suites = seconds(partial(python, "-m", "pytest", "suites/", "-n", "auto"))
     rows = [
         check_row("check_verifier", reference.verify, "10 s"),
@@ -71,8 +82,8 @@ def main() -> None:
         "Time on the clock, with default options and the models already downloaded. "
         "The subjects are those of `losscheck.reference`, whose `decode` names every setting, and "
         "a verifier in plain batched torch. That one spends most of its time in `multinomial`, on "
-        "the thousands of rows that a pass takes at each real vocabulary. Each figure is one run, "
-        f"but that of `--help`, which is the median of {STARTS}.",
+        "the thousands of rows that a pass takes at each real vocabulary. A check's figure is the "
+        f"median of {RUNS} runs, with their range; that of `--help` is the median of {STARTS}.",
         table(["What", "Measured", "Target"], rows),
     )
 

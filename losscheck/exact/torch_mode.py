@@ -24,6 +24,10 @@ _BLIND = frozenset(
     empty_like zeros_like ones_like new new_empty new_zeros new_ones
     """.split()  # noqa: SIM905
 )
+# A third of all calls read one of these, so they are let through first.
+_COMMON_PROPERTIES = frozenset(
+    getattr(torch.Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim")
+)
 _SHARE_WITH_NUMPY = ("as_tensor", "asarray", "from_numpy")
 
 
@@ -102,6 +106,8 @@ class EnumeratingMode(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        if func in _COMMON_PROPERTIES:
+            return func(*args)
         kwargs = kwargs or {}
         path, memory = self.path, self.memory
         if path.lent_proxies and _holds_proxy((args, list(kwargs.values()))):

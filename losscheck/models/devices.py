@@ -1,6 +1,8 @@
 """Devices and dtypes, from the names that users give them."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 
 import torch
 
@@ -47,3 +49,14 @@ def keep_freed_memory() -> None:
     glibc holds on to twice the largest block that it has seen freed, for blocks under 32 MiB.
     """
     torch.empty(30 * 2**20, dtype=torch.uint8, device="cpu")
+
+
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    """For toy models, whose operations take less time than handing them to a second thread."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

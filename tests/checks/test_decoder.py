@@ -158,3 +158,18 @@ def test_scenarios_reach_rejection_and_the_bonus_token(scenario):
     subject = partial(reference.decode, steps=Steps(verify=verify))
     check_decoder(subject, only=f"length[{scenario}]", method="sample").assert_passed()
     assert outcomes == {"bonus", "rejection"}
+
+
+def test_toy_models_run_on_one_thread_and_the_callers_count_comes_back():
+    seen, before = set(), torch.get_num_threads()
+
+    def crashing(target_fn, prompt, max_new_tokens):
+        seen.add(torch.get_num_threads())
+        raise ValueError("no")
+
+    torch.set_num_threads(2)
+    try:
+        assert check_decoder(crashing, only="distribution[plain]").verdict == "error"
+        assert (seen, torch.get_num_threads()) == ({1}, 2)
+    finally:
+        torch.set_num_threads(before)

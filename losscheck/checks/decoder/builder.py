@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from losscheck.checks.decoder import baseline, long, short
-from losscheck.checks.decoder.calling import DRAFTS, Case, Decoder
+from losscheck.checks.decoder.calling import DRAFTS, TARGETS, Case, Decoder
 from losscheck.checks.decoder.cases import (
     FAIR,
     GOOD,
@@ -18,6 +18,7 @@ from losscheck.checks.decoder.cases import (
     echoing_prompt,
 )
 from losscheck.checks.harness.run import Run, Scenario
+from losscheck.models.devices import one_thread
 from losscheck.report import Finding
 from losscheck.subjects.function import Subject
 
@@ -105,10 +106,12 @@ class Builder:
             checks = tuple(dict.fromkeys((*checks, "stopping")))
 
         named_draft = not self.bench.subject.names.isdisjoint(DRAFTS)
+        on_toys = not self.bench.subject.names.isdisjoint(TARGETS)
 
         def run(run: Run) -> Iterator[Finding]:
             decoder = Decoder(self.bench.subject, run)
-            yield from judge(decoder)
+            with one_thread() if on_toys else contextlib.nullcontext():
+                yield from judge(decoder)
             if named_draft and not (decoder.draft_calls or any(self.draft_calls)):
                 # It may draft only when the target is sure, or only well into the output.
                 with contextlib.suppress(NotImplementedError):

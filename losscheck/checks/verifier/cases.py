@@ -59,6 +59,11 @@ class Batch:
     drafts: NDArray  # [B, N]
     lengths: NDArray  # [B]: the nodes that are not padding
 
+    @classmethod
+    def joined(cls, batches: Sequence["Batch"]) -> "Batch":
+        columns = zip(*((b.contexts, b.drafts, b.lengths) for b in batches), strict=True)
+        return cls(*map(np.concatenate, columns))
+
     def rows(self, index: Sequence[int] | NDArray) -> "Batch":
         return Batch(self.contexts[index], self.drafts[index], self.lengths[index])
 

@@ -1,6 +1,5 @@
 """The ways in which a verifier is judged on one case."""
 
-import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -109,10 +108,7 @@ def judge_large(verifier: Verifier, by_row: bool = False) -> Iterator[Finding]:
             outputs.append(tokens)
             breaches += broken
             count -= max(size, int((tokens >= 0).sum()))
-        whole = Batch(
-            *(np.concatenate(part) for part in zip(*map(dataclasses.astuple, batches), strict=True))
-        )
-        return list(draws_of(whole, np.concatenate(outputs))), breaches
+        return list(draws_of(Batch.joined(batches), np.concatenate(outputs))), breaches
 
     least = SMALL_BATCH_SAMPLES if by_row else _least_samples(verifier)
     stream = Stream(draw, _ONE_ORDER, verifier.rounding, case.inputs, least)
@@ -139,9 +135,7 @@ def judge_independence(verifier: Verifier) -> Iterator[Finding]:
 def judge_forced(verifier: Verifier) -> Iterator[Finding]:
     """Every draft at once, some of which the target rules out, under extreme draws."""
     batches = [batch for _, batch in verifier.drafter.every_draft()]
-    whole = Batch(
-        *(np.concatenate(part) for part in zip(*map(dataclasses.astuple, batches), strict=True))
-    )
+    whole = Batch.joined(batches)
     law = SequenceLaw([Rows.given(p) for p in verifier.target.laws])
 
     def attempt() -> list[Breach]:
