@@ -21,6 +21,7 @@ _CPU_BATCH_TOKENS = 1024  # larger batches are no faster
 # of the head's size, within these limits: 8 and 64 MiB in float32.
 _CPU_CHUNK_LOGITS = (2**21, 2**24)
 _CPU_HEAD_SHARE = 1 / 8
+_CPU_LEAST_ROWS = 16  # with fewer, a matrix product waits on memory
 _GPU_BATCH_TOKENS = 8192
 _GPU_CHUNK_SHARE = 1 / 32  # of the free memory: a caller makes several copies of a chunk
 _PADDING_SHARE = 0.1  # the most work that one batch may waste
@@ -152,7 +153,7 @@ def _logits(head: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
 
 def _rows_that_fit(model: Any, width: int) -> int:
     vocabulary, (least, most) = vocabulary_size(model.config), _CPU_CHUNK_LOGITS
-    logits = min(max(int(width * vocabulary * _CPU_HEAD_SHARE), least), most)
+    logits = min(max(max(int(width * _CPU_HEAD_SHARE), _CPU_LEAST_ROWS) * vocabulary, least), most)
     if model.device.type == "cuda":
         free, _ = torch.cuda.mem_get_info(model.device)
         logits = int(free * _GPU_CHUNK_SHARE) // torch.float32.itemsize
