@@ -1,7 +1,7 @@
 """The `seeding` check on a server: a seed must repeat an output, and nothing else may."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterator
 from itertools import islice, repeat
 
 from losscheck.checks.audit.plan import Plan
@@ -10,7 +10,7 @@ from losscheck.subjects.server import Server
 from losscheck.transcript import Generation
 
 TOKENS = 10
-_MOST_REPEATS = 5
+_MOST_REPEATS, _MOST_PROMPTS = 5, 4
 
 
 def output_of(generation: Generation) -> object:
@@ -44,18 +44,29 @@ def _repeats(
     server: Server,
     plan: Plan,
     first: Generation,
-    seeds: Iterable[int | None],
+    seeds: Iterator[int | None],
     alpha: float,
     scenario: str,
 ) -> list[Finding]:
-    """A finding if requests that should be independent keep giving the output `first`."""
-    for seed in islice(seeds, _MOST_REPEATS):
-        if output_of(server.ask(plan.request(0, TOKENS, seed=seed))) != output_of(first):
-            return []
-    # At temperature 1 with no filter, a logprob is the token's chance under any convention.
-    known = [value for value in first.logprobs or () if value is not None and -100 < value <= 0]
-    log_chance = _MOST_REPEATS * sum(known)
-    message = f"{_MOST_REPEATS + 1} sampled requests with {scenario} all gave the same output."
+    """A finding if requests that should be independent keep giving one output, from `first` on.
+
+    A model may be sure of its output, as when it ends at once. So repeats that chance could
+    explain lead on to the next prompt.
+    """
+    log_chance, requests = 0.0, 0
+    for prompt in range(_MOST_PROMPTS):
+        if prompt:
+            first = server.ask(plan.request(prompt, TOKENS, seed=next(seeds)))
+        for seed in islice(seeds, _MOST_REPEATS):
+            if output_of(server.ask(plan.request(prompt, TOKENS, seed=seed))) != output_of(first):
+                return []
+        # At temperature 1 with no filter, a logprob is the token's chance under any convention.
+        known = [value for value in first.logprobs or () if value is not None and -100 < value <= 0]
+        log_chance += _MOST_REPEATS * sum(known)
+        requests += _MOST_REPEATS + 1
+        if log_chance < math.log(alpha):
+            break
+    message = f"{requests} sampled requests with {scenario} always gave a prompt the same output."
     if log_chance >= math.log(alpha):
         message += " The server's logprobs do not show that to be impossible."
         return [Finding(check="seeding", scenario=scenario, verdict="warning", message=message)]
