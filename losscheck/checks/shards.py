@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from losscheck.checks.harness.plan import settle_order
-from losscheck.checks.harness.sampling import conclude
+from losscheck.checks.harness.sampling import conclude, with_location
 from losscheck.checks.harness.tokens import explain_tallies
 from losscheck.checks.kinds import check
 from losscheck.errors import UsageError
@@ -70,9 +70,7 @@ def _merged(findings: Sequence[Finding], shards: int) -> Finding:
     finding = conclude(decision, findings[0].scenario, resolution, alpha, parts[0]["orders"])
     if decision.verdict != "fail":
         return finding
-    located = explain_tallies(decision)
-    message = f"{located['message']}\n{finding.message}"
-    return finding.model_copy(update=located | {"message": message})
+    return with_location(finding, explain_tallies(decision))
 
 
 def _added(shards: Sequence[Sequence[Any]]) -> list[Tally]:

@@ -153,7 +153,8 @@ def _logits(head: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
 
 def _rows_that_fit(model: Any, width: int) -> int:
     vocabulary, (least, most) = vocabulary_size(model.config), _CPU_CHUNK_LOGITS
-    logits = min(max(max(int(width * _CPU_HEAD_SHARE), _CPU_LEAST_ROWS) * vocabulary, least), most)
+    rows = max(int(width * _CPU_HEAD_SHARE), _CPU_LEAST_ROWS)
+    logits = min(max(rows * vocabulary, least), most)
     if model.device.type == "cuda":
         free, _ = torch.cuda.mem_get_info(model.device)
         logits = int(free * _GPU_CHUNK_SHARE) // torch.float32.itemsize

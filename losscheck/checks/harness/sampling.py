@@ -38,9 +38,11 @@ def settle(
     # The other half of alpha is for `too_many`.
     decision = decide(tallies_at, sizes, planned, run.alpha / 2, resolution)
     finding = conclude(decision, run.scenario.name, resolution, run.alpha, orders)
-    if decision.verdict != "fail":
-        return finding
-    located = explain(decision)
+    return with_location(finding, explain(decision)) if decision.verdict == "fail" else finding
+
+
+def with_location(finding: Finding, located: dict[str, Any]) -> Finding:
+    """A failed finding, led by the fields that say where it went wrong."""
     return finding.model_copy(
         update=located
         | {
