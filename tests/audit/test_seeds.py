@@ -14,14 +14,16 @@ PLAN = SimpleNamespace(
 )
 
 
-def verdicts(unseeded, sure_of):
+def verdicts(unseeded, sure_of, honours_seeds=True):
     """For a server that is all but certain to end the prompts `sure_of` at once."""
 
     def ask(request):
         prompt, seed = request
         if prompt in sure_of:
             return Generation(token_ids=[0], logprobs=[-0.1])
-        return Generation(token_ids=[seed or next(unseeded)], logprobs=[-9.0])
+        return Generation(
+            token_ids=[seed if seed and honours_seeds else next(unseeded)], logprobs=[-9.0]
+        )
 
     findings, _ = check_seeds(SimpleNamespace(ask=ask), PLAN, 1e-6)
     return {finding.label: finding.verdict for finding in findings}
@@ -38,3 +40,7 @@ def test_one_unseeded_stream_fails_at_the_first_prompt_with_a_choice(sure_of):
 
 def test_repeats_at_every_prompt_are_still_a_warning():
     assert set(verdicts(itertools.count(1), sure_of=range(99)).values()) == {"warning"}
+
+
+def test_an_ignored_seed_is_not_hidden_by_a_prompt_with_a_sure_output():
+    assert verdicts(itertools.count(1), {0}, honours_seeds=False) == {"seeding": "warning"}

@@ -25,11 +25,13 @@ def check_seeds(
     seed = next(seeds)
     first, again = (server.ask(plan.request(0, TOKENS, seed=seed)) for _ in range(2))
     unseeded = server.ask(plan.request(0, TOKENS))
-    findings = [
-        *_repeats(server, plan, first, seeds, alpha / 2, "different seeds"),
-        *_repeats(server, plan, unseeded, repeat(None), alpha / 2, "no seed"),
-    ]
-    if output_of(first) != output_of(again):
+    seeded, prompt = _repeats(server, plan, first, seeds, alpha / 2, "different seeds")
+    findings = seeded + _repeats(server, plan, unseeded, repeat(None), alpha / 2, "no seed")[0]
+    pairs = [(first, again)]
+    if prompt:  # the first prompt gives one output whatever the seed, so its repeat shows nothing
+        request = plan.request(prompt, TOKENS, seed=seed)
+        pairs.append((server.ask(request), server.ask(request)))
+    if any(output_of(one) != output_of(other) for one, other in pairs):
         message = (
             f"Two requests with seed {seed}, one after the other, gave different outputs: the "
             "server ignores the seed, or its arithmetic varies from run to run."
@@ -47,11 +49,11 @@ def _repeats(
     seeds: Iterator[int | None],
     alpha: float,
     scenario: str,
-) -> list[Finding]:
+) -> tuple[list[Finding], int | None]:
     """A finding if requests that should be independent keep giving one output, from `first` on.
 
     A model may be sure of its output, as when it ends at once. So repeats that chance could
-    explain lead on to the next prompt.
+    explain lead on to the next prompt. Also gives the prompt whose outputs varied, if one did.
     """
     log_chance, requests = 0.0, 0
     for prompt in range(_MOST_PROMPTS):
@@ -59,7 +61,7 @@ def _repeats(
             first = server.ask(plan.request(prompt, TOKENS, seed=next(seeds)))
         for seed in islice(seeds, _MOST_REPEATS):
             if output_of(server.ask(plan.request(prompt, TOKENS, seed=seed))) != output_of(first):
-                return []
+                return [], prompt
         # At temperature 1 with no filter, a logprob is the token's chance under any convention.
         known = [value for value in first.logprobs or () if value is not None and -100 < value <= 0]
         log_chance += _MOST_REPEATS * sum(known)
@@ -69,14 +71,11 @@ def _repeats(
     message = f"{requests} sampled requests with {scenario} always gave a prompt the same output."
     if log_chance >= math.log(alpha):
         message += " The server's logprobs do not show that to be impossible."
-        return [Finding(check="seeding", scenario=scenario, verdict="warning", message=message)]
+        finding = Finding(check="seeding", scenario=scenario, verdict="warning", message=message)
+        return [finding], None
     message += f" By its own logprobs, the chance of that is 1e{log_chance / math.log(10):.0f}."
-    return [
-        Finding(
-            check="seeding",
-            scenario=scenario,
-            verdict="fail",
-            message=message,
-            cause="requests share one random stream or a cached reply, or nothing is sampled",
-        )
-    ]
+    cause = "requests share one random stream or a cached reply, or nothing is sampled"
+    finding = Finding(
+        check="seeding", scenario=scenario, verdict="fail", message=message, cause=cause
+    )
+    return [finding], None
