@@ -15,7 +15,7 @@ from scipy import stats
 from torch import Tensor
 
 from losscheck import reference
-from losscheck.checks.options import Options
+from losscheck.judges.options import Options
 from losscheck.models.toy import toy_model
 from losscheck.settings import Settings
 

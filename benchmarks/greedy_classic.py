@@ -6,9 +6,9 @@ import torch
 
 from benchmarks.common import table, write_report
 from benchmarks.greedy_runs import PROMPTS, SMALL, greedy_run
-from losscheck.checks.diagnosis.findings import quote
-from losscheck.checks.diagnosis.outputs import spell
-from losscheck.checks.diagnosis.shapes import logits_by_shape, parting_layers
+from losscheck.diagnosis.shapes import logits_by_shape, parting_layers
+from losscheck.judges.greedy.findings import quote
+from losscheck.judges.greedy.outputs import spell
 from losscheck.models.loading import ModelPair
 from losscheck.models.scoring import score
 

@@ -4,10 +4,10 @@ from collections import Counter
 
 from benchmarks.common import table, write_report
 from benchmarks.greedy_runs import LARGE, SMALL, greedy_run
-from losscheck.checks.diagnosis.compare import compare
-from losscheck.checks.diagnosis.referee import Referee
-from losscheck.checks.diagnosis.rounding import Precision
 from losscheck.faults import greedy
+from losscheck.judges.greedy.compare import compare
+from losscheck.judges.greedy.referee import Referee
+from losscheck.judges.greedy.rounding import Precision
 from losscheck.models.devices import resolve_dtype
 from losscheck.models.loading import ModelPair
 from losscheck.report import worst

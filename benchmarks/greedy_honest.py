@@ -6,11 +6,11 @@ import numpy as np
 
 from benchmarks.common import table, write_report
 from benchmarks.greedy_runs import PROMPTS, SMALL, greedy_run, short
-from losscheck.checks.diagnosis.compare import compare
-from losscheck.checks.diagnosis.explain import VERDICTS
-from losscheck.checks.diagnosis.outputs import output_of
-from losscheck.checks.diagnosis.referee import Referee
-from losscheck.checks.diagnosis.rounding import Precision
+from losscheck.judges.greedy.compare import compare
+from losscheck.judges.greedy.explain import VERDICTS
+from losscheck.judges.greedy.outputs import output_of
+from losscheck.judges.greedy.referee import Referee
+from losscheck.judges.greedy.rounding import Precision
 from losscheck.models.devices import resolve_dtype
 from losscheck.models.loading import ModelPair
 from losscheck.report import worst

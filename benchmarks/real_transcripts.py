@@ -7,9 +7,9 @@ import time
 
 from benchmarks.common import table, write_report
 from benchmarks.real_samples import CACHE, DRAFTS, RUNS, Run, transcript
-from losscheck.checks.judge import Judge, merge
-from losscheck.checks.options import Options
 from losscheck.files import write_atomically
+from losscheck.judges.judge import Judge, merge
+from losscheck.judges.options import Options
 from losscheck.models.loading import ModelPair
 
 LINES_A_LOOK = 2

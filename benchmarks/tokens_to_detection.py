@@ -12,14 +12,14 @@ from scipy import optimize, stats
 
 from benchmarks.common import table, write_report
 from benchmarks.real_samples import CACHE, DRAFTS, GPT2, RUNS, transcript
-from losscheck.checks.evidence.blocks import Block
-from losscheck.checks.evidence.laws import FLOAT32_MARGIN, Allowance, Laws
-from losscheck.checks.evidence.ledger import Ledger
-from losscheck.checks.evidence.lines import Line
-from losscheck.checks.evidence.standing import Standing
-from losscheck.checks.evidence.terms import DISTRIBUTION_SHARE
-from losscheck.checks.evidence.wagers import Trail, settle_block
 from losscheck.faults import transcripts as faults
+from losscheck.judges.sampled.blocks import Block
+from losscheck.judges.sampled.laws import FLOAT32_MARGIN, Allowance, Laws
+from losscheck.judges.sampled.ledger import Ledger
+from losscheck.judges.sampled.lines import Line
+from losscheck.judges.sampled.standing import Standing
+from losscheck.judges.sampled.terms import DISTRIBUTION_SHARE
+from losscheck.judges.sampled.wagers import Trail, settle_block
 from losscheck.models.devices import keep_freed_memory
 from losscheck.models.loading import load_model
 from losscheck.models.scoring import score

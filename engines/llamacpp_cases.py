@@ -12,9 +12,9 @@ from typing import Any
 
 import httpx
 
-from losscheck.checks.audit import audit
-from losscheck.checks.diagnosis.plan import Plan
-from losscheck.checks.diagnosis.run import diagnose
+from losscheck.auditing import audit
+from losscheck.diagnosis.plan import Plan
+from losscheck.diagnosis.run import diagnose
 from losscheck.models.loading import ModelPair
 from losscheck.report import Report
 

@@ -12,7 +12,7 @@ from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.v1.metrics.reader import Counter
 
 from losscheck import Settings, UsageError, check_ranks, check_verifier
-from losscheck.checks.judge import Judge
+from losscheck.judges.judge import Judge
 from losscheck.subjects import vllm_kernels
 from losscheck.subjects.source import Request
 from losscheck.subjects.sources import open_source

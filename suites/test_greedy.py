@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from losscheck import Report, Settings, reference
-from losscheck.checks.diagnosis.compare import compare
-from losscheck.checks.diagnosis.referee import Referee
-from losscheck.checks.diagnosis.rounding import Precision
 from losscheck.faults import greedy
+from losscheck.judges.greedy.compare import compare
+from losscheck.judges.greedy.referee import Referee
+from losscheck.judges.greedy.rounding import Precision
 from losscheck.models.devices import resolve_device, resolve_dtype
 from losscheck.models.loading import ModelPair, encode_prompt
 from losscheck.models.toy import toy_model

@@ -5,11 +5,11 @@ from functools import partial
 import pytest
 import torch
 
-from losscheck.checks.judge import Judge
-from losscheck.checks.logprobs import check_loglikelihood
-from losscheck.checks.options import Options
+from losscheck.checks.likelihood import check_loglikelihood
 from losscheck.faults import likelihood
 from losscheck.faults import logprobs as faults
+from losscheck.judges.judge import Judge
+from losscheck.judges.options import Options
 from losscheck.models.loading import load_tokenizer
 from losscheck.models.toy import toy_model
 

@@ -1,1 +1,5 @@
-"""Scenarios, named alternatives and the checks."""
+"""`check`: scenarios on models that losscheck supplies."""
+
+from losscheck import moved
+
+moved.install()

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from losscheck.checks.harness.plan import Plan, carry_out, read_options
 from losscheck.checks.harness.run import Run, Scenario, show_call
-from losscheck.checks.logprobs.ranking import CONVENTIONS, Convention
 from losscheck.errors import SubjectError, UsageError
+from losscheck.judges.logprobs.ranking import CONVENTIONS, Convention
 from losscheck.report import Finding, Report, Witness
 from losscheck.subjects.function import Subject, bind
 

@@ -11,6 +11,7 @@ from losscheck.checks.harness.sampling import conclude, with_location
 from losscheck.checks.harness.tokens import explain_tallies
 from losscheck.checks.kinds import check
 from losscheck.errors import UsageError
+from losscheck.judges.options import require_alike
 from losscheck.report import Finding, Report, worst
 from losscheck.stats.sequential import Tally, decide
 from losscheck.subjects.function import Subject
@@ -23,13 +24,6 @@ def check_shard(f: Callable[..., Any], *, shard: tuple[int, int], **options: Any
     part = check(f, shard=shard, **options).to_dict()
     part["options"][_SOURCE] = Subject(f).source_digest
     return part
-
-
-def require_alike(shards: Sequence[Mapping[str, Any]]) -> None:
-    """Refuse shards that differ in anything but their number and their device."""
-    names = {name for shard in shards for name in shard} - {"shard", "device"}
-    if differing := [n for n in sorted(names) if any(s.get(n) != shards[0].get(n) for s in shards)]:
-        raise UsageError(f"the shards differ in their {' and '.join(differing)}")
 
 
 def merge_shards(parts: Sequence[Mapping[str, Any]]) -> Report:

@@ -73,7 +73,7 @@ def audit(
     A SOURCE is a file of saved output, a server's URL, FILE.py:FUNCTION, or one of plain,
     reference, transformers-assisted and transformers-lookup.
     """
-    from losscheck.checks.audit import audit as run
+    from losscheck.auditing import audit as run
     from losscheck.subjects.http import is_url
     from losscheck.subjects.prompts import read_prompts
     from losscheck.subjects.server import ServerOptions

@@ -71,9 +71,9 @@ def diagnose(
     if not (prompt or prompts or baseline or candidate or model):
         raise UsageError("give --prompt TEXT, --prompts FILE, or --baseline and --candidate")
 
-    from losscheck.checks.diagnosis import run
-    from losscheck.checks.diagnosis.plan import Plan
-    from losscheck.checks.options import Options
+    from losscheck.diagnosis import run
+    from losscheck.diagnosis.plan import Plan
+    from losscheck.judges.options import Options
     from losscheck.models.devices import resolve_dtype
     from losscheck.subjects.prompts import read_prompts
     from losscheck.subjects.server import ServerOptions

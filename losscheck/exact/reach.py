@@ -27,7 +27,10 @@ _LIBRARIES = sys.stdlib_module_names | {
     "pydantic",
     "_pytest",
 }
-_OURS = ("losscheck.exact", "losscheck.checks", "losscheck.models", "losscheck.report")
+_OURS = tuple(
+    f"losscheck.{package}"
+    for package in ("exact", "checks", "auditing", "diagnosis", "judges", "models", "report")
+)
 _GENERATORS = (
     torch.Generator,
     random.Random,

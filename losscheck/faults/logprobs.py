@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from losscheck.checks.logprobs.ranking import Convention
 from losscheck.faults.transcripts import record
+from losscheck.judges.logprobs.ranking import Convention
 from losscheck.settings import Settings, contexts_along, process_logits
 from losscheck.transcript import Generation
 

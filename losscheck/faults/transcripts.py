@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from losscheck.checks import mechanisms
+from losscheck.judges import mechanisms
 from losscheck.settings import Context, Settings, probabilities
 from losscheck.transcript import Generation
 

@@ -73,7 +73,7 @@ def _with_replay(report: Report, place: Place) -> Report:
 
 def _merger(place: Place) -> Callable[..., Report]:
     if place.label == AUDIT:
-        from losscheck.checks.audit.shards import merge_audit
+        from losscheck.auditing.shards import merge_audit
 
         return merge_audit
     from losscheck.checks.shards import merge_shards

@@ -94,7 +94,7 @@ def _scenarios(
     subject: Subject, reasons: Reasons, shards: int | None, options: dict[str, Any]
 ) -> Iterator[Scenario]:
     from losscheck.checks import kinds
-    from losscheck.checks.options import Options
+    from losscheck.judges.options import Options
 
     if not all(isinstance(reason, str) and reason for reason in reasons.values()):
         raise UsageError("each expected failure needs a reason")

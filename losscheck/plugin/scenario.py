@@ -71,7 +71,7 @@ class Scenario:
 
             evidence = check_shard(subject, shard=self.shard, **options)
         else:
-            from losscheck.checks.audit.shards import audit_shard
+            from losscheck.auditing.shards import audit_shard
 
             evidence = audit_shard(str(subject), shard=self.shard, **options)
         records.add(self.checker.item, Record(evidence, self._place(), self.shard))
@@ -96,6 +96,6 @@ def _run(subject: Subject, options: dict[str, Any]) -> "Report":
         from losscheck.checks import kinds
 
         return kinds.check(subject, **options)
-    from losscheck.checks.audit import audit
+    from losscheck.auditing import audit
 
     return audit(str(subject), **options)

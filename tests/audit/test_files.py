@@ -12,9 +12,9 @@ from transformers import GPT2LMHeadModel
 from typer.testing import CliRunner
 
 from losscheck import audit, reference
-from losscheck.checks.audit.job import SHARES
-from losscheck.checks.audit.sampled import log_alpha_after
-from losscheck.checks.audit.shards import audit_shard, merge_audit
+from losscheck.auditing.job import SHARES
+from losscheck.auditing.sampled import log_alpha_after
+from losscheck.auditing.shards import audit_shard, merge_audit
 from losscheck.cli.main import app
 from losscheck.errors import UsageError
 from losscheck.faults import logprobs

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from losscheck.checks.audit.seeds import check_seeds
+from losscheck.auditing.seeds import check_seeds
 from losscheck.transcript import Generation
 
 PLAN = SimpleNamespace(

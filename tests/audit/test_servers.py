@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from losscheck.checks.audit import audit
+from losscheck.auditing import audit
 from losscheck.cli.main import app
 from losscheck.errors import UsageError
 from losscheck.transcript import read_transcript

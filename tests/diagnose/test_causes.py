@@ -5,8 +5,8 @@ import copy
 import pytest
 import torch
 
-from losscheck.checks.diagnosis import second_look
-from losscheck.checks.greedy_audit import judge_greedy
+from losscheck.judges.greedy import second_look
+from losscheck.judges.greedy.alone import judge_greedy
 from losscheck.models.loading import ModelPair
 from losscheck.settings import Settings, process_logits
 from losscheck.subjects.local import open_local

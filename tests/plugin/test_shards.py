@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from losscheck.checks.audit import audit
-from losscheck.checks.audit.shards import audit_shard, merge_audit
+from losscheck.auditing import audit
+from losscheck.auditing.shards import audit_shard, merge_audit
 from losscheck.errors import UsageError
 from losscheck.faults import transcripts
 from losscheck.faults.logprobs import Reporter

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from losscheck import exact_distribution, reference
-from losscheck.checks.options import FLOAT32_TOLERANCE
+from losscheck.judges.options import FLOAT32_TOLERANCE
 from losscheck.models.toy import toy_model
 from losscheck.reference import CachedModel, ModelDrafter, Steps, schedules
 from losscheck.settings import Settings

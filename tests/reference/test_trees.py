@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from losscheck import reference
-from losscheck.checks.options import FLOAT32_TOLERANCE
 from losscheck.errors import UsageError
+from losscheck.judges.options import FLOAT32_TOLERANCE
 from tests.reference.laws import V, distance_from_target, outcomes, row
 
 TREES = [[-1, -1, -1], [-1, -1, 1], [-1, 0, 0]]

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from losscheck import reference
-from losscheck.checks.options import FLOAT32_TOLERANCE
 from losscheck.errors import UsageError
+from losscheck.judges.options import FLOAT32_TOLERANCE
 from tests.reference.laws import V, distance, distance_from_target, outcomes, row
 
 VERIFIERS = [reference.verify, reference.verify_block, reference.verify_sample_and_match]

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 import torch
 
-from losscheck.checks import mechanisms
 from losscheck.checks.decoder.calling import Case, Decoder
 from losscheck.checks.decoder.target import (
     in_order,
@@ -22,6 +21,7 @@ from losscheck.checks.harness.explain import Suspects, speculation_suspects
 from losscheck.checks.harness.joint import Trial, judge_joint
 from losscheck.checks.harness.law import SequenceLaw
 from losscheck.checks.harness.outputs import Output
+from losscheck.judges import mechanisms
 from losscheck.models.toy import Toy
 from losscheck.report import Finding
 from losscheck.settings import ORDERS, Settings, distinct_orders

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from losscheck.checks import mechanisms
 from losscheck.checks.harness.law import SequenceLaw
 from losscheck.checks.harness.outputs import Output, after
+from losscheck.judges import mechanisms
 from losscheck.report import Chart, Series, Witness
 
 Suspects = Mapping[str, Sequence[NDArray]]

@@ -26,8 +26,8 @@ from losscheck.checks.harness.outputs import (
 )
 from losscheck.checks.harness.run import Run
 from losscheck.checks.harness.sampling import order_details, settle
-from losscheck.checks.options import names_in
 from losscheck.exact import NotEnumerable
+from losscheck.judges.options import names_in
 from losscheck.report import Finding
 from losscheck.stats.distance import total_variation
 from losscheck.stats.sequential import Tally

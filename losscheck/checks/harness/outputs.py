@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from losscheck.checks.harness.run import Run
-from losscheck.checks.options import FLOAT32_TOLERANCE
+from losscheck.judges.options import FLOAT32_TOLERANCE
 from losscheck.report import Finding, Witness
 from losscheck.stats.counts import binomial_at_least
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from losscheck.checks.harness.run import Run, RunOptions, Scenario
-from losscheck.checks.options import Options, names_in
 from losscheck.errors import SubjectError, UsageError
 from losscheck.generators import preserved_generators, seed_generators
+from losscheck.judges.options import Options, names_in
 from losscheck.models.devices import dtype_name, resolve_device
 from losscheck.report import Finding, Report
 from losscheck.settings import ORDERS, SETTING_NAMES, Settings

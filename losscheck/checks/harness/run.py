@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from losscheck.checks.options import FLOAT32_TOLERANCE, Options
 from losscheck.errors import SubjectError, UsageError
+from losscheck.judges.options import FLOAT32_TOLERANCE, Options
 from losscheck.models.devices import resolve_dtype
 from losscheck.report import Finding
 from losscheck.settings import ORDERS

@@ -1,0 +1,160 @@
+"""What an audit was asked to do, and what it has found so far."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from losscheck.errors import UsageError
+from losscheck.judges.judge import Judge
+from losscheck.judges.logprobs.paths import path_tolerance
+from losscheck.judges.logprobs.values import CONVENTIONS
+from losscheck.judges.options import Options
+from losscheck.models.devices import dtype_name, resolve_device, resolve_dtype
+from losscheck.models.loading import ModelPair, is_causal_model
+from losscheck.report import Divergence, Finding
+from losscheck.settings import SETTING_NAMES
+from losscheck.subjects.server import ServerOptions
+from losscheck.transcript.file import tidy_settings
+
+# The parts of alpha. They add up to 1, and a part that does not run leaves its share unspent.
+SHARES = {
+    "tokens": 0.4,
+    "tokens after losses": 0.15,
+    "greedy": 0.25,
+    "probes": 0.1,
+    "seeds": 0.05,
+    "baseline": 0.05,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    model: Any = None  # a hub name, a folder, a `transformers` model or a ModelPair
+    draft: Any = None
+    tokenizer: Any = None  # for a model that is in memory
+    baseline: Any = None  # a source
+    dtype: str | torch.dtype | None = None
+    logit_tolerance: float | None = None
+    convention: str = "auto"  # when the subject claims to take its logprobs
+    prompts: Sequence[str] = ()
+    chat: bool = False
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    max_new_tokens: int | None = None
+    max_tokens: int = 8000  # about four times what a pass takes
+    fill_budget: bool = False  # draw all of `max_tokens`, also once the verdict is settled
+    record: str | Path | None = None
+    resume: bool = False
+    server: ServerOptions = field(default_factory=ServerOptions)
+    seed: int = 0
+    alpha: float = 1e-6
+    resolution: float | None = None
+    device: Any = "auto"
+    strict: bool = False
+    progress: Callable[[str, int, int | None], None] = lambda *_: None
+
+    def __post_init__(self) -> None:
+        Options(seed=self.seed, alpha=self.alpha, resolution=self.resolution)
+        resolve_device(self.device)
+        resolve_dtype(self.dtype or "float32")
+        for name in ("max_new_tokens", "max_tokens"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise UsageError(f"{name} must be 1 or more, not {value}")
+        if self.logit_tolerance is not None and not 0 <= self.logit_tolerance < math.inf:
+            raise UsageError(f"the logit tolerance must be 0 or more, not {self.logit_tolerance}")
+        if unknown := self.settings.keys() - {*SETTING_NAMES, "order"}:
+            known = ", ".join((*SETTING_NAMES, "order"))
+            raise UsageError(f"unknown setting {min(unknown)!r}; known: {known}")
+        object.__setattr__(self, "settings", tidy_settings(self.settings))
+        if self.convention not in (known_conventions := ("auto", *CONVENTIONS)):
+            listed = ", ".join(known_conventions)
+            raise UsageError(f"unknown convention {self.convention!r}; known: {listed}")
+        if not self.model and (self.draft or self.convention != "auto"):
+            raise UsageError(f"--{'draft' if self.draft else 'convention'} needs --model")
+        if self.resume and not self.record:
+            raise UsageError("--resume needs --record FILE")
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> "Job":
+        known = [item.name for item in fields(cls)]
+        if unknown := keywords.keys() - set(known):
+            raise UsageError(f"unknown option {min(unknown)!r}; audit takes {', '.join(known)}")
+        return cls(**keywords)
+
+    @cached_property
+    def target(self) -> ModelPair | None:
+        return self._pair(self.model)
+
+    @cached_property
+    def drafter(self) -> ModelPair | None:
+        draft = self._pair(self.draft)
+        if draft and self.target and draft.vocabulary != self.target.vocabulary:
+            raise UsageError(f"the draft {draft.name} has another vocabulary than the target")
+        return draft
+
+    @property
+    def path_tolerance(self) -> float:
+        return path_tolerance(self.dtype, self.logit_tolerance)
+
+    def share(self, part: str) -> float:
+        return self.alpha * SHARES[part]
+
+    def judge(self, logit_tolerance: float | None, shard: tuple[int, int]) -> Judge:
+        tolerance = self.logit_tolerance if logit_tolerance is None else logit_tolerance
+        dtype, target = resolve_dtype(self.dtype or "bfloat16"), self.target
+        return Judge(
+            target=target.precise if target else None,
+            twin=target.at(dtype) if target and tolerance is None else None,
+            draft=self.drafter.precise if self.drafter else None,
+            options=Options(
+                alpha=self.share("tokens"), dtype=self.dtype, resolution=self.resolution
+            ),
+            logit_tolerance=tolerance,
+            order=self.settings.get("order", "auto"),
+            convention=self.convention,
+            shard=shard,
+        )
+
+    def described(self) -> dict[str, Any]:
+        """The options as they go into a report."""
+        plain = ("logit_tolerance", "max_new_tokens", "max_tokens", "seed", "alpha", "resolution")
+        return {name: getattr(self, name) for name in plain} | {
+            "model": self.target and self.target.name,
+            "draft": self.drafter and self.drafter.name,
+            "dtype": dtype_name(resolve_dtype(self.dtype)) if self.dtype else None,
+            "device": str(self.device),
+            "settings": {name: str(value) for name, value in self.settings.items()},
+        }
+
+    def _pair(self, model: Any) -> ModelPair | None:
+        if model is None or isinstance(model, ModelPair):
+            return model
+        if isinstance(model, str | Path):
+            return ModelPair(str(model), self.device)
+        if not is_causal_model(model):
+            kind = type(model).__name__
+            raise UsageError(f"a model is a hub name, a folder or a transformers model, not {kind}")
+        return ModelPair.of(model, self.tokenizer, type(model).__name__)
+
+
+@dataclass
+class Found:
+    """The parts of a report, which each step adds to."""
+
+    findings: list[Finding] = field(default_factory=list)
+    divergences: list[Divergence] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    untested: list[str] = field(default_factory=list)
+
+    def add(self, check: str, verdict: str, message: str, **more: Any) -> None:
+        named = {"check": check, "verdict": verdict, "message": message}
+        self.findings.append(Finding.model_validate(named | more))
+
+    @property
+    def sound(self) -> bool:
+        """Whether the source still answers."""
+        return all(finding.verdict != "error" for finding in self.findings)

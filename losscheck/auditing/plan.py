@@ -1,0 +1,138 @@
+"""Which requests an audit makes."""
+
+import math
+import random
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import count, cycle, product
+from typing import Any
+
+from losscheck.auditing.job import Job
+from losscheck.errors import UsageError
+from losscheck.models.compat import context_length
+from losscheck.models.loading import ModelPair, encode_prompt, require_fit
+from losscheck.settings import Settings
+from losscheck.subjects.dialects import MOST_ALTERNATIVES
+from losscheck.subjects.local import default_prompts
+from losscheck.subjects.server import Server
+from losscheck.subjects.source import Request, Source
+
+# Half of the tokens are unfiltered, since a filter hides the tail and a pass must cover it. Each
+# other request changes one setting, so that the engine's order of settings cannot matter. They
+# are sent side by side, which puts greedy and sampled rows into one batch.
+_ROUND: Sequence[Mapping[str, Any]] = (
+    {},
+    {"temperature": 0},
+    {},
+    {"temperature": 0.7},
+    {},
+    {"top_k": 20},
+    {},
+    {"top_p": 0.9},
+)
+# With only a server's own logprobs to go by, "raw" and "processed" must mean the same.
+_ROUND_WITHOUT_MODEL: Sequence[Mapping[str, Any]] = ({}, {"temperature": 0}, {}, {}, {}, {})
+
+# llama.cpp takes a seed below 2**32 - 1, and some servers a signed 32-bit one.
+_SEEDS = 2**31 - 1
+
+# Long enough for many rounds of speculation, and short enough to meet many prompts.
+_NEW_TOKENS = 48
+_RANDOM_PROMPTS, _RANDOM_PROMPT_TOKENS = 16, 4
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str | None
+    ids: list[int] | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    prompts: Sequence[Prompt]
+    fixed: Mapping[str, Any]  # the user's settings, which replace the round
+    seed: int
+    max_new_tokens: int
+    top_logprobs: int
+    has_model: bool
+    eos_token_ids: Sequence[int] = ()
+
+    def request(self, prompt: int = 0, tokens: int | None = None, **changes: Any) -> Request:
+        """One request outside the round. `changes` are settings, or a `seed`."""
+        chosen = self.prompts[prompt % len(self.prompts)]
+        return Request(
+            chosen.ids,
+            Settings.from_mapping({"eos_token_ids": self.eos_token_ids} | changes),
+            min(tokens or self.max_new_tokens, self.max_new_tokens),
+            prompt=chosen.text,
+            seed=changes.get("seed"),
+            top_logprobs=self.top_logprobs,
+        )
+
+    def seeds(self, purpose: str) -> Iterator[int]:
+        """Seeds that never repeat, and are the same for the same `seed` and purpose."""
+        start = random.Random(f"{self.seed} {purpose}").randrange(_SEEDS)
+        return ((start + 1_000_003 * step) % _SEEDS for step in count())
+
+    def scenarios(self, ignored: Collection[str] = ()) -> list[Mapping[str, Any]]:
+        """The settings of one round. An unfiltered request stands in for a setting `ignored`."""
+        if self.fixed:
+            return [self.fixed]
+        full = _ROUND if self.has_model else _ROUND_WITHOUT_MODEL
+        return [{} if any(name in ignored for name in each) else each for each in full]
+
+    def requests(self, ignored: Collection[str] = (), silent: bool = False) -> Iterator[Request]:
+        """An endless stream, in which each prompt meets each scenario in turn.
+
+        With `silent`, every other round asks for no logprobs: they turn speculation off in some
+        engines, and most of their traffic does without.
+        """
+        counts = (self.top_logprobs, None) if silent else (self.top_logprobs,)
+        scenarios = list(product(counts, self.scenarios(ignored)))
+        lap = math.lcm(len(self.prompts), len(scenarios))  # after which the pairs would repeat
+        for step, (listed, settings), seed in zip(count(), cycle(scenarios), self.seeds("stream")):
+            request = self.request(step + step // lap, **{**settings, "seed": seed})
+            yield replace(request, top_logprobs=listed)
+
+
+def make_plan(job: Job, source: Source) -> Plan:
+    model, server = job.target, source if isinstance(source, Server) else None
+    room = (context_length(model.config) if model else None) or 10**9
+    new_tokens = job.max_new_tokens or min(_NEW_TOKENS, room // 2)
+    if model is None:
+        tokenise = server.tokenise if server and not job.chat else lambda text: None
+        prompts = [Prompt(text, tokenise(text)) for text in job.prompts or default_prompts()]
+    elif job.prompts or job.chat:
+        prompts = [_encoded(text, model, job.chat) for text in job.prompts or default_prompts()]
+    else:
+        prompts = _own_prompts(model, room - new_tokens, job.seed)
+    for number, prompt in enumerate(prompts if model else ()):
+        assert model
+        require_fit(model.config, prompt.ids or (), [0] * new_tokens, f"prompt {number}")
+    return Plan(
+        prompts=prompts,
+        fixed=job.settings,
+        seed=job.seed,
+        max_new_tokens=new_tokens,
+        top_logprobs=5 if model else MOST_ALTERNATIVES,
+        has_model=model is not None,
+        eos_token_ids=model.eos_token_ids if model and not server else (),  # a server has its own
+    )
+
+
+def _encoded(text: str, model: ModelPair, chat: bool = False) -> Prompt:
+    return Prompt(text, encode_prompt(model.tokenizer, text, chat))
+
+
+def _own_prompts(model: ModelPair, room: int, seed: int) -> list[Prompt]:
+    """The default prompts, or random ids for a model that cannot read them."""
+    try:
+        prompts = [_encoded(text, model) for text in default_prompts()]
+    except UsageError:
+        prompts = []
+    usable = [p for p in prompts if p.ids and len(p.ids) <= room and max(p.ids) < model.vocabulary]
+    if len(usable) > 1:
+        return usable
+    rng, length = random.Random(seed), max(1, min(_RANDOM_PROMPT_TOKENS, room))
+    tokens = range(model.vocabulary)
+    return [Prompt(None, rng.choices(tokens, k=length)) for _ in range(_RANDOM_PROMPTS)]

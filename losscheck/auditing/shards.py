@@ -1,0 +1,61 @@
+"""One saved transcript, audited by several processes."""
+
+import hashlib
+import time
+from typing import Any
+
+from losscheck.auditing.files import BATCH_TOKENS, Lines, take_stock
+from losscheck.auditing.job import Found, Job
+from losscheck.auditing.run import judge_whole_outputs, report_of
+from losscheck.auditing.sampled import Hearing, Parts, allow_for_losses, batches
+from losscheck.errors import UsageError
+from losscheck.judges.judge import merge, merged_notes
+from losscheck.judges.options import require_alike
+from losscheck.report import Finding, Report
+from losscheck.subjects.sources import Saved
+
+
+def audit_shard(path: str, *, shard: tuple[int, int], **options: Any) -> dict[str, Any]:
+    """Score the lines of shard i of n. Shard 0 also runs the checks on whole outputs."""
+    started, job, found = time.perf_counter(), Job.from_keywords(options), Found()
+    if job.baseline:
+        raise UsageError("an audit in shards takes no baseline")
+    lines = Lines(Saved(str(path), job.target, keep_failures=True), job)
+    take_stock(lines, job, found)
+    hearing, digest = Hearing(job, shard=shard), hashlib.sha256()
+    for batch in batches(lines, BATCH_TOKENS * shard[1]):
+        hearing.add(batch)
+        for line in batch:
+            digest.update(repr(line).encode(errors="backslashreplace"))
+    if shard[0] == 0:
+        judge_whole_outputs(lines, lines, None, job, found)
+    return {
+        "judge": hearing.judge.partial(),
+        "transcript": digest.hexdigest(),
+        "losses": hearing.losses,
+        "subject": str(path),
+        "options": job.described(),
+        "strict": job.strict,
+        "seconds": time.perf_counter() - started,
+        "findings": [finding.model_dump() for finding in found.findings],
+        "notes": found.notes,
+        "untested": found.untested,
+    }
+
+
+def merge_audit(parts: Parts) -> Report:
+    """The report on the whole transcript, from each shard's result, in any order."""
+    judged = [part["judge"] for part in parts]
+    require_alike([{"transcript": part["transcript"], **part["options"]} for part in parts])
+    findings = merge(judged)
+    first = next(part for part in parts if part["judge"]["shard"][0] == 0)
+    found = Found(
+        findings=[Finding.model_validate(finding) for finding in first["findings"]],
+        notes=[*first["notes"], *merged_notes(judged)],
+        untested=list(first["untested"]),
+    )
+    allow_for_losses(findings, judged, first["losses"], first["options"]["alpha"], found)
+    seconds = sum(part["seconds"] for part in parts)
+    return report_of(
+        found, first["subject"], options=first["options"], strict=first["strict"], seconds=seconds
+    )

@@ -1,5 +1,0 @@
-"""Auditing one source: a server, a file of saved output, or a decoder that runs here."""
-
-from losscheck.checks.audit.run import audit
-
-__all__ = ["audit"]

@@ -1,0 +1,1 @@
+"""`diagnose`: running two sides, to find where their greedy outputs part and why."""

@@ -1,0 +1,246 @@
+"""`diagnose` from end to end: run both sides in each scenario, judge them, and report."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from itertools import product
+
+import torch
+
+from losscheck.diagnosis.plan import Plan, fresh_requests, repeated_requests
+from losscheck.diagnosis.reproduce import reproduce
+from losscheck.diagnosis.sides import Scenario, Side
+from losscheck.errors import UsageError
+from losscheck.judges.greedy.compare import compare
+from losscheck.judges.greedy.explain import VERDICTS
+from losscheck.judges.greedy.findings import Judgement
+from losscheck.judges.greedy.lists import coarsest_grid
+from losscheck.judges.greedy.outputs import ROLES, has_prompt, output_of
+from losscheck.judges.greedy.pairing import Pair, pair_up
+from losscheck.judges.greedy.ranking import Track
+from losscheck.judges.greedy.referee import Referee
+from losscheck.judges.greedy.reported import compare_reported
+from losscheck.judges.greedy.rounding import Precision
+from losscheck.judges.logprobs.paths import path_tolerance, same_tokens
+from losscheck.models.devices import dtype_name, resolve_device
+from losscheck.models.loading import ModelPair
+from losscheck.report import Divergence, Finding, Report
+from losscheck.subjects.local import Local
+from losscheck.subjects.server import Server
+from losscheck.subjects.source import Request
+
+_CONTROL_CONCURRENCY = 4  # another batch shape than one request at a time
+_TABLE_BATCH = 2
+_SILENT_PROMPTS = 8
+_BY_GRAVITY = ("tie", "rounding", "unknown", "fault")
+
+
+def diagnose(plan: Plan, track: Track = lambda task, done, total: None) -> Report:
+    started = time.monotonic()
+    Precision(None, plan.logit_tolerance)  # refuses a bad tolerance before any work
+    for path in plan.saves:
+        if path and path.exists() and not plan.resume:
+            raise UsageError(f"{path} exists; choose another name, or continue it with --resume")
+    device = resolve_device(plan.options.device)
+    model, draft = (None if name is None else ModelPair(name, device) for name in plan.model_names)
+    with ExitStack() as stack:
+        sides = {
+            role: stack.enter_context(closing(Side(role, spec, plan, model, draft)))
+            for role, spec, save in zip(ROLES, plan.specs, plan.saves, strict=True)
+            if save or not plan.record_only
+        }
+        session = _Session(plan, model, sides, track)
+        judgement = session.record() if plan.record_only else session.judge()
+    return Report(
+        kind="diagnose",
+        subject=" against ".join(side.name for side in reversed(sides.values())),
+        strict=plan.options.strict,
+        options={
+            "model": model.name if model else None,
+            "draft": draft.name if draft else None,
+            "dtype": ",".join(map(dtype_name, plan.dtypes)) or None,
+            "logit_tolerance": plan.logit_tolerance,
+            "device": str(device),
+            "seed": plan.options.seed,
+            "alpha": plan.options.alpha,
+        },
+        seconds=time.monotonic() - started,
+        **vars(judgement),
+    )
+
+
+class _Session:
+    def __init__(
+        self, plan: Plan, model: ModelPair | None, sides: dict[str, Side], track: Track
+    ) -> None:
+        self.plan, self.model, self.sides, self.track = plan, model, sides, track
+        self.saves = dict(zip(ROLES, plan.saves, strict=True))
+        self.referee = Referee(model, track) if model else None
+        self.requests = self._requests()
+        self.scenarios = self._scenarios()
+        if len(self.scenarios) > 1 and any(plan.saves):
+            raise UsageError(
+                "a transcript holds one run: give one dtype, batch size and concurrency"
+            )
+
+    def record(self) -> Judgement:
+        for role, side in self.sides.items():
+            side.run(self.requests, self.scenarios[0], self.track, self.saves[role])
+        flags = " ".join(f"--{role} {self.saves[role]}" for role in self.sides)
+        message = f"Recorded, and not judged yet. To judge it, run diagnose with {flags}."
+        return Judgement([Finding(check="greedy", verdict="inconclusive", message=message)])
+
+    def judge(self) -> Judgement:
+        findings, notes, untested = [], self._notes(), []
+        gravest: dict[int, tuple[Divergence, Scenario, Pair]] = {}
+        for scenario in self.scenarios:
+            label = scenario.label(self.scenarios)
+            pairs, judgement = self._judge_one(scenario)
+            findings += [_within(finding, label) for finding in judgement.findings]
+            notes += judgement.notes
+            untested += [f"{item} ({label})" if label else item for item in judgement.untested]
+            for found in judgement.divergences:
+                held = gravest.get(found.prompt_index)
+                if not held or _BY_GRAVITY.index(found.cause) > _BY_GRAVITY.index(held[0].cause):
+                    step = self._doubt(found) + found.next_step
+                    found = found.model_copy(update={"scenario": label, "next_step": step})
+                    gravest[found.prompt_index] = found, scenario, pairs[found.prompt_index]
+        findings += self._without_logprobs(self.scenarios[0])
+        divergences = list(self._reproduced([gravest[index] for index in sorted(gravest)]))
+        return Judgement(findings, divergences, list(dict.fromkeys(notes)), untested)
+
+    def _doubt(self, found: Divergence) -> str:
+        for role, side in self.sides.items():
+            if side.may_be_sampled and found.side_at_fault in (role, "both"):
+                return (
+                    f"First check that the {role} was asked for temperature 0: its file does not "
+                    "say, and a sampled reply looks like this. "
+                )
+        return ""
+
+    def _without_logprobs(self, scenario: Scenario) -> list[Finding]:
+        """Some servers speculate only for requests that ask for no logprobs."""
+        side = self.sides["candidate"]
+        if not isinstance(side.source, Server):
+            return []
+        asked = side.run(self.requests, scenario, self.track).generations[:_SILENT_PROMPTS]
+        if not any(each.logprobs for each in asked):
+            return []
+        requests = [replace(each, top_logprobs=None) for each in self.requests[:_SILENT_PROMPTS]]
+        silent = list(side.source.generate(requests, concurrency=scenario.concurrency))
+        tolerance = path_tolerance(scenario.dtype, self.plan.logit_tolerance)
+        return [same_tokens(asked, silent, max(tolerance, 2 * coarsest_grid(asked)))]
+
+    def _judge_one(self, scenario: Scenario) -> tuple[list[Pair], Judgement]:
+        alone = replace(scenario, batch_size=1, concurrency=self.plan.concurrency[0])
+        baseline, candidate = (
+            self.sides[role].run(self.requests, shape, self.track, self.saves[role])
+            for role, shape in zip(ROLES, (alone, scenario), strict=True)
+        )
+        pairs = pair_up(baseline.generations, candidate.generations, self.model)
+        precision = Precision(scenario.dtype, self.plan.logit_tolerance)
+        names = [side.name for side in self.sides.values()]
+        if self.referee and any(has_prompt(first) for first, _ in pairs):
+            alpha = self.plan.options.alpha / len(self.scenarios)
+            judgement = compare(pairs, self.referee, precision, names=names, alpha=alpha)
+        elif self.referee:
+            raise UsageError("the model cannot judge outputs without their prompts; give --prompt")
+        else:
+            judgement = compare_reported(pairs, precision, names=names)
+            if judgement.divergences and (control := list(self._control(pairs, alone))):
+                judgement = compare_reported(pairs, precision, names=names, control=control)
+        if candidate.speculated is False:
+            judgement = replace(judgement, findings=[*judgement.findings, _never_ran(names[1])])
+        return pairs, judgement
+
+    def _control(self, pairs: Sequence[Pair], alone: Scenario) -> Iterator[Pair]:
+        """The baseline beside other runs of plain decoding: its own, at other concurrencies."""
+        plain, side = [first for first, _ in pairs], self.sides["baseline"]
+        if self.plan.control is not None:
+            with closing(Side("control", self.plan.control, self.plan, None, None)) as control:
+                requests = self.requests or repeated_requests(plain, self.plan, None)
+                yield from pair_up(
+                    plain, control.run(requests, alone, self.track).generations, None
+                )
+        elif isinstance(side.source, Server):
+            other = 1 if alone.concurrency > 1 else _CONTROL_CONCURRENCY
+            for level in self.plan.concurrency[1:] or [other]:
+                again = side.run(self.requests, replace(alone, concurrency=level), self.track)
+                yield from pair_up(plain, again.generations, None)
+
+    def _reproduced(
+        self, found: Sequence[tuple[Divergence, Scenario, Pair]]
+    ) -> Iterator[Divergence]:
+        plan, left = self.plan, self.plan.explain
+        for divergence, scenario, pair in found:
+            forked = None not in (divergence.baseline_token, divergence.candidate_token)
+            if self.model and left and forked and VERDICTS[divergence.cause] == "pass":
+                left -= 1
+                divergence = reproduce(
+                    divergence,
+                    output_of(divergence.prompt_index, pair[0], self.model, "the baseline"),
+                    self.model,
+                    scenario.dtype or torch.bfloat16,
+                    batch_sizes=[size for size in plan.batch_sizes if size > 1] or [_TABLE_BATCH],
+                    layers=plan.layers,
+                    track=self.track,
+                )
+            yield divergence
+
+    def _requests(self) -> list[Request]:
+        saved = [side.saved for side in self.sides.values() if side.saved is not None]
+        if len(saved) == len(self.sides):
+            return []
+        if saved:
+            return repeated_requests(saved[0], self.plan, self.model)
+        return fresh_requests(self.plan, self.model)
+
+    def _scenarios(self) -> list[Scenario]:
+        """Only what the sides can vary. A batch cannot be larger than the list of prompts."""
+        plan, sources = self.plan, [side.source for side in self.sides.values()]
+        if len(plan.dtypes) > 1 and not all(isinstance(source, Local) for source in sources):
+            raise UsageError("a file or a server ran in one precision, so give one --dtype")
+        last = sources[-1]
+        batches = isinstance(last, Local) and last.batches
+        sizes = [min(size, len(self.requests)) for size in plan.batch_sizes] if batches else [1]
+        levels = plan.concurrency if isinstance(last, Server) else plan.concurrency[:1]
+        dtypes: list[torch.dtype | None] = [*plan.dtypes] or [None]
+        every = product(dtypes, sizes, levels)
+        return list(dict.fromkeys(Scenario(*values) for values in every))
+
+    def _notes(self) -> list[str]:
+        notes = []
+        for role, side in self.sides.items():
+            source = side.source
+            if side.may_be_sampled:
+                notes.append(f"The {role} records no temperature, and is taken to be greedy.")
+            if not isinstance(source, Local):
+                continue
+            if not self.plan.dtypes:
+                stored = dtype_name(source.model.stored_dtype)
+                hint = f" Pass --dtype {stored} to hold it to that." * (stored != "bfloat16")
+                notes.append(
+                    f"The model ran in {stored}, the precision that it is stored in.{hint}"
+                )
+            if source.draft is None and source.drafts:
+                notes.append("With no --draft, a copy of the target with blurred logits drafted.")
+            if role == "candidate" and not source.batches and max(self.plan.batch_sizes) > 1:
+                notes.append(f"{side.name} takes one prompt at a time, so it ran in no batch.")
+        return notes
+
+
+def _within(finding: Finding, label: str) -> Finding:
+    return finding.model_copy(
+        update={"scenario": ", ".join(filter(None, [finding.scenario, label]))}
+    )
+
+
+def _never_ran(name: str) -> Finding:
+    return Finding(
+        check="greedy",
+        scenario="speculation",
+        verdict="inconclusive",
+        message=f"Speculation never ran: {name} drafted no token, so this shows nothing about it. "
+        "Switch it on, or use longer outputs; lookup drafts need text that repeats.",
+    )

@@ -1,0 +1,118 @@
+"""The two sides of a diagnosis: opening them, and getting their generations."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from losscheck.diagnosis.plan import Plan, with_prompts
+from losscheck.judges.greedy.pairing import require_greedy
+from losscheck.judges.greedy.ranking import Track
+from losscheck.models.devices import dtype_name
+from losscheck.models.loading import ModelPair
+from losscheck.subjects.local import Local
+from losscheck.subjects.recording import Recorded
+from losscheck.subjects.server import Server
+from losscheck.subjects.source import Request, Source
+from losscheck.subjects.sources import Saved, open_source
+from losscheck.transcript import Generation, write_transcript
+
+
+@dataclass(frozen=True)
+class Scenario:
+    dtype: torch.dtype | None = None  # as the user named it
+    batch_size: int = 1
+    concurrency: int = 1
+
+    def label(self, among: Sequence["Scenario"]) -> str:
+        """What sets it apart from the others."""
+        return ", ".join(
+            dtype_name(value) if name == "dtype" else f"{name}={value}"
+            for name, value in vars(self).items()
+            if any(getattr(other, name) != value for other in among)
+        )
+
+
+@dataclass(frozen=True)
+class Run:
+    generations: list[Generation]
+    speculated: bool | None
+
+
+class Side:
+    """A source, which is run at most once in each scenario."""
+
+    def __init__(
+        self, role: str, spec: str, plan: Plan, model: ModelPair | None, draft: ModelPair | None
+    ) -> None:
+        self.role, self.plan, self.model = role, plan, model
+        self.source = open_source(
+            spec, model, server=plan.server, draft=draft, num_draft_tokens=plan.num_draft_tokens
+        )
+        self.name = self.source.name
+        self.saved: list[Generation] | None = None
+        if isinstance(self.source, Saved):
+            self.saved = with_prompts(list(self.source.as_written()), plan, self.name)
+            require_greedy(self.saved, self.name)
+        self._runs: dict[Scenario, Run] = {}
+
+    @property
+    def may_be_sampled(self) -> bool:
+        return any("temperature" not in one.settings for one in self.saved or ())
+
+    def run(
+        self,
+        requests: Sequence[Request],
+        scenario: Scenario,
+        track: Track,
+        save: Path | None = None,
+    ) -> Run:
+        if scenario not in self._runs:
+            self._runs[scenario] = self._fresh(requests, scenario, track, save)
+        return self._runs[scenario]
+
+    def close(self) -> None:
+        if isinstance(self.source, Server):
+            self.source.client.close()
+
+    def _fresh(
+        self, requests: Sequence[Request], scenario: Scenario, track: Track, save: Path | None
+    ) -> Run:
+        if self.saved is not None:
+            if save:
+                write_transcript(save, self.saved)
+            counts = [one.drafted for one in self.saved if one.drafted is not None]
+            return Run(self.saved, any(counts) if counts else None)
+        source = self._set_up(scenario)
+        if save:
+            source = Recorded(source, save, resume=self.plan.resume)
+        generations: list[Generation] = []
+        track(f"Running the {self.role}", 0, len(requests))
+        for generation in source.generate(requests):
+            generations.append(generation)
+            track(f"Running the {self.role}", len(generations), len(requests))
+        return Run(generations, source.speculation_ran())
+
+    def _set_up(self, scenario: Scenario) -> Source:
+        if isinstance(self.source, Server):
+            return _AtConcurrency(self.source, scenario.concurrency)
+        assert isinstance(self.source, Local) and self.model
+        dtype = scenario.dtype or self.model.stored_dtype
+        return replace(self.source, dtype=dtype, batch_size=scenario.batch_size)
+
+
+@dataclass(frozen=True)
+class _AtConcurrency:
+    server: Server
+    concurrency: int
+
+    @property
+    def name(self) -> str:
+        return self.server.name
+
+    def generate(self, requests: Iterable[Request]) -> Iterator[Generation]:
+        return self.server.generate(requests, concurrency=self.concurrency)
+
+    def speculation_ran(self) -> bool | None:
+        return self.server.speculation_ran()

@@ -1,0 +1,1 @@
+"""Generations in, findings out: the judgements that every command shares."""

@@ -1,0 +1,236 @@
+"""Comparing two sides' greedy outputs with the model at hand."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from losscheck.judges import endings
+from losscheck.judges.greedy.explain import (
+    NEXT_STEPS,
+    Grounds,
+    as_finding,
+    at_fault,
+    own_view,
+    sentence,
+)
+from losscheck.judges.greedy.findings import (
+    Judgement,
+    describe_allowance,
+    gap_chart,
+    judge_side,
+    quote,
+    what_would_settle,
+)
+from losscheck.judges.greedy.outputs import ROLES, output_of, reshapes_logits, spell
+from losscheck.judges.greedy.pairing import Pair, first_difference
+from losscheck.judges.greedy.referee import Assessed, Referee
+from losscheck.judges.greedy.rounding import Precision, cause_of
+from losscheck.judges.greedy.texts import assess_texts, trust_by_witness
+from losscheck.models.compat import context_length
+from losscheck.models.devices import dtype_name
+from losscheck.models.loading import ModelPair
+from losscheck.report import Divergence, Side, Table
+
+_EQUAL_STEPS = 2  # a float32 matrix product may sum two equal rows in different orders
+_REST_TOKENS = 32  # shown after the divergence
+
+
+def compare(
+    pairs: Sequence[Pair],
+    referee: Referee,
+    precision: Precision,
+    *,
+    names: Sequence[str] = ROLES,
+    alpha: float = 1e-6,
+) -> Judgement:
+    """Explain where each pair parts, and judge every token of both sides on its own prefix."""
+    model = referee.model
+    outputs = [
+        output_of(index, generation, model, f"the {role}")
+        for index, pair in enumerate(pairs)
+        for role, generation in zip(ROLES, pair, strict=True)
+    ]
+    assessed, noise = assess_texts(referee, outputs, precision)
+    couples = [
+        (
+            trust_by_witness(one, other, model.tokenizer),
+            trust_by_witness(other, one, model.tokenizer),
+        )
+        for one, other in zip(assessed[::2], assessed[1::2], strict=True)
+    ]
+    limits = endings.Limits(model.eos_token_ids, context_length(model.config))
+    explainer = _Explainer(model, precision, limits, names)
+    divergences = [found for couple in couples if (found := explainer.divergence(couple))]
+    sides = [
+        judge_side(role, side, model, precision, alpha / len(ROLES))
+        for role, side in zip(ROLES, zip(*couples, strict=True), strict=True)
+    ]
+    return Judgement(
+        findings=[
+            as_finding(divergences, len(pairs)),
+            *(finding for side in sides for finding in side.findings),
+            *endings.judge_endings(pairs, limits),
+        ],
+        divergences=divergences,
+        notes=describe_allowance(assessed, noise, precision),
+        untested=sides[1].untested,
+    )
+
+
+@dataclass(frozen=True)
+class _Explainer:
+    model: ModelPair
+    precision: Precision
+    limits: endings.Limits
+    names: Sequence[str]
+
+    def divergence(self, couple: Sequence[Assessed]) -> Divergence | None:
+        first, second = (assessed.output for assessed in couple)
+        index = first_difference(first.tokens, second.tokens)
+        if index is None:
+            return None
+        tokens = [o.tokens[index] if index < len(o.tokens) else None for o in (first, second)]
+        grounds = self._prefix(couple, index) if None in tokens else self._fork(couple, index)
+        if grounds is None:
+            return None
+        tokenizer = self.model.tokenizer
+        return Divergence(
+            prompt_index=first.index,
+            index=index,
+            baseline_token=tokens[0],
+            candidate_token=tokens[1],
+            margin=grounds.margin,
+            side_at_fault=grounds.side_at_fault,
+            cause=grounds.cause,
+            prompt_text=first.generation.prompt or spell(tokenizer, first.prompt),
+            shared_text=spell(tokenizer, first.tokens[:index], first.prompt),
+            baseline=self._side(self.names[0], couple[0], index),
+            candidate=self._side(self.names[1], couple[1], index),
+            explanation=grounds.explanation + _elsewhere(couple, index),
+            next_step=self._next_step(couple, index, grounds),
+            tables=[] if None in tokens else [self._table(couple, index)],
+            charts=[gap_chart("Each token's gap", dict(zip(ROLES, couple, strict=True)))],
+        )
+
+    def _fork(self, couple: Sequence[Assessed], index: int) -> Grounds:
+        """Both sides chose a token, and not the same one."""
+        first, second = (float(assessed.gaps[index]) for assessed in couple)
+        margin = abs(first - second) if math.isfinite(first - second) else None
+        causes = [assessed.cause_at(index) for assessed in couple]
+        facts = self._facts(couple, index, margin)
+        if "fault" in causes:
+            guilty = at_fault([cause == "fault" for cause in causes])
+            return Grounds("fault", f"{facts} That is well beyond it.", margin, guilty)
+        if "unknown" in causes:
+            return Grounds("unknown", f"{facts} That is beyond it, but proves no fault.", margin)
+        if tie := self._tie(couple, index):
+            return Grounds("tie", f"{tie}, so either token is right. {facts}", margin)
+        return Grounds("rounding", f"{facts} Either token is within that.", margin)
+
+    def _facts(self, couple: Sequence[Assessed], index: int, margin: float | None) -> str:
+        worse = max(couple, key=lambda assessed: assessed.gaps[index])
+        output, best = worse.output, int(worse.ranking.ids[index, 0])
+        facts = f"In float32 the best token is {quote(self.model, best, output.prompt)}"
+        if margin is None:
+            return f"{facts}, and the settings forbid a token that was chosen."
+        facts += f" and the two are {margin:.3g} nats apart"
+        if self.precision.needs_twin and (step := worse.steps[index, 1]):
+            facts += f" ({margin / step:,.1f} steps of {dtype_name(self.precision.assumed)})"
+        return (
+            f"{facts}. The worse one lies {worse.gaps[index]:.3g} below the best, and "
+            f"{self.precision} explains {worse.allowances[index]:.2g} here."
+        )
+
+    def _tie(self, couple: Sequence[Assessed], index: int) -> str | None:
+        """Who shows that the two logits are equal, if anyone does."""
+        first, second = couple
+        tokens = [assessed.output.tokens[index] for assessed in couple]
+        step = first.ranking.steps(torch.float32)[index, 1]
+        if max(first.gaps[index], second.gaps[index]) <= _EQUAL_STEPS * step:
+            return "The two logits are equal even in float32"
+        views = [self._view(assessed, index) for assessed in couple]
+        for role, view in zip(ROLES, views, strict=True):
+            if view and view.get(tokens[0]) == view.get(tokens[1]) == max(view.values()):
+                return f"The {role} itself gave the two tokens the same logit"
+        for assessed in () if all(views) else couple:
+            if assessed.twin is not None:
+                twin = dict(zip(assessed.ranking.ids[index], assessed.twin[index], strict=True))
+                if twin.get(tokens[0]) == twin.get(tokens[1]) == max(twin.values()):
+                    return f"The two logits are equal in {dtype_name(self.precision.assumed)}"
+        return None
+
+    def _prefix(self, couple: Sequence[Assessed], index: int) -> Grounds | None:
+        """One side ended, and the other went on."""
+        shorter, longer = sorted(couple, key=lambda assessed: len(assessed.output.tokens))
+        ended = shorter.output.generation
+        eos = shorter.output.settings.eos_token_ids or self.model.eos_token_ids
+        if eos and endings.hides_its_stop(ended, self.limits):
+            if longer.output.tokens[index:] in [[token] for token in eos]:
+                return None  # the same output, with and without its EOS
+            leaders, logits = longer.ranking.ids[index, :-1], longer.ranking.logits[index, :-1]
+            listed = logits[np.isin(leaders, eos)]
+            gap = float(logits[0] - (listed[0] if len(listed) else logits[-1]))
+            cause = cause_of(gap, longer.allowances[index])
+            facts = (
+                f"One side says that it met an EOS, which lies {'' if len(listed) else 'over '}"
+                f"{gap:.2g} nats below the best token; {self.precision} explains "
+                f"{longer.allowances[index]:.2g} here."
+            )
+            if len(listed) and cause == longer.cause_at(index) == "rounding":
+                return Grounds("rounding", facts, abs(gap - float(longer.gaps[index])))
+            if cause == "fault" and endings.stops_only_at_eos(ended) and index < longer.trusted:
+                return Grounds("fault", facts, None, at_fault([one is shorter for one in couple]))
+        first, second = (assessed.output.generation for assessed in couple)
+        return endings.explain_prefix((first, second), index, self.limits)
+
+    def _next_step(self, couple: Sequence[Assessed], index: int, grounds: Grounds) -> str:
+        if grounds.next_step:
+            return grounds.next_step
+        if grounds.cause == "unknown":
+            return what_would_settle(max(couple, key=lambda one: one.gaps[index]), index)
+        if grounds.cause != "fault" and any(len(assessed.faults) for assessed in couple):
+            return "This difference is innocent, but other tokens are not: see the findings."
+        return NEXT_STEPS[grounds.cause]
+
+    def _side(self, name: str, assessed: Assessed, index: int) -> Side:
+        output, tokenizer = assessed.output, self.model.tokenizer
+        if index >= len(output.tokens) or tokenizer is None:
+            return Side(name=name)
+        before, token = output.prompt + output.tokens[:index], output.tokens[index]
+        rest = output.tokens[index + 1 :][:_REST_TOKENS]
+        return Side(
+            name=name,
+            token_text=spell(tokenizer, [token], before),
+            rest_text=spell(tokenizer, rest, [*before, token]),
+        )
+
+    def _table(self, couple: Sequence[Assessed], index: int) -> Table:
+        tokens = [assessed.output.tokens[index] for assessed in couple]
+        precise = [
+            f"{a.ranking.logits[index, -1]:.4f} (rank {a.ranking.ranks[index]})" for a in couple
+        ]
+        rows = [["float32 logit", *precise]]
+        for role, assessed in zip(ROLES, couple, strict=True):
+            if view := self._view(assessed, index):
+                rows.append([f"the {role}'s logprob", *(own_view(view, t) for t in tokens)])
+        columns = ["", *(quote(self.model, token, couple[0].output.prompt) for token in tokens)]
+        return Table(title="The two tokens", columns=columns, rows=rows)
+
+    def _view(self, assessed: Assessed, index: int) -> dict[int, float] | None:
+        """The side's own top logprobs, where they are what it chose by."""
+        output = assessed.output
+        listed = output.generation.top_logprobs or []
+        usable = output.own_tokens and not reshapes_logits(output.settings)
+        return listed[index] if usable and index < len(listed) else None
+
+
+def _elsewhere(couple: Sequence[Assessed], index: int) -> str:
+    """The first fault of each side, if it is not at the divergence."""
+    return "".join(
+        " " + sentence(f"the {role} has a fault at token {assessed.faults[0]}")
+        for role, assessed in zip(ROLES, couple, strict=True)
+        if len(assessed.faults) and assessed.faults[0] != index
+    )

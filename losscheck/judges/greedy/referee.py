@@ -1,0 +1,142 @@
+"""Holding every token of an output against the model and against what rounding allows."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from losscheck.judges.greedy import rounding, second_look
+from losscheck.judges.greedy.outputs import Output
+from losscheck.judges.greedy.ranking import Array, Ranking, Track, rank, twin_logits
+from losscheck.judges.greedy.rounding import FAULT_FACTOR, Noise, Precision
+from losscheck.models.loading import ModelPair
+from losscheck.report.divergence import Cause
+
+
+@dataclass(frozen=True)
+class Assessed:
+    """An output, with one entry in each array for each of its tokens."""
+
+    output: Output
+    ranking: Ranking
+    steps: Array  # of the subject's dtype, for each column of the ranking
+    deviations: Array  # of the noise in a margin
+    allowances: Array  # the gap below the best token that is put down to rounding
+    twin: Array | None  # the twin's logits, as it would store them; None if it was not needed
+    trusted: int = 0  # so many leading tokens are known well enough to be called a fault
+
+    @property
+    def gaps(self) -> Array:
+        return self.ranking.gaps
+
+    @property
+    def beyond(self) -> Array:
+        """The positions that rounding does not explain."""
+        return np.flatnonzero(self.gaps > self.allowances)
+
+    @property
+    def faults(self) -> Array:
+        return np.flatnonzero((self.gaps > FAULT_FACTOR * self.allowances)[: self.trusted])
+
+    def cause_at(self, index: int) -> Cause:
+        cause = rounding.cause_of(self.gaps[index], self.allowances[index])
+        return "unknown" if cause == "fault" and index >= self.trusted else cause
+
+    def trusting(self, count: int) -> "Assessed":
+        return replace(self, trusted=count)
+
+
+class Referee:
+    """Scores each distinct output once, and runs a twin only where a gap needs explaining."""
+
+    def __init__(self, model: ModelPair, track: Track | None = None) -> None:
+        self.model = model
+        self.track: Track = track or (lambda task, done, total: None)
+        self._rankings: dict[Hashable, Ranking] = {}
+        self._twins: dict[tuple[torch.dtype, Hashable], Array] = {}
+
+    def assess(
+        self, outputs: Sequence[Output], precision: Precision
+    ) -> tuple[list[Assessed], Noise]:
+        distinct = {_key(output): output for output in outputs}
+        if new := {key: o for key, o in distinct.items() if key not in self._rankings}:
+            rankings = rank(self.model.precise, list(new.values()), self.track)
+            self._rankings.update(zip(new, rankings, strict=True))
+        twins = self._measure(distinct, precision)
+        errors = {
+            key: rounding.errors_of(twin, self._rankings[key].logits, precision)
+            for key, twin in twins.items()
+        }
+        noise = rounding.pooled(list(errors.values()))
+
+        def assessed(output: Output) -> Assessed:
+            key, count = _key(output), len(output.tokens)
+            ranking = self._rankings[key]
+            local = rounding.local_deviations(errors[key]) if key in errors else np.zeros(count)
+            steps = ranking.steps(precision.assumed)
+            measured = _at_the_top(steps) + noise.reach(local)
+            return Assessed(
+                output=output,
+                ranking=ranking,
+                steps=steps,
+                deviations=np.maximum(local, noise.deviation),
+                allowances=np.maximum(measured, _least(ranking, precision)),
+                twin=_stored(twins.get(key), precision),
+            )
+
+        found = {key: assessed(output) for key, output in distinct.items()}
+        if precision.needs_twin and precision.assumed != torch.float32:
+            self._look_again(list(found.values()), precision)
+        return [_for(output, found[_key(output)]) for output in outputs], noise
+
+    def _look_again(self, found: Sequence[Assessed], precision: Precision) -> None:
+        """Widen the allowance of a few lone tokens to what further twins do at their position."""
+        lone = [(one, index) for one in found if one.output.own_tokens for index in one.beyond]
+        for one, index in lone if len(lone) <= second_look.MOST_LOOKS else ():
+            gap, allowance = one.gaps[index], one.allowances[index]
+            if second_look.deserves_a_look(self.model.config, gap, allowance):
+                twin = self.model.at(precision.twin_dtype)
+                error = second_look.largest_error(twin, one.output, one.ranking, index, self.track)
+                one.allowances[index] = max(allowance, one.steps[index, 1] + error)
+
+    def _measure(
+        self, outputs: dict[Hashable, Output], precision: Precision
+    ) -> dict[Hashable, Array]:
+        """The twin's logits for the outputs that stray from the best token."""
+        if not precision.needs_twin:
+            return {}
+        dtype, rankings = precision.twin_dtype, self._rankings
+        keys = [k for k in outputs if (rankings[k].gaps > _least(rankings[k], precision)).any()]
+        if new := [key for key in keys if (dtype, key) not in self._twins]:
+            twin = self.model.at(dtype)
+            found = twin_logits(
+                twin, [outputs[key] for key in new], [rankings[key] for key in new], self.track
+            )
+            self._twins.update(zip([(dtype, key) for key in new], found, strict=True))
+        return {key: self._twins[dtype, key] for key in keys}
+
+
+def _for(output: Output, equal: Assessed) -> Assessed:
+    """The assessment of an output with the same ids, as that of `output`."""
+    own = output.own_prompt and output.own_tokens
+    return replace(equal, output=output, trusted=len(output.tokens) if own else 0)
+
+
+def _key(output: Output) -> Hashable:
+    return tuple(output.prompt), tuple(output.tokens), repr(output.settings)
+
+
+def _at_the_top(steps: Array) -> Array:
+    """The step that matters: that of the best two. A token far below them has a coarser one."""
+    return steps[:, 1]
+
+
+def _least(ranking: Ranking, precision: Precision) -> Array:
+    return rounding.least_allowance(_at_the_top(ranking.steps(torch.float32)), precision)
+
+
+def _stored(twin: Array | None, precision: Precision) -> Array | None:
+    if twin is None or precision.dtype != precision.twin_dtype:
+        return None
+    return torch.from_numpy(twin).to(precision.twin_dtype).float().numpy()

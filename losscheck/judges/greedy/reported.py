@@ -1,0 +1,263 @@
+"""Comparing two sides' greedy outputs with no model: by the logprobs that they report."""
+
+import re
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from losscheck.errors import UsageError
+from losscheck.judges import endings
+from losscheck.judges.greedy.explain import (
+    NEXT_STEPS,
+    VERDICTS,
+    Grounds,
+    as_finding,
+    own_view,
+)
+from losscheck.judges.greedy.findings import Judgement
+from losscheck.judges.greedy.lists import TopList, grid_of, margin_shifts, usable_lists
+from losscheck.judges.greedy.outputs import ROLES, has_own_tokens
+from losscheck.judges.greedy.pairing import Pair, first_difference
+from losscheck.judges.greedy.rounding import FAULT_FACTOR, Precision
+from losscheck.report import Divergence, Finding, Side, Table
+from losscheck.report.divergence import Cause
+from losscheck.subjects.token_ids import FIRST_STAND_IN, with_ids
+from losscheck.transcript import Generation
+
+# Two steps of the dtype at a logit between 16 and 32, where most models have their best. Engines
+# that compute in float32 often keep a float16 cache, which moved llama.cpp's logprobs by 4e-3.
+_TYPICAL = {torch.bfloat16: 0.25, torch.float16: 0.03125, torch.float32: 4e-3}
+# Two bfloat16 shapes of GPT-2 and SmolLM2 moved a margin by up to twice the typical amount. With
+# no twin to ask, a fault needs twice that again, and three steps where logits are coarser.
+_UNMEASURED_FACTOR = 4
+_GRID_STEPS = 3
+_OWN_SLACK = 1e-3  # a list printed to three decimals can misorder two tokens by this much
+_WORD = re.compile(r"\s*\S+|\s+")
+
+
+@dataclass(frozen=True)
+class _Bounds:
+    allowance: float
+    limit: float
+
+    def cause(self, gap: float, listed: TopList) -> Cause:
+        if gap <= self.allowance:
+            return "rounding"
+        return "fault" if gap > max(self.limit, _GRID_STEPS * grid_of(listed)) else "unknown"
+
+
+def compare_reported(
+    pairs: Sequence[Pair],
+    precision: Precision,
+    *,
+    names: Sequence[str] = ROLES,
+    control: Sequence[Pair] = (),
+) -> Judgement:
+    """The baseline is the reference. `control` pairs it with other runs of plain decoding."""
+    pairs, control = ([_identified(pair) for pair in given] for given in (pairs, control))
+    noise = [shift for pair in control for shift in margin_shifts(*pair)]
+    bounds = _bounds(precision, max(noise, default=0.0))
+    found = (_divergence(index, pair, names, bounds) for index, pair in enumerate(pairs))
+    divergences = [divergence for divergence in found if divergence]
+    findings = [as_finding(divergences, len(pairs)), *_own_choices(pairs, bounds)]
+    if not any(generation.token_ids or generation.text for pair in pairs for generation in pair):
+        empty = "There is no token to judge."
+        findings.append(Finding(check="greedy", verdict="inconclusive", message=empty))
+    return Judgement(
+        findings=findings + endings.judge_endings(pairs, endings.Limits()),
+        divergences=divergences,
+        notes=_notes(precision, bounds, control, noise) if divergences else [],
+        untested=[
+            "With no --model, a fault that both sides share goes unseen, and after a divergence "
+            "each side is held only against its own top logprobs. Without those, leniency goes "
+            "unseen too."
+        ],
+    )
+
+
+def _identified(pair: Pair) -> Pair:
+    return with_ids(pair[0], None), with_ids(pair[1], None)
+
+
+def _bounds(precision: Precision, control_noise: float) -> _Bounds:
+    typical = _TYPICAL[precision.assumed] if precision.needs_twin else 0.0
+    tolerance = precision.logit_tolerance or 0.0
+    # A baseline that is noisier than any rounding must not excuse the candidate.
+    believable = min(control_noise, _UNMEASURED_FACTOR * _TYPICAL[torch.bfloat16])
+    return _Bounds(
+        allowance=max(typical, tolerance, believable),
+        limit=max(_UNMEASURED_FACTOR * typical, FAULT_FACTOR * max(tolerance, control_noise)),
+    )
+
+
+def _divergence(
+    number: int, pair: Pair, names: Sequence[str], bounds: _Bounds
+) -> Divergence | None:
+    by_ids = all(map(has_own_tokens, pair)) and _ids_compare(pair)
+    units: Sequence[Sequence[Hashable]]
+    if by_ids:
+        units, pieces = [g.token_ids or [] for g in pair], [_pieces(g) for g in pair]
+    elif all(generation.text is not None for generation in pair):
+        units = pieces = [_WORD.findall(generation.text or "") for generation in pair]
+    else:
+        raise UsageError(f"prompt {number} has ids on one side and text on the other; pass --model")
+    index = first_difference(*units)
+    if index is None:
+        return None
+    ended = index == min(map(len, units))
+    if ended and pair[0].text and pair[0].text == pair[1].text and _differ_by_a_stop(pair, units):
+        return None
+    tokens = [(g.token_ids or [])[index : index + 1] if by_ids else [] for g in pair]
+    lists = [usable_lists(generation).get(index) if by_ids else None for generation in pair]
+    if not by_ids:
+        reason = "There is only text, so nothing to judge with; the index counts words."
+        grounds = Grounds("unknown", reason)
+    elif len({generation.prompt_token_count for generation in pair} - {None}) > 1:
+        reason = "The two sides count different numbers of prompt tokens: they read other prompts."
+        grounds = Grounds("unknown", reason, next_step="Give both the same chat template and BOS.")
+    elif ended:
+        grounds = endings.explain_prefix(pair, index, endings.Limits())
+    else:
+        grounds = _fork([token for (token,) in tokens], lists, bounds)
+    ids = [found[0] if found and found[0] < FIRST_STAND_IN else None for found in tokens]
+    sides = [_side(name, spelled, index) for name, spelled in zip(names, pieces, strict=True)]
+    return Divergence(
+        prompt_index=number,
+        index=index,
+        baseline_token=ids[0],
+        candidate_token=ids[1],
+        margin=grounds.margin,
+        side_at_fault=grounds.side_at_fault,
+        cause=grounds.cause,
+        prompt_text=pair[0].prompt or "",
+        shared_text="".join(max(pieces, key=len)[:index]),
+        baseline=sides[0],
+        candidate=sides[1],
+        explanation=grounds.explanation,
+        next_step=grounds.next_step or NEXT_STEPS[grounds.cause],
+        tables=[] if ended or not any(lists) else [_table([t for (t,) in tokens], lists)],
+    )
+
+
+def _fork(tokens: list[int], lists: Sequence[TopList | None], bounds: _Bounds) -> Grounds:
+    """Judge the candidate's token by the baseline's list, and check that by the candidate's."""
+    (first, second), (listed, theirs) = tokens, lists
+    if listed and first in listed and listed.get(second) == max(listed.values()):
+        gap = listed[second] - listed[first]
+        if bounds.cause(gap, listed) == "fault":
+            facts = (
+                f"The baseline's token lies {gap:.3g} nats below the candidate's in its own list."
+            )
+            return Grounds("fault", facts, gap, "baseline")
+    if listed is None or first not in listed or max(listed.values()) - listed[first] > _OWN_SLACK:
+        return Grounds(
+            "unknown",
+            "The baseline has no top logprobs here that are consistent with its greedy choice "
+            "under these settings, so there is nothing to judge with.",
+        )
+    margin = listed[first] - listed.get(second, min(listed.values()))
+    margin, exact = max(margin, 0.0), second in listed
+    cause = bounds.cause(margin, listed)
+    facts = (
+        f"By the baseline's logprobs the candidate's token lies {'' if exact else 'at least '}"
+        f"{margin:.3g} nats below the best; {bounds.allowance:.2g} is put down to rounding."
+    )
+    known = margin if exact else None
+    if cause == "fault":
+        return Grounds("fault", f"{facts} That is well beyond it.", known, "candidate")
+    if cause == "unknown" or not exact:
+        return Grounds("unknown", f"{facts} A model, or the exact --dtype, may settle that.", known)
+    reverse = None
+    if theirs and second in theirs:
+        reverse = theirs[second] - theirs.get(first, min(theirs.values()))
+    if reverse is not None and reverse < -_OWN_SLACK:
+        doubt = "But its own logprobs prefer the baseline's token too, and that is no rounding."
+        step = "Check that the candidate was greedy. If so, its verifier may be lenient."
+        return Grounds("unknown", f"{facts} {doubt}", known, next_step=step)
+    if reverse is not None and reverse + margin > bounds.limit:
+        doubt = f"But the candidate puts the baseline's token {reverse:.3g} nats below its own."
+        return Grounds("unknown", f"{facts} {doubt}", known)
+    if margin == 0 or (reverse == 0 and first in (theirs or ())):
+        role = ROLES[margin != 0]
+        return Grounds("tie", f"The {role} gave the two tokens the same logit. {facts}", known)
+    return Grounds("rounding", facts, known)
+
+
+def _own_choices(pairs: Sequence[Pair], bounds: _Bounds) -> list[Finding]:
+    """A greedy decoder takes the top of its own list, however it rounds."""
+    strays: dict[str, list[tuple[int, int, float, Cause]]] = {role: [] for role in ROLES}
+    for number, pair in enumerate(pairs):
+        for role, generation in zip(ROLES, pair, strict=True):
+            for index, listed in usable_lists(generation).items():
+                token = (generation.token_ids or [])[index]
+                gap = max(listed.values()) - listed.get(token, min(listed.values()))
+                if gap > _OWN_SLACK:
+                    strays[role].append((number, index, gap, bounds.cause(gap, listed)))
+    findings = []
+    for role, found in strays.items():
+        if not found:
+            continue
+        number, index, gap, cause = max(found, key=lambda stray: stray[2])
+        # If both sides stray, they were probably sampled or penalised, and do not say so.
+        proven = cause == "fault" and not all(strays.values())
+        message = (
+            f"{len(found)} of the {role}'s tokens are not the best in its own top logprobs; token "
+            f"{index} of prompt {number} lies {gap:.3g} nats below. Rounding cannot do that, but "
+            "a lenient verifier, sampling or an unrecorded penalty can."
+        )
+        verdict = VERDICTS["fault" if proven else "unknown"]
+        findings.append(Finding(check="greedy", scenario=role, verdict=verdict, message=message))
+    return findings
+
+
+def _notes(
+    precision: Precision, bounds: _Bounds, control: Sequence[Pair], noise: Sequence[float]
+) -> list[str]:
+    rule = (
+        f"With no model, margins come from the baseline's top logprobs: up to "
+        f"{bounds.allowance:.2g} nats is put down to {precision}, and a fault starts at "
+        f"{bounds.limit:.2g}."
+    )
+    if not control:
+        return [f"{rule} No plain-against-plain control was measured; --control adds one."]
+    differing = sum((a.token_ids or a.text) != (b.token_ids or b.text) for a, b in control)
+    measured = f"Plain against plain, {differing} of {len(control)} outputs differ"
+    if noise:
+        measured += f", and a margin moves by up to {max(noise):.2g} nats ({len(noise):,} margins)"
+    return [rule, f"{measured}."]
+
+
+def _ids_compare(pair: Pair) -> bool:
+    """Whether both sides name their tokens in the same way: by id, or by spelling."""
+    spelled = {g.token_ids[0] >= FIRST_STAND_IN for g in pair if g.token_ids}
+    return len(spelled) <= 1
+
+
+def _differ_by_a_stop(pair: Pair, units: Sequence[Sequence[Hashable]]) -> bool:
+    one_more = abs(len(units[0]) - len(units[1])) == 1
+    return one_more and all(endings.says_stopped(generation) for generation in pair)
+
+
+def _pieces(generation: Generation) -> list[str]:
+    """The text of each token, as far as the subject told it."""
+    if generation.token_bytes and not generation.token_texts:
+        return [bytes(data or ()).decode(errors="replace") for data in generation.token_bytes]
+    return generation.token_texts or []
+
+
+def _side(name: str, pieces: Sequence[str], index: int) -> Side:
+    text = pieces[index] if index < len(pieces) else None
+    return Side(name=name, token_text=text, rest_text="".join(pieces[index + 1 :][:32]))
+
+
+def _table(tokens: Sequence[int], lists: Sequence[TopList | None]) -> Table:
+    return Table(
+        title="The two tokens",
+        columns=["", *(f"the {role}'s token" for role in ROLES)],
+        rows=[
+            [f"the {role}'s logprob", *(own_view(listed, token) for token in tokens)]
+            for role, listed in zip(ROLES, lists, strict=True)
+            if listed
+        ],
+    )

@@ -1,0 +1,324 @@
+"""Judging a stream of generations: their distribution, support, logprobs and ranks."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import repeat
+from typing import Any
+
+import torch
+
+from losscheck.errors import UsageError
+from losscheck.judges.logprobs import values
+from losscheck.judges.logprobs.ranking import record_listed_ranks, record_model_ranks
+from losscheck.judges.logprobs.structure import record_structure
+from losscheck.judges.logprobs.verdicts import logprob_findings
+from losscheck.judges.options import Options
+from losscheck.judges.sampled.blocks import Block, Models, scored_blocks
+from losscheck.judges.sampled.laws import FLOAT32_MARGIN, Allowance, Laws, filters
+from losscheck.judges.sampled.ledger import Ledger
+from losscheck.judges.sampled.lines import SHARED_SEED, Intake, Line, listings
+from losscheck.judges.sampled.listed import READINGS, settle_listed, usable_width
+from losscheck.judges.sampled.terms import Terms
+from losscheck.judges.sampled.verdicts import History, best_case, sampling_findings
+from losscheck.judges.sampled.wagers import Trail, count_outsiders, settle_block
+from losscheck.models.devices import dtype_name, resolve_dtype
+from losscheck.models.precision import rounded_copy
+from losscheck.report import Finding, Verdict, worst
+from losscheck.settings import ORDERS, distinct_orders
+from losscheck.transcript import Generation
+
+PARTIAL_VERSION = 1
+_CHECKS = ("distribution", "support", "logprobs", "ranks")
+_BATCH_TOKENS = 1024
+
+# Without a model there is no twin to measure. Between two servers these are about the largest
+# errors seen in a gap between logits; a server's own logprobs are at worst held in bfloat16.
+_SECOND_SERVER_MARGINS = {torch.float32: FLOAT32_MARGIN, torch.float16: 0.07, torch.bfloat16: 0.4}
+_OWN_MARGIN = 0.03
+
+# An honest line n repeats an earlier one of probability under this / n^2 about once in a thousand
+# transcripts, and all that follows is that repeated prefixes are left out.
+_COINCIDENCE = 1e-4
+
+
+class Judge:
+    """Takes generations as they come. Its verdict is valid whenever it is read.
+
+    With a `target`, tokens are judged against that model, and a `draft` adds bets on faults of
+    speculation. Without one, they are judged against top logprobs. For `shard=(i, n)`, give each
+    of n judges every line, and `merge` their `partial()` results.
+    """
+
+    def __init__(
+        self,
+        *,
+        target: Any = None,
+        twin: Any = None,
+        draft: Any = None,
+        options: Options | None = None,
+        logit_tolerance: float | None = None,
+        order: str = "auto",
+        convention: str = "auto",
+        shard: tuple[int, int] = (0, 1),
+    ) -> None:
+        options = options or Options()
+        if not 0 <= shard[0] < shard[1]:
+            raise UsageError(f"shard must be (i, n) with 0 <= i < n, not {shard!r}")
+        orders = _candidates("order", order, ORDERS)
+        self._allowance = _allowance(options.dtype, logit_tolerance, target is not None)
+        if self._allowance.dtype is None:
+            twin = None
+        elif twin is None:
+            twin = rounded_copy(target, self._allowance.dtype)
+        self._models = None if target is None else Models(target, twin, draft)
+        self._terms = Terms(
+            alpha=options.alpha,
+            resolution=options.resolution or 0.05,
+            laws=orders if self._models else list(READINGS),
+            conventions=_candidates("convention", convention, values.CONVENTIONS),
+            checks=[check for check in _CHECKS if options.selects(check)],
+            basis="model" if self._models else "own logprobs",
+            rounding=_described(self._allowance),
+            twin=twin is not None,
+            exact=self._allowance.exact,
+            draft=draft is not None and target is not None,
+        )
+        self._tolerant = logit_tolerance is not None
+        self._dtype = resolve_dtype(options.dtype or "bfloat16")
+        self._shard = shard
+        self._intake = Intake(by_ids=self._models is not None)
+        self._ledger = Ledger()
+        self._history: list[tuple[int, float]] = []
+        self._longest_list = 0
+
+    def add(
+        self, generations: Iterable[Generation], reference: Iterable[Generation] | None = None
+    ) -> None:
+        """Judge more lines. `reference` has a second server's top logprobs for those tokens."""
+        if reference is not None and self._models is None:
+            self._use_second_server()
+        others = repeat(None) if reference is None else reference
+        for batch in self._batches(zip(generations, others, strict=reference is not None)):
+            for line, _, _ in batch:
+                self._take_stock(line)
+            if self._models:
+                self._score(self._models, [line for line, _, _ in batch])
+            else:
+                for line, lister, width in batch:
+                    self._read(line, lister, width)
+            self._mark()
+
+    @property
+    def tokens(self) -> int:
+        """How many independent sampled tokens have been judged."""
+        return self._history[-1][0] if self._history else 0
+
+    @property
+    def verdict(self) -> Verdict:
+        """The verdict on the distribution and the support so far."""
+        findings = sampling_findings(self._ledger, self._final_terms())
+        return worst(finding.verdict for finding in findings)
+
+    def findings(self) -> list[Finding]:
+        return _findings(self._ledger, self._final_terms(), self._history)
+
+    def notes(self) -> list[str]:
+        """What the findings rest on."""
+        return _notes(self._ledger, self._final_terms())
+
+    def partial(self) -> dict[str, Any]:
+        """Everything seen so far, ready for JSON and for `merge`."""
+        return {
+            "version": PARTIAL_VERSION,
+            "shard": list(self._shard),
+            "terms": self._final_terms().model_dump(),
+            "ledger": self._ledger.to_dict(),
+        }
+
+    def _final_terms(self) -> Terms:
+        seen = {"copied": self._intake.copied, "lines": self._intake.lines}
+        return self._terms.model_copy(update=seen)
+
+    def _use_second_server(self) -> None:
+        if not self._tolerant:
+            self._allowance = Allowance(_SECOND_SERVER_MARGINS[self._dtype])
+        update = {"basis": "second server", "rounding": _described(self._allowance)}
+        self._terms = self._terms.model_copy(update=update)
+
+    def _batches(
+        self, pairs: Iterable[tuple[Generation, Generation | None]]
+    ) -> Iterator[list[tuple[Line, Generation, int]]]:
+        """This shard's lines, each with the holder of its top logprobs and their usable number."""
+        batch, size = [], 0
+        for generation, reference in pairs:
+            line, lister = self._intake.admit(generation), reference or generation
+            longest = max((len(entry or ()) for entry in listings(lister)[1]), default=0)
+            self._longest_list = max(self._longest_list, longest)
+            if line.number % self._shard[1] != self._shard[0]:
+                continue
+            batch.append((line, lister, usable_width(longest, self._longest_list)))
+            size += len(line.prompt) + len(line.tokens) + 1
+            if size >= _BATCH_TOKENS:
+                yield batch
+                batch, size = [], 0
+        if batch:
+            yield batch
+
+    def _take_stock(self, line: Line) -> None:
+        record_structure(self._ledger, line)
+        record_listed_ranks(self._ledger, line)
+        self._ledger.add(line.excuse or f"{line.trust}/lines")
+        self._ledger.add("hidden stops", line.counted and line.lacks_its_stop)
+
+    def _score(self, models: Models, lines: list[Line]) -> None:
+        prompts = [line.echo for line in lines if line.echo]
+        wanted = [line for line in (*lines, *prompts) if self._worth_scoring(line)]
+        trails = {order: Trail() for order in self._terms.laws}
+        misfits = values.Misfits()
+        for block in scored_blocks(models, wanted):
+            self._settle(block, trails, misfits)
+        values.record_displacements(self._ledger, misfits)
+        if misfits.first and not self._ledger.count("starts tried"):
+            self._try_other_starts(models, misfits.first[0])
+        self._count_copies(lines, trails[self._terms.laws[0]])
+
+    def _worth_scoring(self, line: Line) -> bool:
+        reports = values.reports_values(line) or line.generation.ranks
+        return bool(line.tokens and (line.counted or reports or self._only_support(line)))
+
+    def _only_support(self, line: Line) -> bool:
+        """In float32 an impossible token is proof, even on a line that is no fresh draw."""
+        return line.excuse == SHARED_SEED and self._allowance.exact and filters(line.settings)
+
+    def _settle(self, block: Block, trails: Mapping[str, Trail], misfits: values.Misfits) -> None:
+        line = block.places[0][0]
+        page = self._ledger.page(line.trust)
+        groups = distinct_orders(block.settings, self._terms.laws)
+        by_order = {}
+        for first, orders in groups.items():
+            laws, sums = Laws(block, first, self._allowance), Ledger()
+            if line.counted:
+                sums = settle_block(laws, trails[first])
+            elif self._only_support(line):
+                count_outsiders(sums, laws)
+            for order in orders:
+                page.page(order).absorb(sums)
+                by_order[order] = laws
+        page.add("laws differ", len(groups) > 1)
+        values.record_values(self._ledger, by_order, misfits)
+        record_model_ranks(self._ledger, by_order[self._terms.laws[0]])
+
+    def _try_other_starts(self, models: Models, line: Line) -> None:
+        """See whether a BOS token explains a line whose logprobs fit no convention."""
+        self._ledger.add("starts tried")
+        bos = getattr(models.target.config, "bos_token_id", None)
+        for prompt in values.other_starts(line, bos):
+            trial = Ledger()
+            try:
+                for block in scored_blocks(models, [replace(line, prompt=prompt)]):
+                    laws = {
+                        order: Laws(block, order, self._allowance) for order in self._terms.laws
+                    }
+                    values.record_values(trial, laws, values.Misfits())
+            except UsageError:  # the longer prompt does not fit, or the BOS is no token
+                continue
+            if len(line.tokens) > 3 and {
+                f.verdict for f in logprob_findings(trial, self._terms)
+            } == {"pass"}:
+                self._ledger.add("other start")
+
+    def _read(self, line: Line, lister: Generation, width: int) -> None:
+        if not line.counted:
+            return
+        tokens, lists = listings(lister)
+        if tokens[: len(line.tokens)] != line.tokens[: len(tokens)]:
+            raise UsageError(f"the reference for generation {line.number + 1} has other tokens")
+        page = self._ledger.page(line.trust)
+        page.add("laws differ", line.settings.temperature != 1 or filters(line.settings))
+        for reading in READINGS:
+            sums, trail = settle_listed(line, lists, width, reading, self._allowance)
+            page.page(reading).absorb(sums)
+        self._count_copies([line], trail)
+
+    def _count_copies(self, lines: Iterable[Line], trail: Trail) -> None:
+        for line in lines:
+            chance = trail.log_chances.get(line.number, 0.0)
+            if line.duplicate and chance < math.log(_COINCIDENCE / (line.number + 1) ** 2):
+                self._ledger.add("improbable duplicates")
+
+    def _mark(self) -> None:
+        trust = "ids" if self._ledger.count("ids/lines") else "text"
+        standing = best_case(self._ledger, self._final_terms(), trust).standing
+        self._history.append((standing.tokens, standing.evidence))
+
+
+def merge(parts: Sequence[Mapping[str, Any]]) -> list[Finding]:
+    """The findings for a whole transcript, from the `partial()` result of each of its shards."""
+    return _findings(*_merged(parts), ())
+
+
+def merged_notes(parts: Sequence[Mapping[str, Any]]) -> list[str]:
+    return _notes(*_merged(parts))
+
+
+def _merged(parts: Sequence[Mapping[str, Any]]) -> tuple[Ledger, Terms]:
+    if any(part.get("version") != PARTIAL_VERSION for part in parts):
+        raise UsageError("a shard's result comes from another version of losscheck")
+    shards = sorted(tuple(part["shard"]) for part in parts)
+    if not parts or shards != [(index, len(parts)) for index in range(len(parts))]:
+        raise UsageError(f"merging needs each shard exactly once, not {shards}")
+    if any(part["terms"] != parts[0]["terms"] for part in parts):
+        raise UsageError("the shards were given different transcripts or options")
+    ledger = Ledger()
+    for part in parts:
+        ledger.absorb(Ledger.from_dict(part["ledger"]))
+    return ledger, Terms(**parts[0]["terms"])
+
+
+def _findings(ledger: Ledger, terms: Terms, history: History) -> list[Finding]:
+    findings = [*sampling_findings(ledger, terms, history), *logprob_findings(ledger, terms)]
+    return [finding for finding in findings if finding.check in terms.checks]
+
+
+def _notes(ledger: Ledger, terms: Terms) -> list[str]:
+    findings = _findings(ledger, terms, ())
+    notes = [terms.rounding] if findings else []
+    for finding in findings:
+        if isinstance(floor := finding.details.get("temperature_floor"), float):
+            notes.append(f"That floor comes to a temperature off by a factor of about {floor:.3f}.")
+    if shared := ledger.count(SHARED_SEED):
+        notes.append(f"{shared:,} lines reuse a seed, and are not evidence on the distribution.")
+    if terms.copied or ledger.count("improbable duplicates"):
+        notes.append("Some lines repeat more often than chance allows; each prefix counts once.")
+    return notes
+
+
+def _candidates(name: str, choice: str, known: Iterable[str]) -> list[str]:
+    if choice != "auto" and choice not in known:
+        raise UsageError(f"unknown {name} {choice!r}; known: auto, {', '.join(known)}")
+    return list(known) if choice == "auto" else [choice]
+
+
+def _allowance(dtype: Any, logit_tolerance: float | None, has_model: bool) -> Allowance:
+    if logit_tolerance is not None:
+        if not 0 <= logit_tolerance < math.inf:
+            raise UsageError(f"the logit tolerance must be 0 or more, not {logit_tolerance!r}")
+        # Now and then both logits of a gap are off by the tolerance, in opposite directions.
+        return Allowance(2 * (logit_tolerance + FLOAT32_MARGIN), systematic=0.5)
+    if not has_model:
+        return Allowance(_OWN_MARGIN)
+    precision = resolve_dtype(dtype or "bfloat16")
+    if precision == torch.float32:
+        return Allowance(FLOAT32_MARGIN, exact=True)
+    return Allowance(FLOAT32_MARGIN, precision)
+
+
+def _described(allowance: Allowance) -> str:
+    if allowance.dtype is None:
+        margin = allowance.margin * allowance.systematic
+        return f"Rounding may move the gap between any two logits by {margin:.2g}."
+    return (
+        f"Rounding is allowed for by a floor of twice what it does to an honest "
+        f"{dtype_name(allowance.dtype)} copy of the model on the same tokens."
+    )

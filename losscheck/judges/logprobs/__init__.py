@@ -1,0 +1,1 @@
+"""Judging reported logprobs and ranks: against themselves, each other and the model."""

@@ -1,0 +1,238 @@
+"""Reported logprobs against the model's, under each convention that an engine may follow."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from losscheck.judges.logprobs.structure import entry_at, logprob_at
+from losscheck.judges.sampled.blocks import Block, to_numpy
+from losscheck.judges.sampled.laws import FLOAT32_MARGIN, Laws
+from losscheck.judges.sampled.ledger import Ledger
+from losscheck.judges.sampled.lines import NO_TEMPERATURE, PROMPT, Line, Listing
+from losscheck.stats.betting import Floats
+
+CONVENTIONS = {
+    "raw": "raw: taken before every setting",
+    "tempered": "taken after the penalties and the temperature, before the filters",
+    "processed": "taken after every setting",
+}
+# At temperature 0, processed logprobs are those of temperature 1 in some engines (vLLM), and in
+# others those of a law that has one token left. This marks the readings of the second kind.
+ONE_HOT = ", one-hot when greedy"
+
+# An error this many times its allowance is proof by itself; smaller ones count by their rate.
+GROSS = 3
+# The mean error may be this many times the twin's. It is twice the factor allowed to the bets,
+# because a few uncertain tokens make up most of the sum.
+_MEAN_FACTOR = 4
+_LOWEST = -80.0  # below this a float32 probability underflows, and engines report anything
+_MOST_ALTERNATIVES = 32
+
+
+@dataclass(frozen=True)
+class Misfits:
+    """The chosen tokens' values in one batch of lines, kept to explain those that are wrong."""
+
+    rows: dict[int, list[tuple[float, float, float]]] = field(
+        default_factory=lambda: defaultdict(list)
+    )  # by line: reported, raw, allowance
+    first: list[Line] = field(default_factory=list)
+
+
+def reports_values(line: Line) -> bool:
+    generation = line.generation
+    entries = generation.logprobs or generation.top_logprobs
+    # A count that differs is reported by itself; pairing the entries off would be a guess.
+    return bool(entries) and len(entries or ()) == len(generation.token_ids or ())
+
+
+def page_of(line: Line) -> str:
+    if line.trust == "text":
+        return "text"
+    return {PROMPT: "prompt", NO_TEMPERATURE: "unstated"}.get(line.excuse or "", "output")
+
+
+def record_values(ledger: Ledger, laws: Mapping[str, Laws], misfits: Misfits) -> None:
+    """`laws` holds one block's, by order."""
+    first = next(iter(laws.values()))
+    block = first.block
+    tokens, reported = _reported(block)
+    rows = np.asarray(~np.isnan(reported).all(-1))
+    if not rows.any():
+        return
+    page = ledger.page("values").page(page_of(block.places[0][0]))
+    fresh = rows & block.fresh
+    page.add("tokens", rows.sum())
+    page.add("distinct", fresh.sum())
+    raw = _Reading.of(block.target, block.twin, 1.0, tokens, first)
+    readings = {"raw": raw}
+    for order, each in laws.items():
+        tempered = raw
+        if block.settings.active():
+            tempered = _Reading.of(each.logits, each.twin_logits, each.temperature, tokens, each)
+        readings[f"tempered/{order}"] = tempered
+        readings[f"processed/{order}"] = processed = tempered.filtered(each, tokens, reported)
+        if block.settings.greedy:
+            processed = processed.certain(tokens)
+        processed.record(page.page(f"processed/{order}{ONE_HOT}"), block, tokens, reported, fresh)
+    unexplained = rows.copy()
+    for name, reading in readings.items():
+        unexplained &= reading.record(page.page(name), block, tokens, reported, fresh)
+    page.add("unexplained", unexplained.sum())
+    page.add("zeros", (unexplained & (reported[:, 0] == 0)).sum())
+    for row in np.flatnonzero(rows).tolist():
+        line = block.places[row][0]
+        misfits.rows[line.number] += [] if line.excuse == PROMPT else [raw.chosen(row, reported)]
+        if unexplained[row] and line.excuse != PROMPT and not misfits.first:
+            misfits.first.append(line)
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """`[T, N]` each: the range that a convention puts each reported value in, and its slack."""
+
+    low: Floats
+    high: Floats
+    allowed: Floats
+    usual: Floats | None  # the size of error that rounding gives on average
+
+    @classmethod
+    def of(
+        cls, logits: Tensor, twin: Tensor | None, temperature: float, tokens: Tensor, laws: Laws
+    ) -> "_Reading":
+        def values(rows: Tensor) -> Floats:
+            picked = (rows / temperature).log_softmax(-1).gather(-1, tokens)
+            return to_numpy(picked.clamp(min=_LOWEST))
+
+        exact = values(logits)
+        dtype = laws.allowance.dtype or torch.float32
+        stored = torch.finfo(dtype).eps * np.abs(exact)  # the logprob itself may be held in it
+        allowed = to_numpy(laws.margin) / temperature + stored
+        if twin is None:
+            return cls(exact, exact, allowed, None)
+        error = np.abs(values(twin) - exact)
+        return cls(
+            exact, exact, allowed + 2 * error, _MEAN_FACTOR * error + stored + FLOAT32_MARGIN
+        )
+
+    def filtered(self, laws: Laws, tokens: Tensor, reported: Floats) -> "_Reading":
+        """Renormalised over the kept tokens, whichever of them rounding lets in."""
+        if laws.shaky is None:
+            return self
+        least, _, most = (
+            np.log(to_numpy(mass).clip(min=1e-30))[:, None] for mass in laws.mass_range
+        )
+        sure = to_numpy((laws.p - laws.shaky).gather(-1, tokens)) > 0
+        low = np.where(~sure & (reported <= _LOWEST), _LOWEST, self.low - most)
+        return _Reading(low, np.minimum(self.high - least, 0), self.allowed, self.usual)
+
+    def certain(self, tokens: Tensor) -> "_Reading":
+        """All of the mass on the chosen token. Whether that is the best one, `greedy` judges."""
+        values = np.where(to_numpy(tokens == tokens[:, :1]), 0.0, _LOWEST)
+        return _Reading(values, values, self.allowed, self.usual)
+
+    def chosen(self, row: int, reported: Floats) -> tuple[float, float, float]:
+        return reported[row, 0], self.low[row, 0], self.allowed[row, 0]
+
+    def record(
+        self, page: Ledger, block: Block, tokens: Tensor, reported: Floats, fresh: np.ndarray
+    ) -> np.ndarray:
+        """Add the errors to `page`, and return the rows that do not fit."""
+        error = np.maximum(self.low - reported, reported - self.high)
+        error[:, -1] = (self.low - reported)[:, -1]  # an unlisted token may be any amount lower
+        error = np.nan_to_num(error).clip(min=0)
+        excess = error / self.allowed
+        worst = excess.max(-1)
+        page.add("misfits", (worst > 1).sum())
+        page.add("distinct misfits", (worst > 1)[fresh].sum())
+        page.add("gross", (worst > GROSS).sum())
+        page.add("omissions", ((worst > 1) & (excess[:, :-1].max(-1) <= 1)).sum())
+        page.add("error", error[fresh, 0].sum())
+        if self.usual is not None:
+            page.add("usual error", self.usual[fresh, 0].sum())
+            page.add("allowed", self.allowed[fresh, 0].sum())
+        for name, rows in (("gross", worst > GROSS), ("misfits", worst > 1)):
+            for row in np.flatnonzero(rows)[:1]:
+                at = row, 0 if excess[row, 0] > 1 else excess[row].argmax()
+                line, index = block.places[row]
+                said = f"has logprob {reported[at]:.4f}"
+                if at[1] == reported.shape[1] - 1:
+                    said = f"is missing from top logprobs that go down to {reported[at]:.4f},"
+                text = (
+                    f"id {int(tokens[at])} {said} where the model gives {self.low[at]:.4f} "
+                    f"(allowed {self.allowed[at]:.2g})"
+                )
+                pair = (float(self.low[at]), float(reported[at])) if at[1] == 0 else ()
+                page.note(name, line.example(index, text, *pair))
+        return worst > 1
+
+
+def _reported(block: Block) -> tuple[Tensor, Floats]:
+    """`[T, N]`: the chosen token and then its alternatives, with their values; NaN pads.
+
+    The last column is the model's best unlisted token, with the most that the list leaves it.
+    """
+    vocabulary = block.target.shape[-1]
+    rows: list[list[tuple[int, float]]] = []
+    unlisted = []
+    for (line, index), best in zip(block.places, _best_tokens(block), strict=True):
+        generation, token = line.generation, line.tokens[index]
+        known = reports_values(line)
+        value = logprob_at(generation, index) if known else None
+        entry = (entry_at(generation.top_logprobs, index) if known else None) or {}
+        others = [item for item in entry.items() if item[0] < vocabulary][:_MOST_ALTERNATIVES]
+        rows.append([(token, entry.get(token, np.nan) if value is None else value), *others])
+        # A list that names tokens by text loses those that cannot be told apart.
+        whole = generation.token_texts is None
+        unlisted.append(_best_unlisted(best if whole else [], token, entry))
+    width = max(map(len, rows))
+    padded = (row + [(0, np.nan)] * (width - len(row)) for row in rows)
+    table = np.array([[*row, last] for row, last in zip(padded, unlisted, strict=True)])
+    tokens = torch.from_numpy(table[..., 0].astype(np.int64)).to(block.target.device)
+    return tokens, table[..., 1].clip(min=_LOWEST)
+
+
+def _best_tokens(block: Block) -> list[list[int]]:
+    """Of each row, best first; none where the settings may put them in another order."""
+    settings = block.settings
+    listed = any(line.generation.top_logprobs for line, _ in block.places)
+    if not listed or settings.penalised or settings.logit_bias or settings.min_new_tokens:
+        return [[] for _ in block.places]
+    return block.target.topk(min(_MOST_ALTERNATIVES, block.target.shape[-1])).indices.tolist()
+
+
+def _best_unlisted(best: Sequence[int], chosen: int, entry: Listing) -> tuple[int, float]:
+    # The chosen token is often listed wherever it ranks, so it does not mark the list's end.
+    end = min((value for token, value in entry.items() if token != chosen), default=np.nan)
+    missing = (token for token in best if token not in entry and token != chosen)
+    return next(((token, end) for token in missing), (0, np.nan))
+
+
+def record_displacements(ledger: Ledger, misfits: Misfits) -> None:
+    """Count the lines whose wrong values are right for a neighbouring position, or another line."""
+    lines = {number: np.array(rows).T for number, rows in misfits.rows.items() if rows}
+    wrong = [n for n, (said, raw, allowed) in lines.items() if not _fits(said, raw, allowed)]
+    for number in wrong[:64]:
+        said, raw, allowed = lines[number]
+        ledger.add("values/wrong lines")
+        if _fits(said[1:], raw[:-1], allowed[:-1]) or _fits(said[:-1], raw[1:], allowed[1:]):
+            ledger.add("values/shifted lines")
+        elif any(_fits(said, *lines[other][1:]) for other in wrong[:256]):
+            ledger.add("values/swapped lines")
+
+
+def _fits(said: Floats, raw: Floats, allowed: Floats) -> bool:
+    shared = min(len(said), len(raw))
+    return shared > 0 and not (np.abs(said[:shared] - raw[:shared]) > allowed[:shared]).any()
+
+
+def other_starts(line: Line, bos: int | None) -> Sequence[list[int]]:
+    """The prompt with one BOS token more, and with one fewer."""
+    if bos is None:
+        return []
+    shorter = [line.prompt[1:]] if line.prompt[0] == bos and len(line.prompt) > 1 else []
+    return [[bos, *line.prompt], *shorter]

@@ -1,0 +1,217 @@
+"""The `logprobs` and `ranks` findings."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from losscheck.judges.logprobs import ranking
+from losscheck.judges.logprobs.structure import FAULTS, WARNINGS
+from losscheck.judges.logprobs.values import CONVENTIONS, ONE_HOT
+from losscheck.judges.sampled.ledger import Example, Ledger
+from losscheck.judges.sampled.terms import LOGPROBS_SHARE, RANKS_SHARE, Terms
+from losscheck.report import Finding
+from losscheck.stats.betting import excess_wealth
+
+# Rounding's errors have a long tail: this share of them may pass even a generous allowance.
+STRAY_RATE = 2e-3
+
+_SEVERITY = ("pass", "inconclusive", "fail")
+
+
+def by_rate(strays: int, total: int, alpha: float) -> str:
+    """The verdict on `strays` of `total` independent values lying beyond their allowance."""
+    wealth = excess_wealth(strays, STRAY_RATE * total)
+    if wealth >= -math.log(alpha):
+        return "fail"
+    return "inconclusive" if wealth > math.log(10) else "pass"
+
+
+def logprob_findings(ledger: Ledger, terms: Terms) -> list[Finding]:
+    compared = [*_values(ledger, terms)]
+    return [
+        *_structure(ledger.page("structure"), bool(compared)),
+        *compared,
+        *_ranks(ledger, terms),
+    ]
+
+
+def _structure(page: Ledger, compared: bool) -> list[Finding]:
+    findings = [
+        Finding(
+            check="logprobs",
+            scenario=kind,
+            verdict="fail" if kind in FAULTS else "warning",
+            message=f"In {example}. Places with this flaw: {page.count(kind):,}.",
+            cause=cause,
+            witness=example.witness,
+            details={"count": page.count(kind)},
+        )
+        for kind, cause in (FAULTS | WARNINGS).items()
+        if (example := page.example(kind))
+    ]
+    values, zeros = page.count("values"), page.count("bare zeros")
+    if not values or any(finding.verdict == "fail" for finding in findings):
+        return findings
+    fields: dict[str, Any] = {
+        "verdict": "pass",
+        "message": f"The logprobs of {values:,} tokens are well formed.",
+    }
+    if not compared and zeros > max(2, values / 4):
+        fields = {
+            "verdict": "inconclusive",
+            "message": f"{zeros:,} of {values:,} logprobs are exactly 0.0. Give a model, or ask "
+            "for top logprobs, to tell certainty from a placeholder.",
+        }
+    return [*findings, Finding(check="logprobs", scenario="structure", **fields)]
+
+
+@dataclass(frozen=True)
+class _Fit:
+    """How well one convention fits the values on a page."""
+
+    convention: str
+    verdict: str
+    misfits: int
+    omissions: int  # the misfits whose only flaw is a token missing from the list
+    mean_error: float
+    example: Example | None
+
+
+def _fit(page: Ledger, name: str, alpha: float) -> _Fit:
+    sums, distinct = page.page(name), max(page.count("distinct"), 1)
+    verdict = by_rate(sums.count("distinct misfits"), distinct, alpha)
+    # Five allowances on top, for the few values that can make up most of a short sum.
+    usual = sums["usual error"] + 5 * sums["allowed"] / distinct
+    if sums.count("gross") or 0 < usual < sums["error"]:
+        verdict = "fail"
+    example = sums.example("gross") or sums.example("misfits")
+    mean_error = float(sums["error"]) / distinct
+    counts = sums.count("misfits"), sums.count("omissions")
+    return _Fit(name.partition("/")[0], verdict, *counts, mean_error, example)
+
+
+def _values(ledger: Ledger, terms: Terms) -> list[Finding]:
+    values, findings = ledger.page("values"), []
+    for kind in ("output", "unstated", "text", "prompt"):
+        page = values.page(kind)
+        if not page.count("tokens"):
+            continue
+        names = ["raw"] if kind == "prompt" else _names(terms.conventions, terms.laws)
+        fits = [_fit(page, name, terms.alpha * LOGPROBS_SHARE / 4) for name in names]
+        best = min(fits, key=lambda fit: (_SEVERITY.index(fit.verdict), fit.misfits))
+        findings.append(_value_finding(ledger, terms, kind, best, fits))
+    return findings
+
+
+def _names(conventions: Sequence[str], orders: Sequence[str]) -> list[str]:
+    names = {
+        "raw": ["raw"],
+        "tempered": [f"tempered/{order}" for order in orders],
+        "processed": [f"processed/{order}{end}" for end in ("", ONE_HOT) for order in orders],
+    }
+    return [name for convention in conventions for name in names[convention]]
+
+
+def _value_finding(
+    ledger: Ledger, terms: Terms, kind: str, best: _Fit, fits: list[_Fit]
+) -> Finding:
+    page = ledger.page("values").page(kind)
+    tokens = page.count("tokens")
+    fitting = sorted({fit.convention for fit in fits if fit.verdict == "pass"})
+    fields: dict[str, Any] = {"verdict": best.verdict}
+    what = "prompt logprobs" if kind == "prompt" else "logprobs"
+    if best.verdict == "pass":
+        message = (
+            f"The {what} of {tokens:,} tokens match the model's, with a mean error of "
+            f"{best.mean_error:.2g}."
+        )
+        if len(fitting) < len(CONVENTIONS) and kind != "prompt":
+            message += f" They are {CONVENTIONS[best.convention]}."
+    else:
+        message = (
+            f"The {what} of {best.misfits:,} of {tokens:,} tokens are beyond rounding, and the "
+            f"mean error is {best.mean_error:.2g}, if they are {CONVENTIONS[best.convention]}."
+        )
+        if len(terms.conventions) > 1 and kind != "prompt":
+            message += " No other convention fits better."
+        if best.example:
+            message += f" In {best.example}."
+            fields["witness"] = best.example.witness
+        fields["cause"] = cause = _value_cause(ledger, page, kind, best)
+        if kind == "text":
+            message += (
+                " The ids were made from text: the tokenisation, chat template or BOS may differ."
+            )
+        elif kind == "unstated" and cause is None:
+            message += " These lines state no temperature, which could explain it."
+        if kind == "text" or (kind == "unstated" and cause is None):
+            fields["verdict"] = "inconclusive"
+        elif best.verdict == "inconclusive":
+            message += " A few times as many tokens would settle it."
+    details: dict[str, Any] = {
+        "tokens": tokens,
+        "mean_error": best.mean_error,
+        "conventions": fitting,
+    }
+    scenario = {"output": "values", "unstated": "values, no temperature"}.get(kind, kind)
+    return Finding(check="logprobs", scenario=scenario, message=message, details=details, **fields)
+
+
+def _value_cause(ledger: Ledger, page: Ledger, kind: str, best: _Fit) -> str | None:
+    unexplained, wrong_lines = page.count("unexplained"), ledger.count("values/wrong lines")
+    if ledger.count("other start"):
+        return "the subject read the prompt with a BOS token more or fewer than is recorded"
+    if page.count("zeros") > unexplained / 2:
+        return FAULTS["placeholder"]
+    if best.omissions > best.misfits / 2:
+        return "the top logprobs leave out some of the best tokens"
+    if kind == "prompt":
+        return None
+    if unexplained < best.misfits / 10:
+        return "some logprobs or all are taken after the settings, where raw ones are expected"
+    for key, cause in (
+        ("shifted lines", "the logprobs are shifted by one position"),
+        ("swapped lines", "the logprobs belong to another row of the batch"),
+    ):
+        if ledger.count(f"values/{key}") > wrong_lines / 2:
+            return cause
+    return None
+
+
+def _ranks(ledger: Ledger, terms: Terms) -> list[Finding]:
+    page = ledger.page("ranks")
+    checked = max(page.count("listed"), page.count("scored"))
+    if not checked:
+        return []
+    standings = []
+    for convention in ranking.CONVENTIONS:
+        scored = page.page(f"from {convention.base}")
+        strays, misfits = scored.count("distinct misfits"), scored.count("misfits")
+        contradicted = page.count(f"{convention}/contradicted")
+        verdict = by_rate(strays, page.count("distinct"), terms.alpha * RANKS_SHARE)
+        if contradicted or (terms.exact and misfits):
+            verdict = "fail"
+        example = page.example(f"{convention}/contradicted") or scored.example("misfits")
+        standings.append((verdict, contradicted + misfits, str(convention), example))
+    verdict, wrong, name, example = min(standings, key=lambda s: (_SEVERITY.index(s[0]), s[1]))
+    fitting = [standing[2] for standing in standings if standing[0] == "pass"]
+    fields: dict[str, Any] = {
+        "verdict": verdict,
+        "details": {"tokens": checked, "conventions": fitting},
+    }
+    if verdict == "pass":
+        message = (
+            f"The ranks of {checked:,} tokens, {page.count('tied'):,} of them seen to tie, fit "
+            f"{' or '.join(f'({each})' for each in fitting)}."
+        )
+    else:
+        assert example
+        message = (
+            f"No one convention fits the ranks of {checked:,} tokens. The nearest ({name}) misses "
+            f"{wrong:,}. In {example}."
+        )
+        fields["witness"] = example.witness
+        if wrong == page.count(f"{name}/at ties"):
+            fields["cause"] = "ties are counted with > on one path and with >= on another"
+    return [Finding(check="ranks", message=message, **fields)]

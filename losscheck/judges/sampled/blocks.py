@@ -1,0 +1,109 @@
+"""Scoring lines with the target, its twin and the draft, in blocks that share their settings."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from losscheck.judges.sampled.lines import Line
+from losscheck.models.loading import require_fit, vocabulary_size
+from losscheck.models.scoring import score
+from losscheck.settings import Context, Settings
+
+# Logits in a chunk from the model's head, which is fastest on many rows at once, and in a block,
+# whose dozen working copies should stay in a CPU's cache.
+_CHUNK_LOGITS = 2**24
+_CPU_BLOCK_LOGITS = 2**21
+_MOST_ROWS = 256
+
+Place = tuple[Line, int]
+
+
+@dataclass(frozen=True)
+class Models:
+    target: Any
+    twin: Any = None  # the target in the subject's precision
+    draft: Any = None
+
+
+@dataclass(frozen=True)
+class Block:
+    """Rows of logits `[T, V]`, and the token of a line that each one led to."""
+
+    places: Sequence[Place]
+    target: Tensor
+    twin: Tensor | None = None
+    draft: Tensor | None = None
+
+    @property
+    def settings(self) -> Settings:
+        return self.places[0][0].settings
+
+    @cached_property
+    def tokens(self) -> Tensor:
+        """`[T, 1]`, ready for `gather`."""
+        ids = [[line.tokens[index]] for line, index in self.places]
+        return torch.tensor(ids, device=self.target.device)
+
+    @cached_property
+    def fresh(self) -> NDArray[np.bool_]:
+        return np.array([line.fresh[index] for line, index in self.places])
+
+    def contexts(self) -> Iterator[Context]:
+        return ((line.prompt, line.tokens[:index]) for line, index in self.places)
+
+
+def to_numpy(tensor: Tensor) -> NDArray[Any]:
+    array = tensor.cpu().numpy()
+    return array.astype(np.float64) if tensor.is_floating_point() else array
+
+
+def scored_blocks(models: Models, lines: Sequence[Line]) -> Iterator[Block]:
+    """Every token of `lines`, each line's in order. A block's lines are all judged alike."""
+    present = {name: model for name, model in vars(models).items() if model is not None}
+    for line in lines:
+        for model in present.values():
+            require_fit(model.config, line.prompt, line.tokens, f"generation {line.number + 1}")
+    kinds = {id(line): (line.trust, line.excuse or "", repr(line.settings)) for line in lines}
+    lines = sorted(lines, key=lambda line: kinds[id(line)])
+    width = vocabulary_size(models.target.config)
+    budget = _CPU_BLOCK_LOGITS if models.target.device.type == "cpu" else _CHUNK_LOGITS
+    size = min(_MOST_ROWS, max(1, budget // width))
+    sequences = [(line.prompt, line.tokens) for line in lines]
+    chunk_rows = max(1, _CHUNK_LOGITS // width)
+    streams = [score(model, sequences, chunk_rows=chunk_rows) for model in present.values()]
+    places: list[Place] = []
+    pieces: list[tuple[Tensor, ...]] = []
+
+    def flush() -> Block:
+        rows = [_fitted(torch.cat(column), width) for column in zip(*pieces, strict=True)]
+        block = Block(list(places), **dict(zip(present, rows, strict=True)))
+        places.clear()
+        pieces.clear()
+        return block
+
+    for chunks in zip(*streams, strict=True):
+        line, start = lines[chunks[0].sequence], chunks[0].start
+        for piece in zip(*(chunk.logits.split(size) for chunk in chunks), strict=True):
+            count = len(piece[0])
+            if places and (
+                len(places) + count > size or kinds[id(places[0][0])] != kinds[id(line)]
+            ):
+                yield flush()
+            places.extend((line, index) for index in range(start, start + count))
+            pieces.append(piece)
+            start += count
+    if places:
+        yield flush()
+
+
+def _fitted(rows: Tensor, width: int) -> Tensor:
+    """A draft often pads its vocabulary to another size than its target does."""
+    missing = width - rows.shape[-1]
+    return torch.nn.functional.pad(rows, (0, missing), value=-math.inf) if missing else rows

@@ -1,0 +1,183 @@
+"""Ways to pool a vocabulary into a few cells, on which bets are cheap to settle.
+
+Cells are fixed before the token is drawn, so a bet on them is as valid as one on tokens.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from losscheck.judges.sampled.blocks import Block, to_numpy
+from losscheck.judges.sampled.laws import Laws
+from losscheck.stats.betting import Floats
+
+# Past the best tokens, a cell spans a factor of 2 in p and, with a draft, a factor of 2 in q / p.
+_LEVELS, _LEVEL_NATS = 16, 0.7
+# A leak shows most in the tokens that q favours a hundredfold, so the ratios reach further up.
+_RATIOS, _RATIOS_BELOW_1, _RATIO_NATS = 11, 3, 0.7
+_ID_RANGES = 64
+_HISTORY = 512  # tokens of context that bets on repetition look back over
+
+# The cells by history. A token goes in the last that fits it.
+UNSEEN, IN_PROMPT, IN_OUTPUT, REPEATS_PAIR, REPEATS_TRIPLE, REPEATS_LAST = range(6)
+
+
+@dataclass(frozen=True)
+class Cells:
+    """Laws `[T, C]` over one set of cells, given that the token is one that p allows."""
+
+    p: Floats
+    chosen: NDArray[Any]  # [T]
+    twins: tuple[Floats, ...] = ()
+    shaky: Floats | None = None  # the part of p that rounding could filter out
+    q: Floats | None = None
+    level: Floats | None = None  # by rank: a token's log odds against the best one
+    temperature: float = 1.0
+    previous: Floats | None = None  # [T, 1]: the quantile of the token before
+
+    @cached_property
+    def beyond(self) -> Floats:
+        """The mass of each cell and those after it; summed from the end, to keep the tail exact."""
+        return self.p[:, ::-1].cumsum(-1)[:, ::-1]
+
+    @cached_property
+    def quantile(self) -> Floats:
+        """The middle of each cell, from 0 to 1."""
+        return 1 - self.beyond + self.p / 2
+
+    def at_chosen(self, values: Floats) -> Floats:
+        return values[np.arange(len(values)), ..., self.chosen]
+
+
+def normalised(weights: Floats, otherwise: Floats | float = 0.0) -> Floats:
+    total = weights.sum(-1, keepdims=True)
+    return np.where(total > 0, weights / np.where(total > 0, total, 1), otherwise)
+
+
+def by_rank(laws: Laws, twins: list[Tensor]) -> Cells:
+    """The best tokens one by one, then the rest by level."""
+    values, tokens = laws.best
+    head, scale = tokens.shape[-1], 1 / (laws.temperature * _LEVEL_NATS)
+    lowest = values[:, -1:].clamp(min=-1e30)
+    cell = (lowest - laws.logits).mul_(scale).clamp_(0, _LEVELS - 1).floor_()
+    ratios = 1
+    if laws.draft_logits is not None:
+        ratios = _RATIOS
+        gap = (laws.draft_logits / laws.temperature).log_softmax(-1)
+        gap -= (laws.logits / laws.temperature).log_softmax(-1)
+        gap.div_(_RATIO_NATS).add_(_RATIOS_BELOW_1).nan_to_num_(0).clamp_(0, ratios - 1)
+        cell = cell.mul_(ratios).add_(gap.floor_())
+    tail = _LEVELS * ratios if head < cell.shape[-1] else 0
+    index = cell.add_(head).long()
+    index.scatter_(-1, tokens, torch.arange(head, device=index.device).expand_as(tokens))
+
+    def pool(law: Tensor) -> Tensor:
+        return law.new_zeros(len(law), head + tail).scatter_add_(-1, index, law)
+
+    level = np.maximum(to_numpy(values - values[:, :1]) / laws.temperature, -100)
+    below = (np.arange(tail) // ratios + 0.5) * _LEVEL_NATS
+    cells = _cells(
+        laws,
+        twins,
+        pool,
+        index.gather(-1, laws.block.tokens),
+        q=None if laws.q is None else normalised(to_numpy(pool(laws.q))),
+        level=np.concatenate([level, level[:, -1:] - below], -1),
+        temperature=laws.temperature,
+    )
+    return _trimmed(cells)
+
+
+def _trimmed(cells: Cells) -> Cells:
+    """With one cell in place of all those at the end that a filter has emptied."""
+    end = int(np.flatnonzero(cells.p.any(0))[-1]) + 1
+    if end >= cells.p.shape[-1] - 1:
+        return cells
+
+    def cut(rows: Any) -> Any:
+        return None if rows is None else np.column_stack([rows[:, :end], rows[:, end:].sum(-1)])
+
+    assert cells.level is not None
+    laws = {name: cut(getattr(cells, name)) for name in ("p", "q", "shaky")}
+    chosen, twins = cells.chosen.clip(max=end), tuple(map(cut, cells.twins))
+    return replace(cells, chosen=chosen, twins=twins, level=cells.level[:, : end + 1], **laws)
+
+
+def by_id(laws: Laws, twins: list[Tensor]) -> Cells:
+    """Runs of neighbouring ids: the order in which a cumulative sum meets the tokens."""
+    width = -(-laws.p.shape[-1] // _ID_RANGES)
+    whole = laws.p.shape[-1] // width * width
+
+    def pool(law: Tensor) -> Tensor:
+        runs = law[:, :whole].unflatten(-1, (-1, width)).sum(-1)
+        return torch.cat([runs, law[:, whole:].sum(-1, keepdim=True)], -1)
+
+    return _cells(laws, twins, pool, laws.block.tokens // width)
+
+
+def by_parity(laws: Laws, twins: list[Tensor]) -> Cells:
+    """Even ids and odd ones, which a kernel's lanes or a wrong stride can treat differently."""
+
+    def pool(law: Tensor) -> Tensor:
+        return torch.stack([law[:, 0::2].sum(-1), law[:, 1::2].sum(-1)], -1)
+
+    return _cells(laws, twins, pool, laws.block.tokens % 2)
+
+
+def by_history(laws: Laws, twins: list[Tensor]) -> Cells:
+    """Whether a token would repeat something from its context."""
+    tokens, kinds, shares = (
+        torch.from_numpy(array).to(laws.p.device) for array in _history(laws.block)
+    )
+
+    def pool(law: Tensor) -> Tensor:
+        pooled = law.new_zeros(len(law), REPEATS_LAST + 1)
+        pooled.scatter_add_(-1, kinds, law.gather(-1, tokens) * shares)
+        # Never less than the error of the subtraction, so that the cell cannot seem impossible.
+        total = law.sum(-1)
+        pooled[:, UNSEEN] = torch.maximum(total - pooled.sum(-1), total * 1e-6)
+        return pooled
+
+    chosen = (kinds * (tokens == laws.block.tokens)).amax(-1, keepdim=True)
+    return _cells(laws, twins, pool, chosen)
+
+
+def _history(block: Block) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+    """Each row's context `[T, W]`, the cell of each of its tokens, and 1 on one copy of each."""
+    contexts = [(prompt[-_HISTORY:], output[-_HISTORY:]) for prompt, output in block.contexts()]
+    width = max(3, min(_HISTORY, max(len(prompt) + len(output) for prompt, output in contexts)))
+    tokens = np.full((len(contexts), width), -1)
+    kinds = np.full_like(tokens, IN_PROMPT)
+    for row, (prompt, output) in enumerate(contexts):
+        recent = [*prompt, *output][-width:]
+        tokens[row, width - len(recent) :] = recent
+        kinds[row, width - len(output) :] = IN_OUTPUT
+    after_last = tokens[:, :-1] == tokens[:, -1:]
+    kinds[:, 1:][after_last] = REPEATS_PAIR
+    kinds[:, 2:][after_last[:, 1:] & (tokens[:, :-2] == tokens[:, -2:-1])] = REPEATS_TRIPLE
+    kinds[:, -1] = REPEATS_LAST
+    tokens, kinds = np.divmod(np.sort(tokens * 8 + kinds), 8)
+    last_copy = (np.diff(tokens, append=-2) != 0) & (tokens >= 0)
+    return tokens.clip(min=0), kinds * last_copy, last_copy.astype(np.float32)
+
+
+def _cells(
+    laws: Laws, twins: list[Tensor], pool: Callable[[Tensor], Tensor], chosen: Tensor, **rest: Any
+) -> Cells:
+    p = normalised(to_numpy(pool(laws.p)))
+    return Cells(
+        p,
+        to_numpy(chosen[:, 0]),
+        tuple(normalised(to_numpy(pool(twin)), p) for twin in twins),
+        None if laws.shaky is None else np.minimum(to_numpy(pool(laws.shaky)), p),
+        **rest,
+    )
+
+
+VIEWS = {"rank": by_rank, "id": by_id, "parity": by_parity, "history": by_history}

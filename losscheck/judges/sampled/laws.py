@@ -1,0 +1,183 @@
+"""The law that each token should follow, and how far rounding can move it."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from losscheck.judges.sampled.blocks import Block
+from losscheck.settings import Settings, process_logits
+
+# Two float32 engines differ by about 1e-4 in a logit, and llama.cpp, whose cache is float16 even
+# then, by 4e-3.
+FLOAT32_MARGIN = 0.01
+
+# The gap between two logits errs by 1.4 times what one does, so this is 5.7 of its deviations.
+_DEVIATIONS = 8
+_MEASURED_TOKENS = 16  # the best ones, on which the twin's error is measured
+_LEAST_MASS = 1e-30  # of an allowed token, where float32 would underflow
+MOST_NATS = 30.0  # a margin that allows anything, and whose exponential is still finite
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """The rounding that is not a fault: what a twin in `dtype` does, or else a fixed margin."""
+
+    margin: float  # on the gap between two logits
+    dtype: torch.dtype | None = None
+    exact: bool = False  # float32, where one impossible token is proof
+    systematic: float = 1.0  # the share of the margin that may lean one way on every token
+
+
+def filters(settings: Settings) -> bool:
+    return not settings.greedy and bool(settings.top_k or settings.top_p < 1 or settings.min_p)
+
+
+@dataclass(frozen=True)
+class Laws:
+    """A block's rows `[T, V]` under one order of settings. Each is computed on first use."""
+
+    block: Block
+    order: str
+    allowance: Allowance
+
+    @property
+    def temperature(self) -> float:
+        return self.block.settings.temperature or 1.0
+
+    @property
+    def filtered(self) -> bool:
+        return filters(self.block.settings)
+
+    @cached_property
+    def logits(self) -> Tensor:
+        """The target's, after the penalties and before the temperature."""
+        return self._penalised(self.block.target)
+
+    @cached_property
+    def twin_logits(self) -> Tensor | None:
+        return None if self.block.twin is None else self._penalised(self.block.twin)
+
+    @cached_property
+    def draft_logits(self) -> Tensor | None:
+        return None if self.block.draft is None else self._penalised(self.block.draft)
+
+    @cached_property
+    def best(self) -> tuple[Tensor, Tensor]:
+        """The 100 highest logits and their tokens."""
+        values, tokens = self.logits.topk(min(100, self.logits.shape[-1]))
+        return values, tokens
+
+    @cached_property
+    def margin(self) -> Tensor:
+        """`[T, 1]`: how far rounding may move the gap between two of `logits`."""
+        penalty = self.block.settings.repetition_penalty
+        margin = self.allowance.margin * max(penalty, 1 / penalty)
+        fixed = self.logits.new_full((len(self.logits), 1), margin)
+        if self.twin_logits is None or self.allowance.dtype is None:
+            return fixed
+        values, tokens = (part[:, :_MEASURED_TOKENS] for part in self.best)
+        errors = self.twin_logits.gather(-1, tokens) - values
+        spread = (errors - errors.nanmean(-1, keepdim=True)).square().nanmean(-1, keepdim=True)
+        # A row where the twin was lucky still gets about a unit in the last place.
+        last_place = torch.finfo(self.allowance.dtype).eps * (values[:, :1].abs() / 2 + 4)
+        measured = _DEVIATIONS * spread.sqrt().nan_to_num(MOST_NATS) + last_place
+        return fixed + measured.clamp(max=MOST_NATS)
+
+    @cached_property
+    def odds(self) -> Tensor:
+        """`[T, 1]`: the most that rounding multiplies the odds between two tokens by."""
+        nats = self.margin * self.allowance.systematic / self.temperature
+        return nats.clamp(max=MOST_NATS).exp()
+
+    @cached_property
+    def kept(self) -> Tensor:
+        """1 where the settings allow the token and 0 elsewhere; masks in floats are faster."""
+        return _finite(self._shaped_logits)
+
+    @cached_property
+    def p(self) -> Tensor:
+        return torch.maximum(self._shaped_logits.softmax(-1), self.kept * _LEAST_MASS)
+
+    @cached_property
+    def q(self) -> Tensor | None:
+        return None if self.draft_logits is None else self._shaped(self.draft_logits).softmax(-1)
+
+    @cached_property
+    def unfiltered(self) -> Tensor:
+        return (self.logits / self.temperature).softmax(-1)
+
+    @cached_property
+    def twins(self) -> list[Tensor]:
+        """The twin's law. Rounding makes ties, and a filter may keep them all or cut through."""
+        if self.twin_logits is None:
+            return []
+        rows = [self.twin_logits, *([_untied(self.twin_logits)] if self.filtered else [])]
+        return [self._shaped(each).softmax(-1).nan_to_num_(0) for each in rows]
+
+    @cached_property
+    def shaky(self) -> Tensor | None:
+        """`p` on the tokens that rounding could push out of the filter, and 0 on the rest."""
+        if not self.filtered:
+            return None
+        kept = self.kept
+        if self._edge_moves:
+            raised = _untied(self.logits) + self.margin * (self.logits > self._lowest(kept))
+            kept = kept * _finite(self._shaped(raised))
+        first_out = (self.logits - kept * _FAR).amax(-1, keepdim=True)
+        return self.p * (self.logits <= first_out + self.margin)
+
+    @cached_property
+    def floor(self) -> Tensor:
+        """`[T, 1]`: the lowest of `logits` that rounding could bring into the filter."""
+        kept = self.kept
+        if self._edge_moves:
+            kept = torch.maximum(kept, _finite(self._shaped(self.logits - self.margin * kept)))
+        return self._lowest(kept) - self.margin
+
+    @cached_property
+    def mass_range(self) -> tuple[Tensor, Tensor, Tensor]:
+        """`[T]` each: the unfiltered mass that is surely kept, is kept, and may be kept."""
+        if self.shaky is None:
+            return (torch.ones_like(self.margin[:, 0]),) * 3
+        kept = (self.unfiltered * self.kept).sum(-1)
+        most = (self.unfiltered * (self.logits >= self.floor)).sum(-1)
+        return kept * (1 - self.shaky.sum(-1)).clamp(min=0), kept, most
+
+    @property
+    def _edge_moves(self) -> bool:
+        """Whether errors in the tokens above the filter's edge can move it."""
+        return self.block.settings.top_p < 1 or self.block.settings.min_p > 0
+
+    @cached_property
+    def _shaped_logits(self) -> Tensor:
+        return self._shaped(self.logits)
+
+    def _lowest(self, kept: Tensor) -> Tensor:
+        finite = self.logits.clamp(min=-_FAR / 2)
+        return (finite + (1 - kept) * _FAR).amin(-1, keepdim=True)
+
+    def _penalised(self, rows: Tensor) -> Tensor:
+        steps = replace(self.block.settings, temperature=0.0, order=self.order)
+        return process_logits(rows, steps, self.block.contexts())
+
+    def _shaped(self, rows: Tensor) -> Tensor:
+        stated = self.block.settings
+        names = ("temperature", "top_k", "top_p", "min_p")
+        steps = Settings(order=self.order, **{name: getattr(stated, name) for name in names})
+        return process_logits(rows, steps)
+
+
+_FAR = 1e30
+
+
+def _finite(rows: Tensor) -> Tensor:
+    return (rows > -math.inf).to(rows.dtype)
+
+
+def _untied(rows: Tensor) -> Tensor:
+    """Ties broken by id, with a nudge too small to move the law."""
+    nudge = torch.linspace(0, 1e-3, rows.shape[-1], device=rows.device)
+    return (rows - rows.amax(-1, keepdim=True)).add_(nudge)

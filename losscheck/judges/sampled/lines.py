@@ -1,0 +1,158 @@
+"""Which lines of a transcript, and which of their tokens, are independent evidence."""
+
+import math
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from losscheck.errors import UsageError
+from losscheck.judges.sampled.ledger import Example
+from losscheck.report import Witness
+from losscheck.settings import Settings
+from losscheck.transcript import Generation
+
+Listing = dict[int, float]
+"""The alternatives reported at one position: logprobs by token."""
+
+# Why a line says nothing about the distribution.
+GREEDY, NO_TEMPERATURE, SHARED_SEED, PROMPT = "greedy", "no temperature", "shared seed", "prompt"
+
+
+@dataclass(frozen=True)
+class Line:
+    number: int
+    generation: Generation
+    settings: Settings
+    prompt: list[int]
+    tokens: list[int]  # cut at the budget or the first stop
+    fresh: list[bool]  # whether each token is the first drawn after its prefix
+    excuse: str | None = None
+    duplicate: bool = False
+    echo: "Line | None" = None  # its prompt, where that comes with logprobs
+
+    @property
+    def counted(self) -> bool:
+        return self.excuse is None
+
+    @property
+    def trust(self) -> str:
+        """The page of the ledger that it goes on: re-tokenised text is kept apart."""
+        return "text" if self.generation.retokenised else "ids"
+
+    @property
+    def lacks_its_stop(self) -> bool:
+        """Whether the token that ended it may have been left out, as many servers do."""
+        stated = self.generation.settings
+        if self.generation.finish_reason == "length" or self.settings.ends(self.tokens):
+            return False
+        budget = stated.get("max_new_tokens")
+        return bool(self.generation.finish_reason or (budget and len(self.tokens) < budget))
+
+    def example(
+        self, index: int, text: str, expected: float | None = None, observed: float | None = None
+    ) -> Example:
+        witness = Witness(
+            prompt=self.prompt,
+            prefix=self.tokens[:index],
+            token=self.tokens[index],
+            expected=expected,
+            observed=observed,
+        )
+        known = self.generation.token_ids is not None
+        return Example(line=self.number, index=index, text=text, witness=witness if known else None)
+
+
+def listings(generation: Generation) -> tuple[list[int], Sequence[Listing | None]]:
+    """The chosen tokens and their alternatives. Tokens named by text get made-up ids."""
+    texts, by_text = generation.token_texts, generation.top_logprobs_by_text
+    if texts is None or (generation.token_ids is not None and not by_text):
+        # A list belongs to the token that the subject chose, which a guessed id may not be.
+        guessed = generation.token_ids is not None and not generation.output_is_exact
+        known = (generation.exact_tokens or 0) if guessed else None
+        return generation.token_ids or [], (generation.top_logprobs or [])[:known]
+    # Pieces of a character all look alike as text, so their entries cannot be told apart.
+    return [_made_up_id(text) for text in texts], [
+        None
+        if entry is None
+        else {_made_up_id(t): value for t, value in entry.items() if t and "\ufffd" not in t}
+        for entry in by_text or ()
+    ]
+
+
+def _made_up_id(text: str) -> int:
+    return zlib.crc32(text.encode(errors="surrogatepass"))
+
+
+@dataclass
+class Intake:
+    """Numbers the lines, and remembers the seeds, prefixes and outputs that have gone by.
+
+    Whether a token counts depends only on what came before it, never on the token itself.
+    """
+
+    by_ids: bool  # whether a model will read the ids, so that text cannot stand in for them
+    lines: int = 0
+    seeds: set[object] = field(default_factory=set)
+    prefixes: set[int] = field(default_factory=set)
+    outputs: Counter[int] = field(default_factory=Counter)
+
+    @property
+    def copied(self) -> bool:
+        """Whether the whole transcript is several copies of a shorter one."""
+        return math.gcd(*self.outputs.values()) > 1
+
+    def admit(self, generation: Generation) -> Line:
+        number, self.lines = self.lines, self.lines + 1
+        try:
+            settings = Settings.from_mapping(generation.settings)
+        except UsageError as error:
+            raise UsageError(f"generation {number + 1}: {error}") from error
+        prompt = generation.prompt_token_ids or []
+        tokens = (generation.token_ids or []) if self.by_ids else listings(generation)[0]
+        tokens = settings.cut(tokens, generation.settings.get("max_new_tokens"))
+        excuse = self._excuse(generation, settings)
+        start = hash((excuse, tuple(prompt) or (generation.prompt, repr(generation.messages))))
+        fresh, end = self._walk(start, tokens)
+        duplicate = False
+        if excuse is None and tokens:
+            output = hash((end, repr(settings)))
+            duplicate = output in self.outputs
+            self.outputs[output] += 1
+        echo = self._echo(number, generation)
+        return Line(number, generation, settings, prompt, tokens, fresh, excuse, duplicate, echo)
+
+    def _echo(self, number: int, generation: Generation) -> Line | None:
+        """The prompt as an output of its own first token, if it comes with logprobs."""
+        ids, values = generation.prompt_token_ids or [], generation.prompt_logprobs
+        if not values or len(ids) < 2 or len(values) != len(ids):
+            return None
+        scored = Generation(
+            token_ids=ids[1:],
+            logprobs=values[1:],
+            top_logprobs=(generation.prompt_top_logprobs or [])[1:] or None,
+            ranks=(generation.prompt_ranks or [])[1:] or None,
+            retokenised=generation.retokenised,
+        )
+        fresh, _ = self._walk(hash((PROMPT, ids[0])), ids[1:])
+        return Line(number, scored, Settings(), ids[:1], ids[1:], fresh, PROMPT)
+
+    def _excuse(self, generation: Generation, settings: Settings) -> str | None:
+        if generation.settings.get("temperature") is None:
+            return NO_TEMPERATURE
+        if settings.greedy:
+            return GREEDY
+        seed = generation.settings.get("seed")
+        if seed is None or seed == -1:  # llama.cpp and vLLM both read -1 as "no seed"
+            return None
+        shared = seed in self.seeds
+        self.seeds.add(seed)
+        return SHARED_SEED if shared else None
+
+    def _walk(self, prefix: int, tokens: Sequence[int]) -> tuple[list[bool], int]:
+        fresh = []
+        for token in tokens:
+            fresh.append(prefix not in self.prefixes)
+            self.prefixes.add(prefix)
+            prefix = hash((prefix, token))
+        return fresh, prefix

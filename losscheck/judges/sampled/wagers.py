@@ -1,0 +1,173 @@
+"""Settling every bet on a block of tokens, as sums for the ledger."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from losscheck.judges.sampled.alternatives import ALTERNATIVES
+from losscheck.judges.sampled.blocks import Place, to_numpy
+from losscheck.judges.sampled.cells import VIEWS, Cells
+from losscheck.judges.sampled.laws import Laws
+from losscheck.judges.sampled.ledger import Ledger
+from losscheck.stats.betting import Floats, log_payoffs
+
+Mask = NDArray[np.bool_]
+
+# The subject may round this many times worse than the twin before it is blamed.
+TWIN_FACTOR = 2
+
+
+@dataclass(frozen=True)
+class Trail:
+    """What carries over from one block of a line to the next, under one candidate law."""
+
+    quantiles: dict[tuple[str, int], float] = field(default_factory=dict)
+    log_chances: dict[int, float] = field(default_factory=dict)  # of each line so far
+
+    def follow(self, view: str, cells: Cells, places: Sequence[Place]) -> Cells:
+        """`cells`, with the quantile of the token before each."""
+        previous = []
+        for (line, _), quantile in zip(places, cells.at_chosen(cells.quantile), strict=True):
+            previous.append([self.quantiles.get((view, line.number), 0.5)])
+            self.quantiles[view, line.number] = quantile
+        return replace(cells, previous=np.array(previous))
+
+    def weigh(self, places: Sequence[Place], chances: Floats) -> None:
+        for (line, _), value in zip(places, np.log(chances.clip(min=1e-30)), strict=True):
+            self.log_chances[line.number] = self.log_chances.get(line.number, 0.0) + value
+
+
+def settle_block(laws: Laws, trail: Trail) -> Ledger:
+    """All that a scored block says about the distribution and the support."""
+    block, ledger = laws.block, Ledger()
+    chances = to_numpy(laws.p.gather(-1, block.tokens)[:, 0])
+    inside = chances > 0
+    twins = [twin * laws.kept for twin in laws.twins] if laws.filtered else laws.twins
+    views = {name: pool(laws, twins) for name, pool in VIEWS.items()}
+    settle_bets(ledger, views, block.places, inside, to_numpy(laws.odds), trail)
+    counts = _count_tokens(laws, twins, inside & block.fresh)
+    ledger.add("distinct/by token", counts)
+    if not twins:  # the slack is then the worst case, which holds for a repeated prefix too
+        ledger.add("all/by token", counts if block.fresh.all() else _count_tokens(laws, [], inside))
+    trail.weigh(block.places, chances)
+    if laws.filtered or not inside.all():
+        count_outsiders(ledger, laws)
+    if laws.filtered and twins:
+        escapes = torch.stack([1 - twin.sum(-1) for twin in twins]).amax(0)
+        ledger.add("distinct/twin outside", to_numpy(escapes).clip(min=0)[block.fresh].sum())
+    return ledger
+
+
+def settle_bets(
+    ledger: Ledger,
+    views: Mapping[str, Cells],
+    places: Sequence[Place],
+    inside: Mask,
+    odds: Floats,
+    trail: Trail,
+) -> None:
+    """Add each bet's winnings on the rows `inside`, over all of them and over distinct prefixes.
+
+    "bounded" is the winnings less the most that any law within `odds` of p could expect. "drift"
+    is what the twin would expect, for each unit of stake.
+    """
+    excess, distance, bound = np.zeros((3, len(places), len(ALTERNATIVES)))
+    drift = np.zeros((2, *excess.shape))
+    for view, cells in views.items():
+        columns = [j for j, each in enumerate(ALTERNATIVES) if each.view == view]
+        cells = trail.follow(view, cells, places)
+        terms = _terms(cells, columns, odds)
+        excess[:, columns], distance[:, columns], bound[:, columns] = terms[:3]
+        if cells.twins:
+            drift[:, :, columns] = terms[3:]
+    plain = log_payoffs(excess)
+    bounded = plain - log_payoffs(bound)
+    fresh = np.array([line.fresh[index] for line, index in places])
+    for name, rows in (("all", inside), ("distinct", inside & fresh)):
+        book = ledger.page(name)
+        book.add("tokens", rows.sum())
+        book.add("plain", plain[rows].sum(0))
+        book.add("bounded", bounded[rows].sum(0))
+        book.add("distance", distance[rows].sum(0))
+        book.add("variance", np.square(excess[rows]).sum(0))
+    drift = drift[:, inside & fresh]
+    ledger.add("distinct/drift", [drift.sum(1), np.abs(drift).sum(1), np.square(drift).sum(1)])
+
+
+def _terms(cells: Cells, columns: Sequence[int], odds: Floats) -> Floats:
+    """`[3 + twins, T, J]`. For each alternative r, kept to the cells that p allows: r / p - 1 at
+    the chosen cell, the total variation, and the mean of r / p - 1 at worst and for each twin."""
+    allowed = (cells.p > 0).astype(np.float64)
+    inverse = allowed / np.where(cells.p > 0, cells.p, 1)
+    shaky = np.zeros_like(cells.p) if cells.shaky is None else cells.shaky
+    sure = np.maximum(1 - shaky.sum(-1), 1e-12)
+    terms = np.zeros((3 + len(cells.twins), len(cells.p), len(columns)))
+    for column, j in enumerate(columns):
+        weights = ALTERNATIVES[j].weights(cells)
+        if weights is cells.p:  # it does not apply here
+            continue
+        total = _dot(weights, allowed)
+        gains = weights * inverse
+        gains /= np.where(total > 0, total, 1)[:, None]
+        gains -= allowed
+        losses = np.minimum(gains, 0)
+        distance = -_dot(losses, cells.p)
+        # Rounding can raise the winning cells by `odds`, and filter out the shaky losing ones.
+        worst = ((odds[:, 0] - 1) * distance - _dot(losses, shaky)) / sure
+        drifts = [_dot(gains, twin) for twin in cells.twins]
+        found = [cells.at_chosen(gains), distance, np.minimum(worst, gains.max(-1)), *drifts]
+        terms[..., column] = np.where(total > 0, found, 0)
+    return terms
+
+
+def _dot(first: NDArray[np.floating], second: NDArray[np.floating]) -> Floats:
+    return np.einsum("tc,tc->t", first, second)
+
+
+def _count_tokens(laws: Laws, twins: list[Tensor], rows: Mask) -> Floats:
+    """For each id: how often it came, how often it should have, and what rounding may add."""
+    weights = torch.from_numpy(rows).to(laws.p)
+    if twins:
+        errors = (twin / twin.sum(-1, keepdim=True).clamp(min=1e-30) - laws.p for twin in twins)
+        slack = TWIN_FACTOR * weights @ torch.stack([error.abs_() for error in errors]).amax(0)
+    elif laws.shaky is None:
+        slack = (weights * (laws.odds[:, 0] - 1)) @ laws.p
+    else:
+        growth = laws.odds[:, 0] / (1 - laws.shaky.sum(-1)).clamp(min=1e-3)
+        slack = (weights * (growth - 1)) @ laws.p + weights @ laws.shaky
+    seen = torch.zeros_like(slack).index_add_(0, laws.block.tokens[:, 0], weights)
+    return to_numpy(torch.stack([seen, weights @ laws.p, slack]))
+
+
+def count_outsiders(ledger: Ledger, laws: Laws) -> None:
+    """Tokens that the settings forbid: all of them, and those that rounding cannot explain."""
+    block = laws.block
+    outside = to_numpy(laws.kept.gather(-1, block.tokens)[:, 0]) == 0
+    beyond = to_numpy((laws.logits.gather(-1, block.tokens) < laws.floor)[:, 0])
+    least, kept, most = (to_numpy(mass) for mass in laws.mass_range)
+    allowed = to_numpy(laws.odds[:, 0]) * (most - kept).clip(min=0) / least.clip(min=1e-12)
+    record_outsiders(ledger, block.places, outside, beyond, allowed.clip(max=1))
+
+
+def record_outsiders(
+    ledger: Ledger, places: Sequence[Place], outside: Mask, beyond: Mask, allowed: Floats
+) -> None:
+    counted = np.array([line.counted for line, _ in places])
+    fresh = np.array([line.fresh[index] for line, index in places])
+    for name, rows in (("all", counted), ("distinct", counted & fresh)):
+        book = ledger.page(name)
+        book.add("filtered", rows.sum())
+        book.add("outside", outside[rows].sum())
+        book.add("beyond", beyond[rows].sum())
+        book.add("allowed outside", allowed[rows].sum())
+    ledger.add("impossible", beyond.sum())
+    for name, rows in (("outside", outside), ("beyond", beyond)):
+        for row in np.flatnonzero(rows)[:1]:
+            line, index = places[row]
+            stated = ", ".join(f"{key}={value}" for key, value in line.settings.active().items())
+            text = f"id {line.tokens[index]} has probability 0 under {stated or 'the model'}"
+            ledger.note(name, line.example(index, text, expected=0.0))

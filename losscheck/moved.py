@@ -1,0 +1,51 @@
+"""Keeps released modules importable under the paths and names that they were released with."""
+
+import sys
+from importlib import import_module
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+# For each released module, where its names are now: "name" or "released name=name".
+MOVED: dict[str, dict[str, str]] = {
+    "checks.audit": {"auditing": "audit"},
+    "checks.audit.plan": {"auditing.plan": "Prompt Plan make_plan"},
+    "checks.audit.run": {"auditing.run": "audit judge_whole_outputs report_of"},
+    "checks.diagnosis": {},
+    "checks.diagnosis.compare": {"judges.greedy.compare": "compare"},
+    "checks.diagnosis.plan": {
+        "diagnosis.plan": "DEFAULT_MODEL DEFAULT_DRAFT DEFAULT_BUDGET Plan "
+        "fresh_requests repeated_requests with_prompts"
+    },
+    "checks.diagnosis.referee": {"judges.greedy.referee": "Assessed Referee"},
+    "checks.diagnosis.run": {"diagnosis.run": "diagnose"},
+    "checks.evidence": {},
+    "checks.evidence.alternatives": {
+        "judges.sampled.alternatives": "ALTERNATIVES Alternative Weights"
+    },
+    "checks.evidence.laws": {
+        "judges.sampled.laws": "FLOAT32_MARGIN MOST_NATS Allowance Laws filters"
+    },
+    "checks.evidence.prior": {"judges.sampled.prior": "PRIOR STAKE_PRIOR"},
+    "checks.judge": {"judges.judge": "PARTIAL_VERSION Judge merge merged_notes"},
+}
+
+
+class _Finder(MetaPathFinder, Loader):
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        package, _, released = name.partition(".")
+        if package != __package__ or released not in MOVED:
+            return None
+        return ModuleSpec(name, self, is_package=any(m.startswith(f"{released}.") for m in MOVED))
+
+    def exec_module(self, module: ModuleType) -> None:
+        for home, names in MOVED[module.__name__.partition(".")[2]].items():
+            current = import_module(f"{__package__}.{home}")
+            for entry in names.split():
+                released, _, name = entry.partition("=")
+                setattr(module, released, getattr(current, name or released))
+
+
+def install() -> None:
+    sys.meta_path.append(_Finder())
