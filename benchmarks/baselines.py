@@ -40,7 +40,7 @@ def vllm_positions(verify: Verifier, scale: float = 1.0, *, wide: bool = True) -
 
 
 def vllm_convergence(verify: Verifier) -> bool:
-    """vLLM 2024: the distance to p must shrink 20 times more than that to random laws.
+    """vLLM 2024: the distance to p must shrink 20 times more than that to random distributions.
 
     More samples would only make it pass more easily, so it has no `scale`.
     """
@@ -48,8 +48,10 @@ def vllm_convergence(verify: Verifier) -> bool:
     distances = []
     for samples in (10, 100_000):  # it runs the sizes between too, but judges only these two
         counts = _position_counts(verify, p, q, 2, samples)[:-1].sum(0)
-        law = counts / counts.sum()
-        distances.append(torch.stack([law.dist(p), law.dist(torch.stack(others))]))
+        distribution = counts / counts.sum()
+        distances.append(
+            torch.stack([distribution.dist(p), distribution.dist(torch.stack(others))])
+        )
     to_target, to_others = distances[0] / distances[1]
     return not to_target > 20 * to_others
 
@@ -71,10 +73,13 @@ def tensorrt_joint(verify: Verifier, scale: float = 1.0) -> bool:
         for token in verify(torch.stack(x, 1), p[prefixes], q[prefixes[:, :-1]]).unbind(1):
             node = vocabulary * node + 1 + token.where(token >= 0, reference.draw(p[node]))
         counts += torch.bincount(node - nodes, minlength=len(counts))
-    law, first = torch.ones(1), 0
+    distribution, first = torch.ones(1), 0
     for _ in range(drafts + 1):
-        law, first = (law[:, None] * p[first : first + len(law)]).flatten(), first + len(law)
-    return bool(stats.chi2.sf(*_pearson(counts, law)) < ALPHA)
+        distribution, first = (
+            (distribution[:, None] * p[first : first + len(distribution)]).flatten(),
+            first + len(distribution),
+        )
+    return bool(stats.chi2.sf(*_pearson(counts, distribution)) < ALPHA)
 
 
 def transformers_order(verify: Verifier, scale: float = 1.0) -> bool:
@@ -151,10 +156,10 @@ def _position_counts(verify: Verifier, p: Tensor, q: Tensor, drafts: int, sample
     return counts
 
 
-def _pearson(counts: Tensor, law: Tensor) -> tuple[float, int]:
+def _pearson(counts: Tensor, distribution: Tensor) -> tuple[float, int]:
     """The statistic and its degrees of freedom, with the cells expected under 5 times pooled."""
     observed = counts.double().numpy()
-    expected = (law.double() / law.double().sum()).numpy() * observed.sum()
+    expected = (distribution.double() / distribution.double().sum()).numpy() * observed.sum()
     if (rare := expected < 5).any():
         observed, expected = (np.append(a[~rare], a[rare].sum()) for a in (observed, expected))
     return float(((observed - expected) ** 2 / expected).sum()), len(expected) - 1

@@ -61,7 +61,7 @@ def false_fails() -> str:
 def importance_sample(
     test: Callable[[NDArray], float], truth: NDArray, samples: int, rng: np.random.Generator
 ) -> Weighed:
-    """Counts from a mixture of overdispersed laws, each weighed by its likelihood ratio."""
+    """Counts from an overdispersed mixture, each part weighed by its likelihood ratio."""
     inflations = 1 + np.array([4, 9, 14]) / np.sqrt(2 * len(truth)) * (1 + 4 / len(truth) ** 0.5)
     priors = [truth * samples / (inflation - 1) for inflation in inflations]
     drawn = np.concatenate(
@@ -75,19 +75,19 @@ def importance_sample(
     return np.array([test(row) for row in drawn]), np.exp(log_ratio) * len(priors) / len(drawn)
 
 
-def pearson(observed: NDArray, law: NDArray) -> float:
-    return float(stats.chisquare(observed, law * observed.sum()).pvalue)
+def pearson(observed: NDArray, distribution: NDArray) -> float:
+    return float(stats.chisquare(observed, distribution * observed.sum()).pvalue)
 
 
-def each_cell(law: NDArray, size: int) -> Weighed:
+def each_cell(distribution: NDArray, size: int) -> Weighed:
     """Every count of every cell. The chance that any cell rejects is at most the sum of theirs."""
     p_values, masses = [], []
-    for chance, cells in zip(*np.unique(law, return_counts=True), strict=True):
+    for chance, cells in zip(*np.unique(distribution, return_counts=True), strict=True):
         k = np.arange(size + 1)
         k = k[stats.binom.pmf(k, size, chance) > 1e-18]  # the rest is nothing beside 1e-9
         pair = np.array([chance, 1 - chance])
         tails = (counts.cell_tails(np.array([c, size - c]), pair, 0.0)[0] for c in k)
-        p_values += [2 * len(law) * tail for tail in tails]
+        p_values += [2 * len(distribution) * tail for tail in tails]
         masses += [*cells * stats.binom.pmf(k, size, chance)]
     return np.array(p_values), np.array(masses)
 
@@ -95,15 +95,20 @@ def each_cell(law: NDArray, size: int) -> Weighed:
 def tail_cases() -> Iterator[tuple[str, str, str, Weighed]]:
     rng = np.random.default_rng(0)
     for size, chance in ((1000, 0.02), (1000, 0.5)):
-        law, k = np.array([chance, 1 - chance]), np.arange(size + 1)
+        distribution, k = np.array([chance, 1 - chance]), np.arange(size + 1)
         outcomes, mass = np.stack([k, size - k], -1), stats.binom.pmf(k, size, chance)
         for name, test in (
             ("G", counts.g_p_value),
             ("Cell", counts.cell_p_value),
             ("Pearson (not used)", pearson),
         ):
-            case = f"2 cells, p={chance}, n={size:,}"
-            yield name, case, "exact", (np.array([test(row, law) for row in outcomes]), mass)
+            candidate = f"2 cells, p={chance}, n={size:,}"
+            yield (
+                name,
+                candidate,
+                "exact",
+                (np.array([test(row, distribution) for row in outcomes]), mass),
+            )
     for cells, size, shape in (
         (8, 160, 0),
         (8, 3500, 0),
@@ -111,13 +116,17 @@ def tail_cases() -> Iterator[tuple[str, str, str, Weighed]]:
         (27, 5000, 1),
         (81, 5000, 2),
     ):
-        law = special.softmax(-shape * np.log(np.arange(1, cells + 1)))
-        case = f"{cells} cells, {f'Zipf({shape})' if shape else 'uniform'}, n={size:,}"
-        weighed = importance_sample(partial(counts.g_p_value, probabilities=law), law, size, rng)
-        yield "G", case, "importance sampling", weighed
-        yield "Cell", case, "exact upper bound", each_cell(law, size)
-    law, truth = np.full(8, 1 / 8), np.full(8, 1 / 8) + np.tile([0.005, -0.005], 4)
-    weighed = importance_sample(lambda row: counts.g_p_value(row, law, 0.02), truth, 3500, rng)
+        distribution = special.softmax(-shape * np.log(np.arange(1, cells + 1)))
+        candidate = f"{cells} cells, {f'Zipf({shape})' if shape else 'uniform'}, n={size:,}"
+        weighed = importance_sample(
+            partial(counts.g_p_value, probabilities=distribution), distribution, size, rng
+        )
+        yield "G", candidate, "importance sampling", weighed
+        yield "Cell", candidate, "exact upper bound", each_cell(distribution, size)
+    distribution, truth = np.full(8, 1 / 8), np.full(8, 1 / 8) + np.tile([0.005, -0.005], 4)
+    weighed = importance_sample(
+        lambda row: counts.g_p_value(row, distribution, 0.02), truth, 3500, rng
+    )
     yield (
         "G with a tolerance",
         "8 cells, true TV = tolerance = 0.02",
@@ -125,9 +134,10 @@ def tail_cases() -> Iterator[tuple[str, str, str, Weighed]]:
         weighed,
     )
 
-    k, law = np.arange(1001), np.array([0.3, 0.7])
+    k, distribution = np.arange(1001), np.array([0.3, 0.7])
     p_values = [
-        distance.persistence_p_value(np.array([9, 1]), np.array([c, 1000 - c]), law, 0) for c in k
+        distance.persistence_p_value(np.array([9, 1]), np.array([c, 1000 - c]), distribution, 0)
+        for c in k
     ]
     yield (
         "Convergence",
@@ -161,8 +171,13 @@ def tail_cases() -> Iterator[tuple[str, str, str, Weighed]]:
 
 def tail_levels() -> str:
     rows = [
-        [name, case, method, *(f"{mass[p_values <= level].sum() / level:.2g}" for level in LEVELS)]
-        for name, case, method, (p_values, mass) in tail_cases()
+        [
+            name,
+            candidate,
+            method,
+            *(f"{mass[p_values <= level].sum() / level:.2g}" for level in LEVELS),
+        ]
+        for name, candidate, method, (p_values, mass) in tail_cases()
     ]
     size, k = 3500, np.arange(3501)
     too_low = np.abs(k / size - 0.45) + distance.upper_margin(size, size, RISK) < 0.05
@@ -171,7 +186,9 @@ def tail_levels() -> str:
             "## Levels in the tail",
             "The true chance of rejecting, divided by the nominal level: 1 or less is valid. "
             f"Importance sampling uses {PROPOSALS:,} overdispersed draws a row.",
-            table(["Statistic", "Case", "Method", *(f"At {level:g}" for level in LEVELS)], rows),
+            table(
+                ["Statistic", "Candidate", "Method", *(f"At {level:g}" for level in LEVELS)], rows
+            ),
             "The upper bound that a pass states, for a true TV of 0.05 on two even cells "
             f"(its worst case) and {size:,} samples, is too low with probability "
             f"{stats.binom.pmf(k, size, 0.5)[too_low].sum():.1g} (exact; allowed {RISK:g}).",

@@ -47,7 +47,7 @@ def releases(results):
     for result in results:
         for subject, label in SUBJECTS.items():
             scenarios = result[subject]
-            laws = [findings["distribution"] for findings in scenarios.values()]
+            distributions = [findings["distribution"] for findings in scenarios.values()]
             verdicts = {name: verdict_of(findings) for name, findings in scenarios.items()}
             failing = {name: verdict for name, verdict in verdicts.items() if verdict != "pass"}
             rows.append(
@@ -56,10 +56,10 @@ def releases(results):
                     label,
                     f"{len(verdicts) - len(failing)} of {len(verdicts)}",
                     ", ".join(dict.fromkeys(failing.values())),
-                    sum(law["method"] == "exact" for law in laws),
-                    f"{max(law['details']['tv'] for law in laws):.2g}",
+                    sum(distribution["method"] == "exact" for distribution in distributions),
+                    f"{max(distribution['details']['tv'] for distribution in distributions):.2g}",
                     f"{max(findings['seconds'] for findings in scenarios.values()):.1f}",
-                    laws[0]["cause"] or "",
+                    distributions[0]["cause"] or "",
                 ]
             )
     columns = ["Release", "Subject", "Pass", "Otherwise", "Exact", "Largest TV", "Slowest, CPU s"]

@@ -9,28 +9,32 @@ from benchmarks.greedy_runs import PROMPTS, SMALL, greedy_run
 from losscheck.diagnosis.shapes import logits_by_shape, parting_layers
 from losscheck.judges.greedy.findings import quote
 from losscheck.judges.greedy.outputs import spell
-from losscheck.models.loading import ModelPair
+from losscheck.models.loading import ModelCopies
 from losscheck.models.scoring import score
 
 BUDGET = 48
 
 
-def flips(model: ModelPair) -> Iterator[tuple[int, list[int], list[int], list[int]]]:
+def flips(model: ModelCopies) -> Iterator[tuple[int, list[int], list[int], list[int]]]:
     """Each prompt, its ids, an output so far, and the tokens that decode and prefill then take."""
     for number in range(len(PROMPTS)):
         (decoded,) = greedy_run("plain", model, "bfloat16", range(number, number + 1), BUDGET)
-        prompt, tokens, twin = decoded.prompt_token_ids, decoded.token_ids, model.at("bfloat16")
-        prefilled = torch.cat([chunk.logits for chunk in score(twin, [(prompt, tokens)])])
+        prompt, tokens, low_precision = (
+            decoded.prompt_token_ids,
+            decoded.token_ids,
+            model.at("bfloat16"),
+        )
+        prefilled = torch.cat([chunk.logits for chunk in score(low_precision, [(prompt, tokens)])])
         for index, best in enumerate(prefilled.argmax(1).tolist()):
             if best != tokens[index]:
-                shapes = dict(logits_by_shape(twin, prompt + tokens[:index], index))
+                shapes = dict(logits_by_shape(low_precision, prompt + tokens[:index], index))
                 chosen = [int(shapes[shape].argmax()) for shape in ("decode", "prefill")]
                 if chosen[0] != chosen[1]:
                     yield number, prompt, tokens[:index], chosen
 
 
 def main() -> None:
-    model = ModelPair(SMALL)
+    model = ModelCopies(SMALL)
     number, prompt, prefix, tokens = next(flips(model))
     context, rows = prompt + prefix, []
     layers = parting_layers(model.at("bfloat16"), context, len(prefix))

@@ -6,10 +6,10 @@ from benchmarks.common import table, write_report
 from benchmarks.greedy_runs import LARGE, SMALL, greedy_run
 from losscheck.faults import greedy
 from losscheck.judges.greedy.compare import compare
-from losscheck.judges.greedy.referee import Referee
 from losscheck.judges.greedy.rounding import Precision
+from losscheck.judges.greedy.scorer import GreedyScorer
 from losscheck.models.devices import resolve_dtype
-from losscheck.models.loading import ModelPair
+from losscheck.models.loading import ModelCopies
 from losscheck.report import worst
 
 BUDGET, DTYPE = 48, "bfloat16"
@@ -25,13 +25,13 @@ CANDIDATES = {
 
 
 def main() -> None:
-    model, draft = ModelPair(LARGE), ModelPair(SMALL)
-    referee, rows = Referee(model), []
+    model, draft = ModelCopies(LARGE), ModelCopies(SMALL)
+    scorer, rows = GreedyScorer(model), []
     plain = greedy_run("plain", model, DTYPE, range(max(CANDIDATES.values())), BUDGET)
     for spec, prompts in CANDIDATES.items():
         candidate = greedy_run(spec, model, DTYPE, range(prompts), BUDGET, draft)
         pairs = list(zip(plain[:prompts], candidate, strict=True))
-        judgement = compare(pairs, referee, Precision(resolve_dtype(DTYPE)))
+        judgement = compare(pairs, scorer, Precision(resolve_dtype(DTYPE)))
         found = {finding.scenario: finding for finding in judgement.findings}
         causes = Counter(divergence.cause for divergence in judgement.divergences)
         rate = found["candidate leniency"].details if "candidate leniency" in found else None

@@ -4,12 +4,12 @@ import torch
 
 from benchmarks.common import table, write_report
 from benchmarks.greedy_runs import LARGE, SMALL, encoded, greedy_run, short
-from losscheck.models.loading import ModelPair, quiet_transformers
+from losscheck.models.loading import ModelCopies, quiet_transformers
 
 PROMPTS, BUDGET = range(50), 32
 
 
-def generated(model: ModelPair) -> list[list[int]]:
+def generated(model: ModelCopies) -> list[list[int]]:
     """transformers' own greedy decoding. Prompts of one length share a batch, with no padding."""
     prompts, outputs = encoded(model, PROMPTS), {}
     model.precise.generation_config.eos_token_id = None
@@ -25,7 +25,7 @@ def generated(model: ModelPair) -> list[list[int]]:
 
 
 def measure(name: str, draft_name: str) -> list[object]:
-    model, draft = ModelPair(name), ModelPair(draft_name)
+    model, draft = ModelCopies(name), ModelCopies(draft_name)
     ours = greedy_run("reference", model, "float32", PROMPTS, BUDGET, draft)
     equal = sum(one.token_ids == other for one, other in zip(ours, generated(model), strict=True))
     drafted = sum(one.drafted or 0 for one in ours)

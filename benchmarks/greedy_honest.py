@@ -9,10 +9,10 @@ from benchmarks.greedy_runs import PROMPTS, SMALL, greedy_run, short
 from losscheck.judges.greedy.compare import compare
 from losscheck.judges.greedy.explain import VERDICTS
 from losscheck.judges.greedy.outputs import output_of
-from losscheck.judges.greedy.referee import Referee
 from losscheck.judges.greedy.rounding import Precision
+from losscheck.judges.greedy.scorer import GreedyScorer
 from losscheck.models.devices import resolve_dtype
-from losscheck.models.loading import ModelPair
+from losscheck.models.loading import ModelCopies
 from losscheck.report import worst
 
 BATCH, BUDGET = 20, 48
@@ -26,7 +26,7 @@ GROUPS = [
 
 
 def measure(name: str, draft_name: str | None, dtype: str, wanted: int) -> tuple[Counter, list]:
-    model, draft = ModelPair(name), ModelPair(draft_name) if draft_name else None
+    model, draft = ModelCopies(name), ModelCopies(draft_name) if draft_name else None
     pairs = []
     for start in range(0, len(PROMPTS), BATCH):
         prompts = range(start, start + BATCH)
@@ -36,10 +36,10 @@ def measure(name: str, draft_name: str | None, dtype: str, wanted: int) -> tuple
         )
         if sum(first.token_ids != second.token_ids for first, second in pairs) >= wanted:
             break
-    referee, precision = Referee(model), Precision(resolve_dtype(dtype))
-    judgement = compare(pairs, referee, precision)
+    scorer, precision = GreedyScorer(model), Precision(resolve_dtype(dtype))
+    judgement = compare(pairs, scorer, precision)
     outputs = [output_of(0, generation, model, "") for pair in pairs for generation in pair]
-    assessed, noise = referee.assess(outputs, precision)
+    assessed, noise = scorer.assess(outputs, precision)
     causes = Counter(divergence.cause for divergence in judgement.divergences)
     row = [
         short(model),
@@ -60,13 +60,13 @@ def measure(name: str, draft_name: str | None, dtype: str, wanted: int) -> tuple
 def main() -> None:
     results = [measure(*group) for group in GROUPS]
     causes = sum((causes for causes, _ in results), Counter())
-    total, innocent = causes.total(), causes["tie"] + causes["rounding"]
+    total, harmless = causes.total(), causes["tie"] + causes["rounding"]
     columns = ["Model", "dtype", "Prompts", "Diverge", *VERDICTS]
     columns += ["Noise", "Median allowance", "Largest gap", "Largest gap / allowance", "Verdict"]
     write_report(
         "greedy-honest",
         "Honest divergences are explained",
-        f"Of {total} divergences, {innocent} ({innocent / total:.0%}) are called `tie` or "
+        f"Of {total} divergences, {harmless} ({harmless / total:.0%}) are called `tie` or "
         f"`rounding`, {causes['unknown']} `unknown` and {causes['fault']} `fault`. The target is "
         "at least 100 divergences, none a fault and 95% explained.",
         table(columns, [row for _, row in results]),

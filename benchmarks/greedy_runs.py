@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.common import ROOT
-from losscheck.models.loading import ModelPair, encode_prompt
+from losscheck.models.loading import ModelCopies, encode_prompt
 from losscheck.settings import Settings
 from losscheck.subjects.local import open_local
 from losscheck.subjects.prompts import read_prompts
@@ -22,11 +22,11 @@ PROMPTS = read_prompts(ROOT / "fixtures" / "prompts.txt")
 
 def greedy_run(
     spec: str,
-    model: ModelPair,
+    model: ModelCopies,
     dtype: str,
     prompts: range,
     budget: int,
-    draft: ModelPair | None = None,
+    draft: ModelCopies | None = None,
 ) -> list[Generation]:
     """What `spec` makes of these prompts of fixtures/prompts.txt, in one batch. EOS is off."""
     source = open_local(spec, model, draft=draft, dtype=dtype, batch_size=len(prompts))
@@ -40,9 +40,9 @@ def greedy_run(
     return list(source.generate(requests))
 
 
-def encoded(model: ModelPair, prompts: Sequence[int]) -> list[list[int]]:
+def encoded(model: ModelCopies, prompts: Sequence[int]) -> list[list[int]]:
     return [encode_prompt(model.tokenizer, PROMPTS[index]) for index in prompts]
 
 
-def short(model: ModelPair) -> str:
+def short(model: ModelCopies) -> str:
     return model.name.rpartition("/")[2]

@@ -76,13 +76,19 @@ def references() -> str:
     rows, exact, enumerable = [], 0, 0
     for name, run in CORRECT.items():
         report = run()
-        laws = [f for f in report.findings if f.check == "distribution" and f.method]
-        short = [f for f in laws if f.method == "exact" or "not_enumerable" in f.details]
+        distributions = [f for f in report.findings if f.check == "distribution" and f.method]
+        short = [f for f in distributions if f.method == "exact" or "not_enumerable" in f.details]
         settled = sum(finding.method == "exact" for finding in short)
         enumerable, exact = enumerable + bool(short), exact + (0 < settled == len(short))
         warnings = sum(finding.verdict == "warning" for finding in report.findings)
         rows.append(
-            [name, report.verdict, warnings, f"{settled} of {len(short)}", len(laws) - len(short)]
+            [
+                name,
+                report.verdict,
+                warnings,
+                f"{settled} of {len(short)}",
+                len(distributions) - len(short),
+            ]
         )
     passed = sum(row[1] == "pass" for row in rows)
     columns = [

@@ -10,17 +10,17 @@ from torch import Tensor
 
 from benchmarks.common import table, write_report
 from losscheck import reference
-from losscheck.exact import enumerate_law
+from losscheck.exact import enumerate_distribution
 from losscheck.models.toy import toy_model
 from losscheck.settings import Settings
 
 Verifier = Callable[..., Tensor]
-Law = Sequence[float]
+Distribution = Sequence[float]
 
 SUN_P, SUN_Q = (1 / 3, 2 / 3), (2 / 3, 1 / 3)
 
 
-def laws_with_acceptance(a: float) -> tuple[Law, Law]:
+def distributions_with_acceptance(a: float) -> tuple[Distribution, Distribution]:
     """p and q over two tokens, with sum min(p, q) = a."""
     return (a / 2, 1 - a / 2), (1 - a / 2, a / 2)
 
@@ -29,7 +29,7 @@ def tokens_per_pass(a: float, drafts: int) -> float:
     return (1 - a ** (drafts + 1)) / (1 - a)
 
 
-def exact_accepted(verifier: Verifier, p: Law, q: Law, drafts: int) -> float:
+def exact_accepted(verifier: Verifier, p: Distribution, q: Distribution, drafts: int) -> float:
     """The mean number of drafts accepted, over every random choice of drafting and verifying."""
     ps, qs = torch.tensor(p).repeat(1, drafts + 1, 1), torch.tensor(q).repeat(1, drafts, 1)
 
@@ -37,11 +37,13 @@ def exact_accepted(verifier: Verifier, p: Law, q: Law, drafts: int) -> float:
         block = verifier(reference.draw(qs), ps, qs)[0].tolist()
         return len(block) - block.count(-1) - 1
 
-    return sum(count * mass for count, mass in enumerate_law(accepted).law.items())
+    return sum(
+        count * mass for count, mass in enumerate_distribution(accepted).distribution.items()
+    )
 
 
 def accepted_in_the_loop(
-    verifier: Verifier, p: Law, q: Law, drafts: int, rows: int = 200
+    verifier: Verifier, p: Distribution, q: Distribution, drafts: int, rows: int = 200
 ) -> tuple[float, float]:
     """The same mean in the whole loop, and its standard error. Rounds cut short are left out."""
     result = reference.generate(
@@ -58,14 +60,16 @@ def accepted_in_the_loop(
     return statistics.fmean(counts), statistics.stdev(counts) / math.sqrt(len(counts))
 
 
-def _constant_model(law: Law) -> Any:
-    """A toy that gives `law` in every context. Its feature 0 is the constant 1."""
-    model = toy_model(len(law))
-    model.lm_head.weight.zero_()[:, 0] = torch.tensor(law).log()
+def _constant_model(distribution: Distribution) -> Any:
+    """A toy that gives `distribution` in every context. Its feature 0 is the constant 1."""
+    model = toy_model(len(distribution))
+    model.lm_head.weight.zero_()[:, 0] = torch.tensor(distribution).log()
     return model
 
 
-def _figures(verifier: Verifier, p: Law, q: Law, drafts: int, extra: int = 0) -> list[str]:
+def _figures(
+    verifier: Verifier, p: Distribution, q: Distribution, drafts: int, extra: int = 0
+) -> list[str]:
     mean, error = accepted_in_the_loop(verifier, p, q, drafts)
     exact = exact_accepted(verifier, p, q, drafts)
     return [f"{exact + extra:.6f}", f"{mean + extra:.3f} ± {error:.3f}"]
@@ -78,7 +82,7 @@ def main() -> None:
             a,
             k,
             f"{tokens_per_pass(a, k):.6f}",
-            *_figures(reference.verify, *laws_with_acceptance(a), k, extra=1),
+            *_figures(reference.verify, *distributions_with_acceptance(a), k, extra=1),
         ]
         for a in (0.3, 0.6, 0.9)
         for k in (1, 3, 6)

@@ -1,7 +1,7 @@
 """Transcripts from real models in bfloat16, by a sampler that shares no code with the judge.
 
-It decodes a token at a time with a cache and eager attention, where the judge's twin makes one
-pass with fused attention, so the two round differently. Its top-p cuts through ties.
+It decodes a token at a time with a cache and eager attention, where the judge's low-precision copy
+makes one pass with fused attention, so the two round differently. Its top-p cuts through ties.
 """
 
 import functools
@@ -109,16 +109,16 @@ def _decode(run: Run, prompts: torch.Tensor, rng: np.random.Generator) -> list[l
 
 
 def _choose(run: Run, rng: np.random.Generator, target, draft=None) -> int:
-    p = _law(run, target)
+    p = _distribution(run, target)
     if draft is not None:
-        q = _law(run, draft)
+        q = _distribution(run, draft)
         token = _draw(q, rng)
         if rng.random() * q[token] < p[token]:
             return token
     return _draw(p, rng)
 
 
-def _law(run: Run, logits: np.ndarray) -> np.ndarray:
+def _distribution(run: Run, logits: np.ndarray) -> np.ndarray:
     weights = np.exp((logits - logits.max()) / run.temperature)
     if top_k := run.stated.get("top_k"):
         weights[logits < np.partition(logits, -top_k)[-top_k]] = 0
@@ -129,6 +129,6 @@ def _law(run: Run, logits: np.ndarray) -> np.ndarray:
     return weights / weights.sum()
 
 
-def _draw(law: np.ndarray, rng: np.random.Generator) -> int:
-    total = law.cumsum(dtype=np.float64)
+def _draw(distribution: np.ndarray, rng: np.random.Generator) -> int:
+    total = distribution.cumsum(dtype=np.float64)
     return int(np.searchsorted(total, rng.random() * total[-1], side="right"))

@@ -8,12 +8,12 @@ import time
 from benchmarks.common import table, write_report
 from benchmarks.real_samples import CACHE, DRAFTS, RUNS, Run, transcript
 from losscheck.files import write_atomically
-from losscheck.judges.judge import Judge, merge
+from losscheck.judges.judge import SampledJudge, merge
 from losscheck.judges.options import Options
-from losscheck.models.loading import ModelPair
+from losscheck.models.loading import ModelCopies
 
 LINES_A_LOOK = 2
-pair_of = functools.lru_cache(maxsize=2)(ModelPair)
+pair_of = functools.lru_cache(maxsize=2)(ModelCopies)
 
 
 def judged(run: Run) -> dict:
@@ -24,7 +24,9 @@ def judged(run: Run) -> dict:
     pair, lines = pair_of(run.model, "cpu"), transcript(run)
     draft = pair_of(DRAFTS[run.model], "cpu").precise if run.resamples_from_p else None
     options = Options(dtype="bfloat16")
-    judge = Judge(target=pair.precise, twin=pair.at("bfloat16"), draft=draft, options=options)
+    judge = SampledJudge(
+        target=pair.precise, low_precision=pair.at("bfloat16"), draft=draft, options=options
+    )
     looks, done, started = [], 0, time.process_time()
     while done < len(lines):
         step = min(9, max(LINES_A_LOOK, done // 8))

@@ -13,13 +13,13 @@ from scipy import optimize, stats
 from benchmarks.common import table, write_report
 from benchmarks.real_samples import CACHE, DRAFTS, GPT2, RUNS, transcript
 from losscheck.faults import transcripts as faults
+from losscheck.judges.sampled.bets import Trail, score_block
 from losscheck.judges.sampled.blocks import Block
-from losscheck.judges.sampled.laws import FLOAT32_MARGIN, Allowance, Laws
+from losscheck.judges.sampled.config import DISTRIBUTION_SHARE
+from losscheck.judges.sampled.distributions import FLOAT32_MARGIN, Allowance, TargetDistributions
+from losscheck.judges.sampled.evidence import Evidence
 from losscheck.judges.sampled.ledger import Ledger
 from losscheck.judges.sampled.lines import Line
-from losscheck.judges.sampled.standing import Standing
-from losscheck.judges.sampled.terms import DISTRIBUTION_SHARE
-from losscheck.judges.sampled.wagers import Trail, settle_block
 from losscheck.models.devices import keep_freed_memory
 from losscheck.models.loading import load_model
 from losscheck.models.scoring import score
@@ -114,30 +114,34 @@ def by_judge(real: Rows, rows: np.ndarray, tokens: np.ndarray) -> float:
             for i, (row, token) in enumerate(zip(rows[part], tokens[part], strict=True))
         ]
         block = Block(places, real.target[rows[part]], draft=real.draft[rows[part]])
-        ledger.absorb(settle_block(Laws(block, "transformers", allowance), trail))
+        ledger.absorb(score_block(TargetDistributions(block, "transformers", allowance), trail))
         done += len(places)
         if done >= next_look:
             next_look = 1.03 * done
-            standing = Standing(ledger, twin=False, exact=True, copies=False, stops_hidden=False)
-            if standing.evidence >= -math.log(ALPHA * DISTRIBUTION_SHARE):
+            evidence = Evidence(
+                ledger, low_precision=False, exact=True, copies=False, stops_hidden=False
+            )
+            if evidence.log_e_value >= -math.log(ALPHA * DISTRIBUTION_SHARE):
                 return done
     return math.inf
 
 
-def by_likelihood_ratio(real: Rows, law: np.ndarray, rows: np.ndarray, tokens: np.ndarray) -> float:
-    reached = np.log(law[rows, tokens] / real.p[rows, tokens]).cumsum() >= -math.log(ALPHA)
+def by_likelihood_ratio(
+    real: Rows, distribution: np.ndarray, rows: np.ndarray, tokens: np.ndarray
+) -> float:
+    reached = np.log(distribution[rows, tokens] / real.p[rows, tokens]).cumsum() >= -math.log(ALPHA)
     return reached.argmax() + 1 if reached.any() else math.inf
 
 
-def by_rank_uniformity(real: Rows, law: np.ndarray) -> float:
+def by_rank_uniformity(real: Rows, distribution: np.ndarray) -> float:
     """The sample size at which the better of two tests of the quantiles has a power of a half."""
     edges, masses = np.linspace(0, 1, BINS + 1), np.zeros(BINS)
-    for p, r, order in zip(real.p, law, real.order, strict=True):
+    for p, r, order in zip(real.p, distribution, real.order, strict=True):
         knots, values = (np.append(0, each[order].cumsum(dtype=float)) for each in (p, r))
         masses += np.diff(np.interp(edges, knots / knots[-1], values / values[-1]))
     masses, rng = masses / masses.sum(), np.random.default_rng(0)
 
-    def tail(x: float) -> float:  # of the Cramér-von Mises statistic's limit law
+    def tail(x: float) -> float:  # of the Cramér-von Mises statistic's limit distribution
         return 2 * math.exp(-(math.pi**2) * x / 2) / (math.pi**1.5 * math.sqrt(x)) - ALPHA
 
     critical = optimize.brentq(tail, 1, 10)
@@ -151,29 +155,33 @@ def by_rank_uniformity(real: Rows, law: np.ndarray) -> float:
     return next(size for step in itertools.count() if detects(size := round(80 * 1.03**step)))
 
 
-def by_hamming_mmd(real: Rows, law: np.ndarray) -> float:
-    """The size at which the statistic's mean reaches the normal quantile of its null law."""
+def by_hamming_mmd(real: Rows, distribution: np.ndarray) -> float:
+    """The size at which the statistic's mean reaches the normal quantile under the null."""
     square, cube = (np.power(real.p, power).sum(-1, dtype=float) for power in (2, 3))
     deviation = math.sqrt((square - 2 * cube + square**2).mean())
-    pairs = (stats.norm.isf(ALPHA) * deviation / np.square(law - real.p).sum(-1).mean()) ** 2
+    pairs = (
+        stats.norm.isf(ALPHA) * deviation / np.square(distribution - real.p).sum(-1).mean()
+    ) ** 2
     # That is for a known p. A second sample doubles the deviation, which falls as 1 / size.
     return 2 * math.sqrt(2 * CONTEXTS * pairs)
 
 
 def measure(real: Rows, trials: int, name: str, fault: Fault) -> list[str]:
     weights = fault(faults.Step(real.target, Settings(), draft=real.draft)).numpy()
-    law = weights / weights.sum(-1, keepdims=True)
-    cumulative = law.cumsum(-1, dtype=float)
+    distribution = weights / weights.sum(-1, keepdims=True)
+    cumulative = distribution.cumsum(-1, dtype=float)
     cumulative /= cumulative[:, -1:]
     samples = [draws(cumulative, seed) for seed in range(trials)]
-    runs = np.array([[by_judge(real, *s), by_likelihood_ratio(real, law, *s)] for s in samples])
+    runs = np.array(
+        [[by_judge(real, *s), by_likelihood_ratio(real, distribution, *s)] for s in samples]
+    )
     ours, limit = np.median(runs, 0)
     again = np.median(np.random.default_rng(0).choice(runs, (2000, trials)), 1)
     low, high = np.quantile(again[:, 0] / again[:, 1], [0.05, 0.95])
-    others = by_rank_uniformity(real, law), by_hamming_mmd(real, law)
+    others = by_rank_uniformity(real, distribution), by_hamming_mmd(real, distribution)
     row = [
         name,
-        f"{np.abs(law - real.p).sum(-1).mean() / 2:.3f}",
+        f"{np.abs(distribution - real.p).sum(-1).mean() / 2:.3f}",
         f"{ours:,.0f}",
         f"{limit:,.0f}",
         f"{ours / limit:.2f} ({low:.2f} to {high:.2f})",

@@ -13,9 +13,9 @@ from typing import Any
 import httpx
 
 from losscheck.auditing import audit
-from losscheck.diagnosis.plan import Plan
+from losscheck.diagnosis.plan import DiagnoseOptions
 from losscheck.diagnosis.run import diagnose
-from losscheck.models.loading import ModelPair
+from losscheck.models.loading import ModelCopies
 from losscheck.report import Report
 
 HOME = Path(__file__).parents[1] / ".engines" / "llamacpp"
@@ -62,8 +62,8 @@ def _comes_up(url: str, process: subprocess.Popen) -> bool:
 
 
 @cache
-def model() -> ModelPair:
-    return ModelPair(MODEL, "cpu")
+def model() -> ModelCopies:
+    return ModelCopies(MODEL, "cpu")
 
 
 def audited(name: str, **options: Any) -> Report:
@@ -74,4 +74,6 @@ def audited(name: str, **options: Any) -> Report:
 def diagnosed(**options: Any) -> Report:
     """Q8_0 with 40 drafts against Q8_0 with none."""
     with llama_server("q8") as baseline, llama_server("q8 with 40 drafts") as candidate:
-        return diagnose(Plan(baseline=baseline, candidate=candidate, **options), lambda *_: None)
+        return diagnose(
+            DiagnoseOptions(baseline=baseline, candidate=candidate, **options), lambda *_: None
+        )

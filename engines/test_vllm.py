@@ -12,7 +12,7 @@ from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.v1.metrics.reader import Counter
 
 from losscheck import Settings, UsageError, check_ranks, check_verifier
-from losscheck.judges.judge import Judge
+from losscheck.judges.judge import SampledJudge
 from losscheck.subjects import vllm_kernels
 from losscheck.subjects.source import Request
 from losscheck.subjects.sources import open_source
@@ -96,7 +96,7 @@ def test_the_offline_source_speaks_vllms_classes():
     assert len(lines) == 3 and Settings.from_mapping(lines[0].settings) == settings
     assert (lines[0].logprobs, lines[0].ranks) == ([-2.0, -0.1], [3, 1])
     assert lines[0].prompt_logprobs == [None, -3.0]
-    judge = Judge()
+    judge = SampledJudge()
     judge.add(lines)
     assert {f.verdict for f in judge.findings() if f.check in ("logprobs", "ranks")} == {"pass"}
 

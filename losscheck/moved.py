@@ -10,25 +10,30 @@ from typing import Any
 # For each released module, where its names are now: "name" or "released name=name".
 MOVED: dict[str, dict[str, str]] = {
     "checks.audit": {"auditing": "audit"},
-    "checks.audit.plan": {"auditing.plan": "Prompt Plan make_plan"},
+    "checks.audit.plan": {"auditing.plan": "Prompt Plan=AuditPlan make_plan"},
     "checks.audit.run": {"auditing.run": "audit judge_whole_outputs report_of"},
     "checks.diagnosis": {},
     "checks.diagnosis.compare": {"judges.greedy.compare": "compare"},
     "checks.diagnosis.plan": {
-        "diagnosis.plan": "DEFAULT_MODEL DEFAULT_DRAFT DEFAULT_BUDGET Plan "
+        "diagnosis.plan": "DEFAULT_MODEL DEFAULT_DRAFT DEFAULT_BUDGET Plan=DiagnoseOptions "
         "fresh_requests repeated_requests with_prompts"
     },
-    "checks.diagnosis.referee": {"judges.greedy.referee": "Assessed Referee"},
+    "checks.diagnosis.referee": {"judges.greedy.scorer": "Assessed Referee=GreedyScorer"},
     "checks.diagnosis.run": {"diagnosis.run": "diagnose"},
     "checks.evidence": {},
     "checks.evidence.alternatives": {
         "judges.sampled.alternatives": "ALTERNATIVES Alternative Weights"
     },
     "checks.evidence.laws": {
-        "judges.sampled.laws": "FLOAT32_MARGIN MOST_NATS Allowance Laws filters"
+        "judges.sampled.distributions": "FLOAT32_MARGIN MOST_NATS Allowance filters "
+        "Laws=TargetDistributions"
     },
-    "checks.evidence.prior": {"judges.sampled.prior": "PRIOR STAKE_PRIOR"},
-    "checks.judge": {"judges.judge": "PARTIAL_VERSION Judge merge merged_notes"},
+    "checks.evidence.prior": {"judges.sampled.prior": "PRIOR STAKE_PRIOR=FRACTION_PRIOR"},
+    "checks.harness.law": {
+        "checks.harness.distribution": "NEGLIGIBLE Rows SequenceLaw=SequenceDistribution "
+        "next_token_law=next_token_distribution"
+    },
+    "checks.judge": {"judges.judge": "PARTIAL_VERSION merge merged_notes", "released": "Judge"},
 }
 
 

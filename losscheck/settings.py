@@ -127,7 +127,7 @@ _RANGES: Mapping[str, tuple[Any, Any, str]] = {
 
 
 def distinct_orders(settings: Settings, candidates: Iterable[str]) -> dict[str, list[str]]:
-    """The engines among `candidates`, grouped by the law that they give; each under its first."""
+    """The engines among `candidates`, grouped by the distribution that they give."""
     active = settings.active().keys()
     clashes = [("logit_bias", "repetition_penalty")]  # every other pair of steps commutes
     if not settings.greedy:

@@ -12,10 +12,10 @@ import torch
 from losscheck import Report, Settings, reference
 from losscheck.faults import greedy
 from losscheck.judges.greedy.compare import compare
-from losscheck.judges.greedy.referee import Referee
 from losscheck.judges.greedy.rounding import Precision
+from losscheck.judges.greedy.scorer import GreedyScorer
 from losscheck.models.devices import resolve_device, resolve_dtype
-from losscheck.models.loading import ModelPair, encode_prompt
+from losscheck.models.loading import ModelCopies, encode_prompt
 from losscheck.models.toy import toy_model
 from losscheck.subjects.local import default_prompts, open_local
 from losscheck.subjects.source import Request
@@ -31,7 +31,7 @@ class Rig:
 
     def __init__(self, model, draft, prompts):
         self.model, self.draft, self.prompts = model, draft, prompts
-        self.referee = Referee(model)
+        self.scorer = GreedyScorer(model)
 
     def run(self, subject, dtype, count, budget, batch_size):
         source = open_local(
@@ -44,14 +44,14 @@ class Rig:
 
     def report(self, baseline, candidate, dtype):
         pairs = list(zip(baseline, candidate, strict=False))
-        judgement = compare(pairs, self.referee, Precision(resolve_dtype(dtype)))
+        judgement = compare(pairs, self.scorer, Precision(resolve_dtype(dtype)))
         return Report(kind="diagnose", subject=f"{self.model.name} in {dtype}", **vars(judgement))
 
 
 @functools.cache
 def toy(device, tied=False):
     model, draft = (
-        ModelPair.of(toy_model(TOY_VOCABULARY, noise=noise, tied=tied, device=device), name="toy")
+        ModelCopies.of(toy_model(TOY_VOCABULARY, noise=noise, tied=tied, device=device), name="toy")
         for noise in (0.0, 0.4)
     )
     if tied:  # high enough that the two tied tokens often lead
@@ -111,12 +111,12 @@ def test_planted_faults_fail(fault, dtype, device):
 @pytest.mark.parametrize(("name", "draft"), [("gpt2", "distilgpt2"), (SMOL, None)])
 def test_real_model(name, draft, device, losscheck_check):
     """One test for each model, so that it is loaded once. Outputs are short, to suit a CPU."""
-    model = ModelPair(name, device)
+    model = ModelCopies(name, device)
     prompts = [
         encode_prompt(model.tokenizer, text)[: 3 + row % 4]
         for row, text in enumerate(default_prompts())
     ]
-    rig = Rig(model, draft and ModelPair(draft, device), prompts)
+    rig = Rig(model, draft and ModelCopies(draft, device), prompts)
     budget = 6 if device.type == "cpu" else 64
     for dtype in DTYPES:
         plain = rig.run("plain", dtype, 8, budget, 8)

@@ -8,7 +8,7 @@ import torch
 from losscheck.checks.likelihood import check_loglikelihood
 from losscheck.faults import likelihood
 from losscheck.faults import logprobs as faults
-from losscheck.judges.judge import Judge
+from losscheck.judges.judge import SampledJudge
 from losscheck.judges.options import Options
 from losscheck.models.loading import load_tokenizer
 from losscheck.models.toy import toy_model
@@ -40,7 +40,7 @@ def engine(request):
 
 def judged(target, engine, lines, convention="auto"):
     options = Options(dtype=engine.dtype, only=["logprobs", "ranks"])
-    judge = Judge(target=target, options=options, convention=convention)
+    judge = SampledJudge(target=target, options=options, convention=convention)
     judge.add(lines)
     return {finding.label: finding for finding in judge.findings()}
 

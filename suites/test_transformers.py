@@ -52,7 +52,7 @@ def test_a_slightly_lossy_option_fails():
     lossy = partial(assisted, assistant_ensemble_weight=0.999)
     (finding,) = losscheck.check_decoder(lossy, only="distribution[plain]").findings
     assert (finding.verdict, finding.method) == ("fail", "exact")
-    # Each of the two drafted tokens takes at most 0.001 of its law from the draft.
+    # Each of the two drafted tokens takes at most 0.001 of its distribution from the draft.
     assert finding.details["tv"] < 2e-3
 
 

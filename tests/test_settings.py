@@ -180,7 +180,7 @@ def test_rows_that_do_not_fit_the_settings_are_refused():
         process_logits(torch.zeros(3), Settings(presence_penalty=1.0))
 
 
-def test_orders_are_grouped_only_when_they_give_one_law():
+def test_orders_are_grouped_only_when_they_give_one_distribution():
     logits = torch.randn(200, 30, generator=torch.Generator().manual_seed(0)) * 2
     every = {"temperature": 0.6, "top_k": 5, "top_p": 0.8, "min_p": 0.2}
     every |= {"logit_bias": {3: 2.0}, "repetition_penalty": 1.5}

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from losscheck.auditing.job import Found, Job
+from losscheck.auditing.options import AuditOptions, Results
 from losscheck.judges.greedy.outputs import only_message
 from losscheck.judges.greedy.reported import compare_reported
 from losscheck.judges.greedy.rounding import Precision
@@ -68,7 +68,7 @@ def _has_real_ids(line: Generation) -> bool:
 
 
 def open_reference(
-    baseline: Source | Saved, sample: Generation, job: Job, found: Found
+    baseline: Source | Saved, sample: Generation, options: AuditOptions, results: Results
 ) -> Reference | None:
     """The baseline as a reference, once its own tokens have shown how noisy it is."""
     usable = sample.prompt_token_ids and _has_real_ids(sample)
@@ -78,16 +78,16 @@ def open_reference(
         asked = replace(first, settings=Settings(), max_new_tokens=_CONTROL_TOKENS)
         drawn = baseline.generate(replace(asked, seed=seed) for seed in range(_CONTROLS))
         own = [each for each in drawn if not each.failure and baseline.form.takes_ids]
-        control = compare_logprobs(own, map(reference.score, own), tolerance=job.path_tolerance)
+        control = compare_logprobs(own, map(reference.score, own), tolerance=options.path_tolerance)
         if isinstance(noise := control.details.get("largest"), float):
-            found.notes.append(
+            results.notes.append(
                 f"Sampled tokens are judged by the top logprobs of {baseline.name}. Plain against "
                 f"plain, those move by up to {noise:.2g} nats ({control.details['positions']} "
                 "positions, decoded and then read back)."
             )
-            noisier = noise > job.path_tolerance / 2  # than the judge allows for by itself
+            noisier = noise > options.path_tolerance / 2  # than the judge allows for by itself
             return replace(reference, tolerance=noise if noisier else None)
-    found.untested.append(
+    results.untested.append(
         "sampled tokens against the baseline: that needs a running baseline, and token ids from "
         "both sides. They are judged by their own top logprobs."
     )
@@ -95,28 +95,30 @@ def open_reference(
 
 
 def compare_greedy(
-    baseline: Source | Saved, lines: Iterable[Generation], job: Job, found: Found
+    baseline: Source | Saved, lines: Iterable[Generation], options: AuditOptions, results: Results
 ) -> None:
     """Hold greedy outputs and their logprobs against the baseline's for the same prompts."""
     pairs = _paired(baseline, list(lines))
     if not pairs:
-        found.untested.append("speculation on against off: the two share no greedy prompt")
+        results.untested.append("speculation on against off: the two share no greedy prompt")
         return
     theirs, ours = zip(*pairs, strict=True)
     finding = compare_logprobs(
         theirs,
         ours,
-        tolerance=job.path_tolerance,
+        tolerance=options.path_tolerance,
         scenario="against the baseline",
-        alpha=job.share("baseline"),
+        alpha=options.share("baseline"),
     )
-    found.findings += [finding] if finding.details else []
-    if not job.target:
-        precision = Precision(resolve_dtype(job.dtype) if job.dtype else None, job.logit_tolerance)
+    results.findings += [finding] if finding.details else []
+    if not options.target:
+        precision = Precision(
+            resolve_dtype(options.dtype) if options.dtype else None, options.logit_tolerance
+        )
         judgement = compare_reported(pairs, precision)
-        found.findings += [each for each in judgement.findings if each.check == "greedy"]
-        found.divergences += judgement.divergences
-        found.notes += judgement.notes
+        results.findings += [each for each in judgement.findings if each.check == "greedy"]
+        results.divergences += judgement.divergences
+        results.notes += judgement.notes
 
 
 def _paired(

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from losscheck.judges.endings import Breach, Limits, early_stop, ending_findings, overrun
+from losscheck.judges.endings import Limits, Violation, early_stop, ending_findings, overrun
 from losscheck.models.compat import context_length
-from losscheck.models.loading import ModelPair
+from losscheck.models.loading import ModelCopies
 from losscheck.report import Finding
 from losscheck.transcript import Generation
 
@@ -15,13 +15,13 @@ _PASSED = {"length": "stay within their budget", "stopping": "run past none of t
 _STOPS = ("eos_token_ids", "stop_sequences")
 
 
-def limits_of(model: ModelPair | None) -> Limits:
+def limits_of(model: ModelCopies | None) -> Limits:
     return Limits(model.eos_token_ids, context_length(model.config)) if model else Limits()
 
 
-def check_endings(generations: Iterable[Generation], model: ModelPair | None) -> list[Finding]:
+def check_endings(generations: Iterable[Generation], model: ModelCopies | None) -> list[Finding]:
     """Running on fails. Ending early only warns: a full context or a server's cap does that too."""
-    limits, breaches = limits_of(model), []
+    limits, violations = limits_of(model), []
     judged: Counter[str] = Counter()
     for index, given in enumerate(generations):
         if given.failure:
@@ -31,12 +31,12 @@ def check_endings(generations: Iterable[Generation], model: ModelPair | None) ->
         judged["length"] += exact and "max_new_tokens" in stated
         judged["stopping"] += bool(stated.get("stop") or (exact and any(map(stated.get, _STOPS))))
         early = early_stop(generation, limits)
-        breach = overrun(generation) or _past_stop_string(generation, model)
-        if breach := breach or (early and replace(early, certain=False)):
-            breaches.append((index, generation, breach))
+        violation = overrun(generation) or _past_stop_string(generation, model)
+        if violation := violation or (early and replace(early, certain=False)):
+            violations.append((index, generation, violation))
     findings = [
         finding if finding.verdict == "fail" else finding.model_copy(update={"verdict": "warning"})
-        for finding in ending_findings("", breaches)
+        for finding in ending_findings("", violations)
     ]
     for check, wording in _PASSED.items():
         if judged[check] and all(finding.check != check for finding in findings):
@@ -45,20 +45,20 @@ def check_endings(generations: Iterable[Generation], model: ModelPair | None) ->
     return findings
 
 
-def _past_stop_string(generation: Generation, model: ModelPair | None) -> Breach | None:
+def _past_stop_string(generation: Generation, model: ModelCopies | None) -> Violation | None:
     text = generation.text or ""
     for stop in filter(None, generation.settings.get("stop", ())):
         so_far = _growing_text(generation, model)
         kept = next((count for count, shown in enumerate(so_far, 1) if stop in shown), None)
         if kept is not None and kept < len(so_far):
             which = "it" if stop in text else "its text ends there, but its list of tokens"
-            return Breach("stopping", kept, f"meets the stop {stop!r}, and {which} runs on")
+            return Violation("stopping", kept, f"meets the stop {stop!r}, and {which} runs on")
         if kept is None and text.partition(stop)[2].strip():
-            return Breach("stopping", 0, f"has text beyond the stop {stop!r}")
+            return Violation("stopping", 0, f"has text beyond the stop {stop!r}")
     return None
 
 
-def _growing_text(generation: Generation, model: ModelPair | None) -> Sequence[str]:
+def _growing_text(generation: Generation, model: ModelCopies | None) -> Sequence[str]:
     """The text after each token, where the tokens are the subject's own."""
     ids = generation.token_ids or []
     if generation.retokenised:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from losscheck.auditing.baseline import open_reference
-from losscheck.auditing.job import Found, Job
 from losscheck.auditing.live import note_speculation
-from losscheck.auditing.sampled import Hearing, batches, is_greedy, judgeable
+from losscheck.auditing.options import AuditOptions, Results
+from losscheck.auditing.sampled import SampledAudit, batches, is_greedy, judgeable
 from losscheck.errors import UsageError
 from losscheck.judges.greedy.outputs import has_prompt, output_of
 from losscheck.subjects.source import Source
@@ -22,49 +22,51 @@ class Lines:
     """A file's generations, with what they lack taken from the options. It can be read again."""
 
     saved: Saved
-    job: Job
+    options: AuditOptions
 
     def __iter__(self) -> Iterator[Generation]:
         for index, line in enumerate(self.saved.as_written()):
             yield line if line.failure else self.saved.complete(self._filled(index, line))
 
     def _filled(self, index: int, line: Generation) -> Generation:
-        job = self.job
-        budget = {"max_new_tokens": job.max_new_tokens} if job.max_new_tokens else {}
-        fields: dict[str, object] = {"settings": {**job.settings, **budget, **line.settings}}
+        options = self.options
+        budget = {"max_new_tokens": options.max_new_tokens} if options.max_new_tokens else {}
+        fields: dict[str, object] = {"settings": {**options.settings, **budget, **line.settings}}
         text = line.prompt
-        if job.prompts and not has_prompt(line):
-            if 1 < len(job.prompts) <= index:
+        if options.prompts and not has_prompt(line):
+            if 1 < len(options.prompts) <= index:
                 raise UsageError(f"{self.saved.name} has more generations than there are prompts")
-            fields["prompt"] = text = job.prompts[index % len(job.prompts)]
-        if job.chat and text is not None and line.messages is None:
+            fields["prompt"] = text = options.prompts[index % len(options.prompts)]
+        if options.chat and text is not None and line.messages is None:
             fields["messages"] = [{"role": "user", "content": text}]
         return line.model_copy(update=fields)
 
 
-def audit_saved(lines: Lines, baseline: Source | Saved | None, job: Job, found: Found) -> None:
-    sample = take_stock(lines, job, found)
+def audit_saved(
+    lines: Lines, baseline: Source | Saved | None, options: AuditOptions, results: Results
+) -> None:
+    sample = take_stock(lines, options, results)
     reference = None
-    if baseline and sample and not job.target:
-        reference = open_reference(baseline, judgeable(sample), job, found)
+    if baseline and sample and not options.target:
+        reference = open_reference(baseline, judgeable(sample), options, results)
     if all(line.failure or (is_greedy(line) and not _reports_values(line)) for line in lines):
         return  # without loading a second copy of the model
-    hearing, heard = Hearing(job, reference), 0
+    sampled, judged = SampledAudit(options, reference), 0
     for batch in batches(lines, BATCH_TOKENS):
-        hearing.add(batch)
-        heard += len(batch)
-        job.progress("Judging generations", heard, None)
-        if hearing.proven:
-            found.notes.append(f"Judging stopped at the proof, after {heard:,} generations.")
+        sampled.add(batch)
+        judged += len(batch)
+        options.progress("Judging generations", judged, None)
+        if sampled.proven:
+            results.notes.append(f"Judging stopped at the proof, after {judged:,} generations.")
             break
-    hearing.conclude(found)
+    sampled.conclude(results)
 
 
 def _reports_values(line: Generation) -> bool:
     return bool(line.logprobs or line.top_logprobs or line.ranks or line.prompt_logprobs)
 
 
-def take_stock(lines: Lines, job: Job, found: Found) -> Generation | None:
+def take_stock(lines: Lines, options: AuditOptions, results: Results) -> Generation | None:
     """Refuse what cannot be judged, note what the file says of itself, and find a sampled line."""
     sample, failure, outputs = None, None, 0
     drafted: set[bool] = set()
@@ -73,8 +75,8 @@ def take_stock(lines: Lines, job: Job, found: Found) -> Generation | None:
         failure = failure or line.failure
         if line.failure:
             continue
-        if job.target:
-            output_of(index, line, job.target, lines.saved.name)
+        if options.target:
+            output_of(index, line, options.target, lines.saved.name)
         outputs += 1
         sample = sample or (line if line.settings.get("temperature") else None)
         drafted |= set() if line.drafted is None else {line.drafted > 0}
@@ -83,7 +85,9 @@ def take_stock(lines: Lines, job: Job, found: Found) -> Generation | None:
         raise UsageError(f"{lines.saved.name} holds only failed requests, such as: {failure}")
     if unknown:
         listed = ", ".join(sorted(unknown))[:300]
-        found.notes.append(f"These settings are unknown to losscheck, and were ignored: {listed}.")
+        results.notes.append(
+            f"These settings are unknown to losscheck, and were ignored: {listed}."
+        )
     if drafted:
-        note_speculation(any(drafted), found)
+        note_speculation(any(drafted), results)
     return sample

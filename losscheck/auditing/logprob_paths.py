@@ -11,11 +11,11 @@ from losscheck.subjects.source import Request, Source
 from losscheck.transcript import Generation
 
 _ALTERNATIVES = 5
-_PROBE_TOKENS = 12
+_TRIAL_TOKENS = 12
 _PREFILLS = (2, 5, 9)  # how many of a probe's tokens are sent again as part of the prompt
 
 
-def probe_logprobs(
+def compare_paths(
     source: Source, requests: Sequence[Request], *, tolerance: float, alpha: float = 1e-6
 ) -> list[Finding]:
     """Send the prompts of a few `requests` down several paths; about 60 tokens for each.
@@ -31,7 +31,7 @@ def probe_logprobs(
         return [finding] if finding.details else []
 
     asked = {
-        "max_new_tokens": _PROBE_TOKENS,
+        "max_new_tokens": _TRIAL_TOKENS,
         "top_logprobs": _ALTERNATIVES,
         "prompt_logprobs": False,
     }

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from itertools import count, cycle, product
 from typing import Any
 
-from losscheck.auditing.job import Job
+from losscheck.auditing.options import AuditOptions
 from losscheck.errors import UsageError
 from losscheck.models.compat import context_length
-from losscheck.models.loading import ModelPair, encode_prompt, require_fit
+from losscheck.models.loading import ModelCopies, encode_prompt, require_fit
 from losscheck.settings import Settings
 from losscheck.subjects.dialects import MOST_ALTERNATIVES
 from losscheck.subjects.local import default_prompts
@@ -48,7 +48,7 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class Plan:
+class AuditPlan:
     prompts: Sequence[Prompt]
     fixed: Mapping[str, Any]  # the user's settings, which replace the round
     seed: int
@@ -95,24 +95,26 @@ class Plan:
             yield replace(request, top_logprobs=listed)
 
 
-def make_plan(job: Job, source: Source) -> Plan:
-    model, server = job.target, source if isinstance(source, Server) else None
+def make_plan(options: AuditOptions, source: Source) -> AuditPlan:
+    model, server = options.target, source if isinstance(source, Server) else None
     room = (context_length(model.config) if model else None) or 10**9
-    new_tokens = job.max_new_tokens or min(_NEW_TOKENS, room // 2)
+    new_tokens = options.max_new_tokens or min(_NEW_TOKENS, room // 2)
     if model is None:
-        tokenise = server.tokenise if server and not job.chat else lambda text: None
-        prompts = [Prompt(text, tokenise(text)) for text in job.prompts or default_prompts()]
-    elif job.prompts or job.chat:
-        prompts = [_encoded(text, model, job.chat) for text in job.prompts or default_prompts()]
+        tokenise = server.tokenise if server and not options.chat else lambda text: None
+        prompts = [Prompt(text, tokenise(text)) for text in options.prompts or default_prompts()]
+    elif options.prompts or options.chat:
+        prompts = [
+            _encoded(text, model, options.chat) for text in options.prompts or default_prompts()
+        ]
     else:
-        prompts = _own_prompts(model, room - new_tokens, job.seed)
+        prompts = _own_prompts(model, room - new_tokens, options.seed)
     for number, prompt in enumerate(prompts if model else ()):
         assert model
         require_fit(model.config, prompt.ids or (), [0] * new_tokens, f"prompt {number}")
-    return Plan(
+    return AuditPlan(
         prompts=prompts,
-        fixed=job.settings,
-        seed=job.seed,
+        fixed=options.settings,
+        seed=options.seed,
         max_new_tokens=new_tokens,
         top_logprobs=5 if model else MOST_ALTERNATIVES,
         has_model=model is not None,
@@ -120,11 +122,11 @@ def make_plan(job: Job, source: Source) -> Plan:
     )
 
 
-def _encoded(text: str, model: ModelPair, chat: bool = False) -> Prompt:
+def _encoded(text: str, model: ModelCopies, chat: bool = False) -> Prompt:
     return Prompt(text, encode_prompt(model.tokenizer, text, chat))
 
 
-def _own_prompts(model: ModelPair, room: int, seed: int) -> list[Prompt]:
+def _own_prompts(model: ModelCopies, room: int, seed: int) -> list[Prompt]:
     """The default prompts, or random ids for a model that cannot read them."""
     try:
         prompts = [_encoded(text, model) for text in default_prompts()]

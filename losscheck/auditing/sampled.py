@@ -6,7 +6,7 @@ from typing import Any
 
 from losscheck.auditing.baseline import Reference
 from losscheck.auditing.endings import limits_of
-from losscheck.auditing.job import SHARES, Found, Job
+from losscheck.auditing.options import SHARES, AuditOptions, Results
 from losscheck.judges.endings import Limits, says_stopped
 from losscheck.judges.judge import merge
 from losscheck.report import Finding
@@ -20,7 +20,7 @@ _SMALLEST_LOG_ALPHA = -700  # a float ends near exp(-745)
 _LEAST_FOR_A_PASS = 2000
 
 Parts = Sequence[Mapping[str, Any]]
-"""What `Judge.partial` gives, for each shard."""
+"""What `SampledJudge.partial` gives, for each shard."""
 
 
 def is_greedy(generation: Generation) -> bool:
@@ -88,14 +88,17 @@ def batches(generations: Iterable[Generation], tokens: int) -> Iterator[list[Gen
         yield batch
 
 
-class Hearing:
+class SampledAudit:
     """The judge of an audit's tokens, and a count of the draws that it never saw."""
 
     def __init__(
-        self, job: Job, reference: Reference | None = None, shard: tuple[int, int] = (0, 1)
+        self,
+        options: AuditOptions,
+        reference: Reference | None = None,
+        shard: tuple[int, int] = (0, 1),
     ) -> None:
-        self.job, self.reference, self.limits = job, reference, limits_of(job.target)
-        self.judge = job.judge(reference.tolerance if reference else None, shard)
+        self.options, self.reference, self.limits = options, reference, limits_of(options.target)
+        self.judge = options.judge(reference.tolerance if reference else None, shard)
         self.losses = 0
 
     def add(self, batch: list[Generation]) -> None:
@@ -107,7 +110,7 @@ class Hearing:
     def proven(self) -> bool:
         if self.judge.verdict != "fail":
             return False
-        return not self.losses or _stands([self.judge.partial()], self.losses, self.job.alpha)
+        return not self.losses or _stands([self.judge.partial()], self.losses, self.options.alpha)
 
     @property
     def settled(self) -> bool:
@@ -116,29 +119,31 @@ class Hearing:
             return self.judge.tokens >= _LEAST_FOR_A_PASS if verdict == "pass" else self.proven
         findings = self.judge.findings()
         faulty = any(each.check == "logprobs" and each.verdict == "fail" for each in findings)
-        alone = not (self.job.target or self.reference)
-        excused = _evidence(findings) > -2 * math.log(self.job.alpha)  # proof, and yet no fail
-        return excused or (alone and faulty) or not self.judge.tokens
+        alone = not (self.options.target or self.reference)
+        unprovable = _evidence(findings) > -2 * math.log(
+            self.options.alpha
+        )  # proof, and yet no fail
+        return unprovable or (alone and faulty) or not self.judge.tokens
 
-    def conclude(self, found: Found) -> None:
+    def conclude(self, results: Results) -> None:
         parts = [self.judge.partial()] if self.losses else []
-        found.notes += self.judge.notes()
-        allow_for_losses(self.judge.findings(), parts, self.losses, self.job.alpha, found)
+        results.notes += self.judge.notes()
+        allow_for_losses(self.judge.findings(), parts, self.losses, self.options.alpha, results)
 
 
 def allow_for_losses(
-    findings: list[Finding], parts: Parts, losses: int, alpha: float, found: Found
+    findings: list[Finding], parts: Parts, losses: int, alpha: float, results: Results
 ) -> None:
     """Add a judge's findings, less any fail that the lost draws could have made."""
     if losses:
-        found.notes.append(
+        results.notes.append(
             f"{losses:,} sampled draws went unseen (failed or redrawn requests, tokens that cannot "
             "be named, or a stop that is left out). That may depend on the output, so a fail needs "
             "more evidence than they could make."
         )
         if not _stands(parts, losses, alpha):
             findings = [_doubted(finding, losses) for finding in findings]
-    found.findings += findings
+    results.findings += findings
 
 
 def _stands(parts: Parts, losses: int, alpha: float) -> bool:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from itertools import islice, repeat
 
-from losscheck.auditing.plan import Plan
+from losscheck.auditing.plan import AuditPlan
 from losscheck.report import Finding
 from losscheck.subjects.server import Server
 from losscheck.transcript import Generation
@@ -18,7 +18,7 @@ def output_of(generation: Generation) -> object:
 
 
 def check_seeds(
-    server: Server, plan: Plan, alpha: float
+    server: Server, plan: AuditPlan, alpha: float
 ) -> tuple[list[Finding], Generation | None]:
     """The findings, and a seeded output if the server is seen to repeat it for that seed."""
     seeds = plan.seeds("seeding")
@@ -44,7 +44,7 @@ def check_seeds(
 
 def _repeats(
     server: Server,
-    plan: Plan,
+    plan: AuditPlan,
     first: Generation,
     seeds: Iterator[int | None],
     alpha: float,

@@ -5,9 +5,9 @@ import time
 from typing import Any
 
 from losscheck.auditing.files import BATCH_TOKENS, Lines, take_stock
-from losscheck.auditing.job import Found, Job
+from losscheck.auditing.options import AuditOptions, Results
 from losscheck.auditing.run import judge_whole_outputs, report_of
-from losscheck.auditing.sampled import Hearing, Parts, allow_for_losses, batches
+from losscheck.auditing.sampled import Parts, SampledAudit, allow_for_losses, batches
 from losscheck.errors import UsageError
 from losscheck.judges.judge import merge, merged_notes
 from losscheck.judges.options import require_alike
@@ -15,31 +15,31 @@ from losscheck.report import Finding, Report
 from losscheck.subjects.sources import Saved
 
 
-def audit_shard(path: str, *, shard: tuple[int, int], **options: Any) -> dict[str, Any]:
+def audit_shard(path: str, *, shard: tuple[int, int], **keywords: Any) -> dict[str, Any]:
     """Score the lines of shard i of n. Shard 0 also runs the checks on whole outputs."""
-    started, job, found = time.perf_counter(), Job.from_keywords(options), Found()
-    if job.baseline:
+    started, options, results = time.perf_counter(), AuditOptions.from_keywords(keywords), Results()
+    if options.baseline:
         raise UsageError("an audit in shards takes no baseline")
-    lines = Lines(Saved(str(path), job.target, keep_failures=True), job)
-    take_stock(lines, job, found)
-    hearing, digest = Hearing(job, shard=shard), hashlib.sha256()
+    lines = Lines(Saved(str(path), options.target, keep_failures=True), options)
+    take_stock(lines, options, results)
+    sampled, digest = SampledAudit(options, shard=shard), hashlib.sha256()
     for batch in batches(lines, BATCH_TOKENS * shard[1]):
-        hearing.add(batch)
+        sampled.add(batch)
         for line in batch:
             digest.update(repr(line).encode(errors="backslashreplace"))
     if shard[0] == 0:
-        judge_whole_outputs(lines, lines, None, job, found)
+        judge_whole_outputs(lines, lines, None, options, results)
     return {
-        "judge": hearing.judge.partial(),
+        "judge": sampled.judge.partial(),
         "transcript": digest.hexdigest(),
-        "losses": hearing.losses,
+        "losses": sampled.losses,
         "subject": str(path),
-        "options": job.described(),
-        "strict": job.strict,
+        "options": options.described(),
+        "strict": options.strict,
         "seconds": time.perf_counter() - started,
-        "findings": [finding.model_dump() for finding in found.findings],
-        "notes": found.notes,
-        "untested": found.untested,
+        "findings": [finding.model_dump() for finding in results.findings],
+        "notes": results.notes,
+        "untested": results.untested,
     }
 
 
@@ -49,13 +49,13 @@ def merge_audit(parts: Parts) -> Report:
     require_alike([{"transcript": part["transcript"], **part["options"]} for part in parts])
     findings = merge(judged)
     first = next(part for part in parts if part["judge"]["shard"][0] == 0)
-    found = Found(
+    results = Results(
         findings=[Finding.model_validate(finding) for finding in first["findings"]],
         notes=[*first["notes"], *merged_notes(judged)],
         untested=list(first["untested"]),
     )
-    allow_for_losses(findings, judged, first["losses"], first["options"]["alpha"], found)
+    allow_for_losses(findings, judged, first["losses"], first["options"]["alpha"], results)
     seconds = sum(part["seconds"] for part in parts)
     return report_of(
-        found, first["subject"], options=first["options"], strict=first["strict"], seconds=seconds
+        results, first["subject"], options=first["options"], strict=first["strict"], seconds=seconds
     )

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from losscheck.checks.harness.plan import Plan, carry_out, read_options
+from losscheck.checks.harness.plan import CheckPlan, carry_out, read_options
 from losscheck.checks.harness.run import Run, Scenario, show_call
 from losscheck.errors import SubjectError, UsageError
 from losscheck.judges.logprobs.ranking import CONVENTIONS, Convention
@@ -42,7 +42,9 @@ def check_ranks(
     return report.model_copy(update={"findings": findings})
 
 
-def plan(f: Callable[..., Any], against: Callable[..., Any] | None = None, **options: Any) -> Plan:
+def plan(
+    f: Callable[..., Any], against: Callable[..., Any] | None = None, **options: Any
+) -> CheckPlan:
     subjects = [bind(each, KNOWN) for each in (f, against) if each is not None]
     for subject in subjects:
         if not {"logprobs", "token_ids"} <= subject.names:
@@ -51,7 +53,7 @@ def plan(f: Callable[..., Any], against: Callable[..., Any] | None = None, **opt
         Scenario(name, ("ranks",), partial(_run, subjects, rows)) for name, rows in _ROWS.items()
     ]
     chosen = read_options("ranks", options, ())
-    return Plan("ranks", subjects[0], chosen, scenarios, review=one_convention)
+    return CheckPlan("ranks", subjects[0], chosen, scenarios, review=one_convention)
 
 
 def _normal(rng: np.random.Generator, rows: int, vocabulary: int, scale: float = 2.0) -> Tensor:

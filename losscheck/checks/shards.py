@@ -57,7 +57,10 @@ def _merged(findings: Sequence[Finding], shards: int) -> Finding:
     if len(parts) < shards:  # not counts, or a shard crashed: the worst outcome stands
         verdict = worst(finding.verdict for finding in findings)
         return next((finding for finding in findings if finding.verdict == verdict), findings[0])
-    tallies = {law: _added([part["tallies"][law] for part in parts]) for law in parts[0]["tallies"]}
+    tallies = {
+        distribution: _added([part["tallies"][distribution] for part in parts])
+        for distribution in parts[0]["tallies"]
+    }
     size = max(tally.samples for each in tallies.values() for tally in each)
     alpha, resolution = parts[0]["alpha"] * shards, parts[0]["resolution"]
     decision = decide(lambda _: tallies, [size], max(size, 1), alpha, resolution)

@@ -72,13 +72,13 @@ def diagnose(
         raise UsageError("give --prompt TEXT, --prompts FILE, or --baseline and --candidate")
 
     from losscheck.diagnosis import run
-    from losscheck.diagnosis.plan import Plan
+    from losscheck.diagnosis.plan import DiagnoseOptions
     from losscheck.judges.options import Options
     from losscheck.models.devices import resolve_dtype
     from losscheck.subjects.prompts import read_prompts
     from losscheck.subjects.server import ServerOptions
 
-    plan = Plan(
+    plan = DiagnoseOptions(
         baseline=baseline,
         candidate=candidate,
         control=control,

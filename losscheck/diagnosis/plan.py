@@ -9,7 +9,7 @@ import torch
 from losscheck.errors import UsageError
 from losscheck.judges.greedy.outputs import completed, greedy_settings, has_prompt, only_message
 from losscheck.judges.options import Options
-from losscheck.models.loading import ModelPair, encode_prompt, require_fit
+from losscheck.models.loading import ModelCopies, encode_prompt, require_fit
 from losscheck.settings import Settings
 from losscheck.subjects.local import default_prompts, is_local
 from losscheck.subjects.server import ServerOptions
@@ -25,7 +25,7 @@ _MOST_NEW_TOKENS = 1_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class DiagnoseOptions:
     baseline: str | None = None
     candidate: str | None = None
     control: str | None = None  # a second run of plain decoding, where there is no model
@@ -39,7 +39,7 @@ class Plan:
     max_new_tokens: int | None = None
     num_draft_tokens: int = 4
     chat: bool = False
-    explain: int = 1  # so many innocent divergences are reproduced
+    explain: int = 1  # so many harmless divergences are reproduced
     layers: bool = False
     saves: tuple[Path | None, Path | None] = (None, None)
     resume: bool = False
@@ -83,7 +83,7 @@ class Plan:
         return model, DEFAULT_DRAFT if self.draft is None and model == DEFAULT_MODEL else self.draft
 
 
-def fresh_requests(plan: Plan, model: ModelPair | None) -> list[Request]:
+def fresh_requests(plan: DiagnoseOptions, model: ModelCopies | None) -> list[Request]:
     """A greedy request for each prompt."""
     settings = Settings(temperature=0, eos_token_ids=model.eos_token_ids if model else ())
     budget = plan.max_new_tokens or DEFAULT_BUDGET
@@ -98,7 +98,7 @@ def fresh_requests(plan: Plan, model: ModelPair | None) -> list[Request]:
 
 
 def repeated_requests(
-    saved: Sequence[Generation], plan: Plan, model: ModelPair | None
+    saved: Sequence[Generation], plan: DiagnoseOptions, model: ModelCopies | None
 ) -> list[Request]:
     """The requests that `saved` answers, for the other side to answer too."""
     requests = []
@@ -125,7 +125,7 @@ def repeated_requests(
     return requests
 
 
-def with_prompts(saved: Sequence[Generation], plan: Plan, name: str) -> list[Generation]:
+def with_prompts(saved: Sequence[Generation], plan: DiagnoseOptions, name: str) -> list[Generation]:
     """`saved`, where each output that lacks a prompt gets the one given on the command line."""
     if plan.prompts and len(plan.prompts) != len(saved):
         raise UsageError(
@@ -144,7 +144,7 @@ def with_prompts(saved: Sequence[Generation], plan: Plan, name: str) -> list[Gen
 
 
 def _request(
-    plan: Plan,
+    plan: DiagnoseOptions,
     index: int,
     ids: list[int] | None,
     text: str | None,

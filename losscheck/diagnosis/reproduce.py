@@ -1,4 +1,4 @@
-"""Trying to reproduce an innocent flip with the model alone, by dtype and by shape."""
+"""Trying to reproduce a harmless flip with the model alone, by dtype and by shape."""
 
 from collections.abc import Sequence
 
@@ -8,10 +8,10 @@ from torch import Tensor
 from losscheck.diagnosis.shapes import logits_by_shape, parting_layers
 from losscheck.errors import UsageError
 from losscheck.judges.greedy.findings import quote
-from losscheck.judges.greedy.outputs import Output
+from losscheck.judges.greedy.outputs import GreedyOutput
 from losscheck.judges.greedy.ranking import Track
 from losscheck.models.devices import dtype_name
-from losscheck.models.loading import ModelPair
+from losscheck.models.loading import ModelCopies
 from losscheck.report import Divergence, Table
 from losscheck.settings import process_logits
 
@@ -24,8 +24,8 @@ _OWN_STEPS, _OTHER_STEPS = 32, 5
 
 def reproduce(
     divergence: Divergence,
-    output: Output,
-    model: ModelPair,
+    output: GreedyOutput,
+    model: ModelCopies,
     dtype: torch.dtype,
     *,
     batch_sizes: Sequence[int],
@@ -41,16 +41,18 @@ def reproduce(
     try:
         for done, each in enumerate(sorted(_DTYPES, key=lambda other: other != dtype)):
             track("Reproducing the flip", done, len(_DTYPES))
-            own, twin = each == dtype, model.at(each)
+            own, low_precision = each == dtype, model.at(each)
             stepped = own_steps if own else min(own_steps, _OTHER_STEPS)
-            for shape, raw in logits_by_shape(twin, context, stepped, batch_sizes if own else ()):
+            for shape, raw in logits_by_shape(
+                low_precision, context, stepped, batch_sizes if own else ()
+            ):
                 logits = process_logits(raw, output.settings, [(output.prompt, prefix)])
                 rows.append([dtype_name(each), shape, *_cells(logits, tokens, model, context)])
                 for token in tokens if own else ():
                     if logits[token] == logits.max():
                         chosen.setdefault(token, shape)
             if own and layers:
-                tables.append(parting_layers(twin, context, own_steps))
+                tables.append(parting_layers(low_precision, context, own_steps))
     except UsageError as error:  # a recurrent model has no cache to step through
         outcome = f"It could not be reproduced: {error}."
     else:
@@ -64,7 +66,7 @@ def reproduce(
     return divergence.model_copy(update=update)
 
 
-def _cells(logits: Tensor, tokens: list[int], model: ModelPair, context: list[int]) -> list[str]:
+def _cells(logits: Tensor, tokens: list[int], model: ModelCopies, context: list[int]) -> list[str]:
     tied = bool((logits[tokens] == logits.max()).all())
     choice = "tie" if tied else quote(model, int(logits.argmax()), context)
     return [*(f"{logits[token]:.4f}" for token in tokens), choice]

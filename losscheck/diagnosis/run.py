@@ -8,9 +8,9 @@ from itertools import product
 
 import torch
 
-from losscheck.diagnosis.plan import Plan, fresh_requests, repeated_requests
+from losscheck.diagnosis.plan import DiagnoseOptions, fresh_requests, repeated_requests
 from losscheck.diagnosis.reproduce import reproduce
-from losscheck.diagnosis.sides import Scenario, Side
+from losscheck.diagnosis.sides import RunShape, Side
 from losscheck.errors import UsageError
 from losscheck.judges.greedy.compare import compare
 from losscheck.judges.greedy.explain import VERDICTS
@@ -19,12 +19,12 @@ from losscheck.judges.greedy.lists import coarsest_grid
 from losscheck.judges.greedy.outputs import ROLES, has_prompt, output_of
 from losscheck.judges.greedy.pairing import Pair, pair_up
 from losscheck.judges.greedy.ranking import Track
-from losscheck.judges.greedy.referee import Referee
 from losscheck.judges.greedy.reported import compare_reported
 from losscheck.judges.greedy.rounding import Precision
+from losscheck.judges.greedy.scorer import GreedyScorer
 from losscheck.judges.logprobs.paths import path_tolerance, same_tokens
 from losscheck.models.devices import dtype_name, resolve_device
-from losscheck.models.loading import ModelPair
+from losscheck.models.loading import ModelCopies
 from losscheck.report import Divergence, Finding, Report
 from losscheck.subjects.local import Local
 from losscheck.subjects.server import Server
@@ -36,14 +36,16 @@ _SILENT_PROMPTS = 8
 _BY_GRAVITY = ("tie", "rounding", "unknown", "fault")
 
 
-def diagnose(plan: Plan, track: Track = lambda task, done, total: None) -> Report:
+def diagnose(plan: DiagnoseOptions, track: Track = lambda task, done, total: None) -> Report:
     started = time.monotonic()
     Precision(None, plan.logit_tolerance)  # refuses a bad tolerance before any work
     for path in plan.saves:
         if path and path.exists() and not plan.resume:
             raise UsageError(f"{path} exists; choose another name, or continue it with --resume")
     device = resolve_device(plan.options.device)
-    model, draft = (None if name is None else ModelPair(name, device) for name in plan.model_names)
+    model, draft = (
+        None if name is None else ModelCopies(name, device) for name in plan.model_names
+    )
     with ExitStack() as stack:
         sides = {
             role: stack.enter_context(closing(Side(role, spec, plan, model, draft)))
@@ -72,11 +74,11 @@ def diagnose(plan: Plan, track: Track = lambda task, done, total: None) -> Repor
 
 class _Session:
     def __init__(
-        self, plan: Plan, model: ModelPair | None, sides: dict[str, Side], track: Track
+        self, plan: DiagnoseOptions, model: ModelCopies | None, sides: dict[str, Side], track: Track
     ) -> None:
         self.plan, self.model, self.sides, self.track = plan, model, sides, track
         self.saves = dict(zip(ROLES, plan.saves, strict=True))
-        self.referee = Referee(model, track) if model else None
+        self.scorer = GreedyScorer(model, track) if model else None
         self.requests = self._requests()
         self.scenarios = self._scenarios()
         if len(self.scenarios) > 1 and any(plan.saves):
@@ -93,7 +95,7 @@ class _Session:
 
     def judge(self) -> Judgement:
         findings, notes, untested = [], self._notes(), []
-        gravest: dict[int, tuple[Divergence, Scenario, Pair]] = {}
+        gravest: dict[int, tuple[Divergence, RunShape, Pair]] = {}
         for scenario in self.scenarios:
             label = scenario.label(self.scenarios)
             pairs, judgement = self._judge_one(scenario)
@@ -119,7 +121,7 @@ class _Session:
                 )
         return ""
 
-    def _without_logprobs(self, scenario: Scenario) -> list[Finding]:
+    def _without_logprobs(self, scenario: RunShape) -> list[Finding]:
         """Some servers speculate only for requests that ask for no logprobs."""
         side = self.sides["candidate"]
         if not isinstance(side.source, Server):
@@ -132,7 +134,7 @@ class _Session:
         tolerance = path_tolerance(scenario.dtype, self.plan.logit_tolerance)
         return [same_tokens(asked, silent, max(tolerance, 2 * coarsest_grid(asked)))]
 
-    def _judge_one(self, scenario: Scenario) -> tuple[list[Pair], Judgement]:
+    def _judge_one(self, scenario: RunShape) -> tuple[list[Pair], Judgement]:
         alone = replace(scenario, batch_size=1, concurrency=self.plan.concurrency[0])
         baseline, candidate = (
             self.sides[role].run(self.requests, shape, self.track, self.saves[role])
@@ -141,10 +143,10 @@ class _Session:
         pairs = pair_up(baseline.generations, candidate.generations, self.model)
         precision = Precision(scenario.dtype, self.plan.logit_tolerance)
         names = [side.name for side in self.sides.values()]
-        if self.referee and any(has_prompt(first) for first, _ in pairs):
+        if self.scorer and any(has_prompt(first) for first, _ in pairs):
             alpha = self.plan.options.alpha / len(self.scenarios)
-            judgement = compare(pairs, self.referee, precision, names=names, alpha=alpha)
-        elif self.referee:
+            judgement = compare(pairs, self.scorer, precision, names=names, alpha=alpha)
+        elif self.scorer:
             raise UsageError("the model cannot judge outputs without their prompts; give --prompt")
         else:
             judgement = compare_reported(pairs, precision, names=names)
@@ -154,7 +156,7 @@ class _Session:
             judgement = replace(judgement, findings=[*judgement.findings, _never_ran(names[1])])
         return pairs, judgement
 
-    def _control(self, pairs: Sequence[Pair], alone: Scenario) -> Iterator[Pair]:
+    def _control(self, pairs: Sequence[Pair], alone: RunShape) -> Iterator[Pair]:
         """The baseline beside other runs of plain decoding: its own, at other concurrencies."""
         plain, side = [first for first, _ in pairs], self.sides["baseline"]
         if self.plan.control is not None:
@@ -170,7 +172,7 @@ class _Session:
                 yield from pair_up(plain, again.generations, None)
 
     def _reproduced(
-        self, found: Sequence[tuple[Divergence, Scenario, Pair]]
+        self, found: Sequence[tuple[Divergence, RunShape, Pair]]
     ) -> Iterator[Divergence]:
         plan, left = self.plan, self.plan.explain
         for divergence, scenario, pair in found:
@@ -196,7 +198,7 @@ class _Session:
             return repeated_requests(saved[0], self.plan, self.model)
         return fresh_requests(self.plan, self.model)
 
-    def _scenarios(self) -> list[Scenario]:
+    def _scenarios(self) -> list[RunShape]:
         """Only what the sides can vary. A batch cannot be larger than the list of prompts."""
         plan, sources = self.plan, [side.source for side in self.sides.values()]
         if len(plan.dtypes) > 1 and not all(isinstance(source, Local) for source in sources):
@@ -207,7 +209,7 @@ class _Session:
         levels = plan.concurrency if isinstance(last, Server) else plan.concurrency[:1]
         dtypes: list[torch.dtype | None] = [*plan.dtypes] or [None]
         every = product(dtypes, sizes, levels)
-        return list(dict.fromkeys(Scenario(*values) for values in every))
+        return list(dict.fromkeys(RunShape(*values) for values in every))
 
     def _notes(self) -> list[str]:
         notes = []

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import torch
 
-from losscheck.diagnosis.plan import Plan, with_prompts
+from losscheck.diagnosis.plan import DiagnoseOptions, with_prompts
 from losscheck.judges.greedy.pairing import require_greedy
 from losscheck.judges.greedy.ranking import Track
 from losscheck.models.devices import dtype_name
-from losscheck.models.loading import ModelPair
+from losscheck.models.loading import ModelCopies
 from losscheck.subjects.local import Local
 from losscheck.subjects.recording import Recorded
 from losscheck.subjects.server import Server
@@ -20,12 +20,12 @@ from losscheck.transcript import Generation, write_transcript
 
 
 @dataclass(frozen=True)
-class Scenario:
+class RunShape:
     dtype: torch.dtype | None = None  # as the user named it
     batch_size: int = 1
     concurrency: int = 1
 
-    def label(self, among: Sequence["Scenario"]) -> str:
+    def label(self, among: Sequence["RunShape"]) -> str:
         """What sets it apart from the others."""
         return ", ".join(
             dtype_name(value) if name == "dtype" else f"{name}={value}"
@@ -44,7 +44,12 @@ class Side:
     """A source, which is run at most once in each scenario."""
 
     def __init__(
-        self, role: str, spec: str, plan: Plan, model: ModelPair | None, draft: ModelPair | None
+        self,
+        role: str,
+        spec: str,
+        plan: DiagnoseOptions,
+        model: ModelCopies | None,
+        draft: ModelCopies | None,
     ) -> None:
         self.role, self.plan, self.model = role, plan, model
         self.source = open_source(
@@ -55,7 +60,7 @@ class Side:
         if isinstance(self.source, Saved):
             self.saved = with_prompts(list(self.source.as_written()), plan, self.name)
             require_greedy(self.saved, self.name)
-        self._runs: dict[Scenario, Run] = {}
+        self._runs: dict[RunShape, Run] = {}
 
     @property
     def may_be_sampled(self) -> bool:
@@ -64,7 +69,7 @@ class Side:
     def run(
         self,
         requests: Sequence[Request],
-        scenario: Scenario,
+        scenario: RunShape,
         track: Track,
         save: Path | None = None,
     ) -> Run:
@@ -77,7 +82,7 @@ class Side:
             self.source.client.close()
 
     def _fresh(
-        self, requests: Sequence[Request], scenario: Scenario, track: Track, save: Path | None
+        self, requests: Sequence[Request], scenario: RunShape, track: Track, save: Path | None
     ) -> Run:
         if self.saved is not None:
             if save:
@@ -94,7 +99,7 @@ class Side:
             track(f"Running the {self.role}", len(generations), len(requests))
         return Run(generations, source.speculation_ran())
 
-    def _set_up(self, scenario: Scenario) -> Source:
+    def _set_up(self, scenario: RunShape) -> Source:
         if isinstance(self.source, Server):
             return _AtConcurrency(self.source, scenario.concurrency)
         assert isinstance(self.source, Local) and self.model

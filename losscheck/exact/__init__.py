@@ -8,12 +8,15 @@ are followed one element at a time (`cells`, `noise`, `lazy`, `races`) through t
 from losscheck.exact.confirm import exact_distribution
 from losscheck.exact.extremes import Forced, forced
 from losscheck.exact.path import NotEnumerable
-from losscheck.exact.search import Enumeration, enumerate_law
+from losscheck.exact.search import Enumeration, enumerate_distribution
+
+enumerate_law = enumerate_distribution  # its released name
 
 __all__ = [
     "Enumeration",
     "Forced",
     "NotEnumerable",
+    "enumerate_distribution",
     "enumerate_law",
     "exact_distribution",
     "forced",

@@ -28,16 +28,20 @@ _PATHS_PER_REPLAY = 16
 class Enumeration:
     """The probability of each outcome, and the number of paths that were weighed.
 
-    `crashed` is the mass, at most 3e-6, of rounding slivers on which the function raised. The law
-    is conditional on avoiding them.
+    `crashed` is the mass, at most 3e-6, of rounding slivers on which the function raised. The
+    distribution is conditional on avoiding them.
     """
 
-    law: dict[Hashable, float]
+    law: dict[Hashable, float]  # the released name of `distribution`
     paths: int
     crashed: float = 0.0
 
+    @property
+    def distribution(self) -> dict[Hashable, float]:
+        return self.law
 
-def enumerate_law(f: Callable[[], Hashable], *, max_paths: int = MAX_PATHS) -> Enumeration:
+
+def enumerate_distribution(f: Callable[[], Hashable], *, max_paths: int = MAX_PATHS) -> Enumeration:
     """Weigh every path through the random choices of `f`, or raise `NotEnumerable`.
 
     `f` may seed once on entry, with a seed that differs from call to call. That seed must not come
@@ -98,8 +102,8 @@ def _search(runner: Runner, max_paths: int) -> Enumeration:
     total = math.fsum(path.mass for path, _ in leaves)
     if abs(total + crashed - 1) > 1e-9:
         raise NotEnumerable(f"the paths' probabilities sum to {total!r}, not 1")
-    law = {outcome: math.fsum(parts) / total for outcome, parts in masses.items()}
-    return Enumeration(law, len(leaves), crashed)
+    distribution = {outcome: math.fsum(parts) / total for outcome, parts in masses.items()}
+    return Enumeration(distribution, len(leaves), crashed)
 
 
 class _Frontier:

@@ -1,4 +1,4 @@
-"""A small engine that writes transcripts, and faults in the law that it samples from."""
+"""A small engine that writes transcripts, and faults in the distribution that it samples from."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -29,7 +29,7 @@ class Step:
         return self.p() if logits is None else probabilities(logits, self.settings, self.contexts)
 
 
-Law = Callable[[Step], Tensor]
+Distribution = Callable[[Step], Tensor]
 """The weights `[B, V]` that the engine draws from."""
 
 
@@ -37,14 +37,14 @@ def honest(step: Step) -> Tensor:
     return step.p()
 
 
-def changed(**settings: Any) -> Law:
+def changed(**settings: Any) -> Distribution:
     """The engine uses these settings in place of the stated ones."""
     return lambda step: step.p(**settings)
 
 
-def sometimes(share: float, law: Law) -> Law:
+def sometimes(share: float, distribution: Distribution) -> Distribution:
     def mixed(step: Step) -> Tensor:
-        weights = law(step)
+        weights = distribution(step)
         return (1 - share) * step.p() + share * weights / weights.sum(-1, keepdim=True)
 
     return mixed
@@ -82,7 +82,7 @@ def drops_the_last_kept(step: Step) -> Tensor:
 def record(
     target: Any,
     settings: Settings,
-    law: Law = honest,
+    distribution: Distribution = honest,
     *,
     prompts: Sequence[Sequence[int]],
     length: int,
@@ -98,7 +98,9 @@ def record(
         contexts = [(row[:start], row[start:]) for row in ids.tolist()]
         logits = target(ids).logits[:, -1].float()
         proposal = None if draft is None else draft(ids).logits[:, -1].float()
-        total = law(Step(logits, settings, contexts, proposal, earlier)).double().cumsum(-1)
+        total = (
+            distribution(Step(logits, settings, contexts, proposal, earlier)).double().cumsum(-1)
+        )
         if coins is None or not reuses_coin:
             coins = torch.rand(len(ids), 1, generator=generator, device=ids.device).double()
         tokens = torch.searchsorted(total, coins * total[:, -1:], right=True)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from losscheck.judges.greedy.explain import Grounds, at_fault, sentence
+from losscheck.judges.greedy.explain import Explanation, at_fault, sentence
 from losscheck.judges.greedy.outputs import ROLES, greedy_settings, has_own_tokens
 from losscheck.judges.greedy.pairing import Pair
 from losscheck.report import Finding, Witness
@@ -21,14 +21,14 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Breach:
+class Violation:
     check: str  # "length" or "stopping"
     index: int
     reason: str
     certain: bool = True
 
 
-def overrun(generation: Generation) -> Breach | None:
+def overrun(generation: Generation) -> Violation | None:
     """The first token past the budget or past a stop."""
     if not has_own_tokens(generation):
         return None
@@ -38,11 +38,13 @@ def overrun(generation: Generation) -> Breach | None:
         return None
     if settings.ends(kept):
         reason = f"goes on for {len(tokens) - len(kept)} more after the stop at token"
-        return Breach("stopping", len(kept), f"{reason} {len(kept) - 1}")
-    return Breach("length", len(kept), f"has {len(tokens)} tokens, over its budget of {len(kept)}")
+        return Violation("stopping", len(kept), f"{reason} {len(kept) - 1}")
+    return Violation(
+        "length", len(kept), f"has {len(tokens)} tokens, over its budget of {len(kept)}"
+    )
 
 
-def early_stop(generation: Generation, limits: Limits) -> Breach | None:
+def early_stop(generation: Generation, limits: Limits) -> Violation | None:
     """An end before the budget that no stop accounts for."""
     tokens, budget = generation.token_ids or [], _budget(generation)
     if not has_own_tokens(generation) or budget is None or len(tokens) >= budget:
@@ -59,7 +61,7 @@ def early_stop(generation: Generation, limits: Limits) -> Breach | None:
         return None
     stops_known = limits.eos_token_ids is not None or bool(settings.eos_token_ids)
     reason = f"ends after {len(tokens)} of {budget} tokens, and not on a token that stops it"
-    return Breach("length", len(tokens), reason, certain=stops_known)
+    return Violation("length", len(tokens), reason, certain=stops_known)
 
 
 def says_stopped(generation: Generation) -> bool:
@@ -77,14 +79,16 @@ def stops_only_at_eos(generation: Generation) -> bool:
     return _budget(generation) is not None and not named
 
 
-def breach_of(generation: Generation, other: Generation | None, limits: Limits) -> Breach | None:
+def violation_of(
+    generation: Generation, other: Generation | None, limits: Limits
+) -> Violation | None:
     """How `generation` ends wrongly. `other` is the same request's output on the other side."""
-    if breach := overrun(generation):
-        return breach
-    if breach := early_stop(generation, limits):
+    if violation := overrun(generation):
+        return violation
+    if violation := early_stop(generation, limits):
         # By itself it proves nothing: the file may just omit each stopping token.
         sure = other is not None and _shows_up(other, generation, limits)
-        return replace(breach, certain=breach.certain and sure)
+        return replace(violation, certain=violation.certain and sure)
     if other is None or not has_own_tokens(generation) or not _ends_at_eos(other, limits):
         return None
     tokens, ended = generation.token_ids or [], other.token_ids or []
@@ -92,26 +96,26 @@ def breach_of(generation: Generation, other: Generation | None, limits: Limits) 
     chose_to_end = len(ended) != _budget(other)
     if undeclared and chose_to_end and len(tokens) > len(ended) and tokens[: len(ended)] == ended:
         reason = f"goes on after the model's EOS at token {len(ended) - 1}, where the other ends"
-        return Breach("stopping", len(ended), reason)
+        return Violation("stopping", len(ended), reason)
     return None
 
 
-def explain_prefix(pair: Pair, index: int, limits: Limits) -> Grounds:
+def explain_prefix(pair: Pair, index: int, limits: Limits) -> Explanation:
     """Why one output ends after `index` tokens, and the other goes on."""
-    breaches = {
-        role: breach
+    violations = {
+        role: violation
         for role, one, other in zip(ROLES, pair, reversed(pair), strict=True)
-        if (breach := breach_of(one, other, limits)) and breach.index <= index
+        if (violation := violation_of(one, other, limits)) and violation.index <= index
     }
-    reasons = [sentence(f"the {role} {breach.reason}") for role, breach in breaches.items()]
-    guilty = at_fault([role in breaches and breaches[role].certain for role in ROLES])
-    if guilty:
+    reasons = [sentence(f"the {role} {violation.reason}") for role, violation in violations.items()]
+    faulty = at_fault([role in violations and violations[role].certain for role in ROLES])
+    if faulty:
         advice = "Test every token of an accepted block for a stop, and cap drafts by the budget."
-        return Grounds("fault", " ".join(reasons), side_at_fault=guilty, next_step=advice)
+        return Explanation("fault", " ".join(reasons), side_at_fault=faulty, next_step=advice)
     budgets = {_budget(generation) for generation in pair}
     if None not in budgets and len(budgets) > 1:
         reasons.append("The two requests had different budgets.")
-    return Grounds(
+    return Explanation(
         "unknown",
         " ".join(reasons) or "Nothing recorded says where the outputs should have ended.",
         next_step="Give both sides the same max_new_tokens and eos_token_ids, and record them.",
@@ -121,40 +125,44 @@ def explain_prefix(pair: Pair, index: int, limits: Limits) -> Grounds:
 def judge_endings(pairs: Sequence[Pair], limits: Limits) -> list[Finding]:
     findings = []
     for side, role in enumerate(ROLES):
-        breaches = [
-            (index, pair[side], breach)
+        violations = [
+            (index, pair[side], violation)
             for index, pair in enumerate(pairs)
-            if (breach := breach_of(pair[side], pair[1 - side], limits))
+            if (violation := violation_of(pair[side], pair[1 - side], limits))
         ]
-        findings += ending_findings(role, breaches)
+        findings += ending_findings(role, violations)
     return findings
 
 
-def ending_findings(role: str, breaches: Iterable[tuple[int, Generation, Breach]]) -> list[Finding]:
+def ending_findings(
+    role: str, violations: Iterable[tuple[int, Generation, Violation]]
+) -> list[Finding]:
     """One finding for each kind of wrong ending. `role` is empty where there is only one side."""
-    kinds: dict[tuple[str, bool], list[tuple[int, Generation, Breach]]] = {}
-    for index, generation, breach in breaches:
-        kinds.setdefault((breach.check, breach.certain), []).append((index, generation, breach))
+    kinds: dict[tuple[str, bool], list[tuple[int, Generation, Violation]]] = {}
+    for index, generation, violation in violations:
+        kinds.setdefault((violation.check, violation.certain), []).append(
+            (index, generation, violation)
+        )
     return [_finding(role, found) for found in kinds.values()]
 
 
-def _finding(role: str, found: Sequence[tuple[int, Generation, Breach]]) -> Finding:
-    index, generation, breach = found[0]
+def _finding(role: str, found: Sequence[tuple[int, Generation, Violation]]) -> Finding:
+    index, generation, violation = found[0]
     tokens = generation.token_ids or []
-    message = f"On prompt {index} the {role or 'output'} {breach.reason}."
+    message = f"On prompt {index} the {role or 'output'} {violation.reason}."
     if len(found) > 1:
         message += f" {len(found)} outputs end wrongly in this way."
-    if not breach.certain:
+    if not violation.certain:
         message += " Record the stopping token and eos_token_ids, or a finish_reason, to settle it."
     return Finding(
-        check=breach.check,
+        check=violation.check,
         scenario=role,
-        verdict="fail" if breach.certain else "inconclusive",
+        verdict="fail" if violation.certain else "inconclusive",
         message=message,
         witness=Witness(
             prompt=generation.prompt_token_ids or [],
-            prefix=tokens[: breach.index],
-            token=tokens[breach.index] if breach.index < len(tokens) else None,
+            prefix=tokens[: violation.index],
+            token=tokens[violation.index] if violation.index < len(tokens) else None,
         ),
         details={"prompts": [index for index, _, _ in found]},
     )

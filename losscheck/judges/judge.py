@@ -14,14 +14,19 @@ from losscheck.judges.logprobs.ranking import record_listed_ranks, record_model_
 from losscheck.judges.logprobs.structure import record_structure
 from losscheck.judges.logprobs.verdicts import logprob_findings
 from losscheck.judges.options import Options
+from losscheck.judges.sampled.bets import Trail, count_filtered_out, score_block
 from losscheck.judges.sampled.blocks import Block, Models, scored_blocks
-from losscheck.judges.sampled.laws import FLOAT32_MARGIN, Allowance, Laws, filters
+from losscheck.judges.sampled.config import JudgeConfig
+from losscheck.judges.sampled.distributions import (
+    FLOAT32_MARGIN,
+    Allowance,
+    TargetDistributions,
+    filters,
+)
 from losscheck.judges.sampled.ledger import Ledger
-from losscheck.judges.sampled.lines import SHARED_SEED, Intake, Line, listings
-from losscheck.judges.sampled.listed import READINGS, settle_listed, usable_width
-from losscheck.judges.sampled.terms import Terms
-from losscheck.judges.sampled.verdicts import History, best_case, sampling_findings
-from losscheck.judges.sampled.wagers import Trail, count_outsiders, settle_block
+from losscheck.judges.sampled.lines import SHARED_SEED, Line, LineFilter, listings
+from losscheck.judges.sampled.listed import READINGS, score_listed, usable_width
+from losscheck.judges.sampled.verdicts import History, best_candidate, sampling_findings
 from losscheck.models.devices import dtype_name, resolve_dtype
 from losscheck.models.precision import rounded_copy
 from losscheck.report import Finding, Verdict, worst
@@ -32,8 +37,9 @@ PARTIAL_VERSION = 1
 _CHECKS = ("distribution", "support", "logprobs", "ranks")
 _BATCH_TOKENS = 1024
 
-# Without a model there is no twin to measure. Between two servers these are about the largest
-# errors seen in a gap between logits; a server's own logprobs are at worst held in bfloat16.
+# Without a model there is no low-precision copy to measure. Between two servers these are about the
+# largest errors seen in a gap between logits; a server's own logprobs are at worst held in
+# bfloat16.
 _SECOND_SERVER_MARGINS = {torch.float32: FLOAT32_MARGIN, torch.float16: 0.07, torch.bfloat16: 0.4}
 _OWN_MARGIN = 0.03
 
@@ -42,7 +48,7 @@ _OWN_MARGIN = 0.03
 _COINCIDENCE = 1e-4
 
 
-class Judge:
+class SampledJudge:
     """Takes generations as they come. Its verdict is valid whenever it is read.
 
     With a `target`, tokens are judged against that model, and a `draft` adds bets on faults of
@@ -54,7 +60,7 @@ class Judge:
         self,
         *,
         target: Any = None,
-        twin: Any = None,
+        low_precision: Any = None,
         draft: Any = None,
         options: Options | None = None,
         logit_tolerance: float | None = None,
@@ -68,26 +74,26 @@ class Judge:
         orders = _candidates("order", order, ORDERS)
         self._allowance = _allowance(options.dtype, logit_tolerance, target is not None)
         if self._allowance.dtype is None:
-            twin = None
-        elif twin is None:
-            twin = rounded_copy(target, self._allowance.dtype)
-        self._models = None if target is None else Models(target, twin, draft)
-        self._terms = Terms(
+            low_precision = None
+        elif low_precision is None:
+            low_precision = rounded_copy(target, self._allowance.dtype)
+        self._models = None if target is None else Models(target, low_precision, draft)
+        self._config = JudgeConfig(
             alpha=options.alpha,
             resolution=options.resolution or 0.05,
-            laws=orders if self._models else list(READINGS),
+            distributions=orders if self._models else list(READINGS),
             conventions=_candidates("convention", convention, values.CONVENTIONS),
             checks=[check for check in _CHECKS if options.selects(check)],
             basis="model" if self._models else "own logprobs",
             rounding=_described(self._allowance),
-            twin=twin is not None,
+            low_precision=low_precision is not None,
             exact=self._allowance.exact,
             draft=draft is not None and target is not None,
         )
         self._tolerant = logit_tolerance is not None
         self._dtype = resolve_dtype(options.dtype or "bfloat16")
         self._shard = shard
-        self._intake = Intake(by_ids=self._models is not None)
+        self._filter = LineFilter(by_ids=self._models is not None)
         self._ledger = Ledger()
         self._history: list[tuple[int, float]] = []
         self._longest_list = 0
@@ -117,34 +123,34 @@ class Judge:
     @property
     def verdict(self) -> Verdict:
         """The verdict on the distribution and the support so far."""
-        findings = sampling_findings(self._ledger, self._final_terms())
+        findings = sampling_findings(self._ledger, self._final_config())
         return worst(finding.verdict for finding in findings)
 
     def findings(self) -> list[Finding]:
-        return _findings(self._ledger, self._final_terms(), self._history)
+        return _findings(self._ledger, self._final_config(), self._history)
 
     def notes(self) -> list[str]:
         """What the findings rest on."""
-        return _notes(self._ledger, self._final_terms())
+        return _notes(self._ledger, self._final_config())
 
     def partial(self) -> dict[str, Any]:
         """Everything seen so far, ready for JSON and for `merge`."""
         return {
             "version": PARTIAL_VERSION,
             "shard": list(self._shard),
-            "terms": self._final_terms().model_dump(),
+            "terms": self._final_config().model_dump(),
             "ledger": self._ledger.to_dict(),
         }
 
-    def _final_terms(self) -> Terms:
-        seen = {"copied": self._intake.copied, "lines": self._intake.lines}
-        return self._terms.model_copy(update=seen)
+    def _final_config(self) -> JudgeConfig:
+        seen = {"copied": self._filter.copied, "lines": self._filter.lines}
+        return self._config.model_copy(update=seen)
 
     def _use_second_server(self) -> None:
         if not self._tolerant:
             self._allowance = Allowance(_SECOND_SERVER_MARGINS[self._dtype])
         update = {"basis": "second server", "rounding": _described(self._allowance)}
-        self._terms = self._terms.model_copy(update=update)
+        self._config = self._config.model_copy(update=update)
 
     def _batches(
         self, pairs: Iterable[tuple[Generation, Generation | None]]
@@ -152,7 +158,7 @@ class Judge:
         """This shard's lines, each with the holder of its top logprobs and their usable number."""
         batch, size = [], 0
         for generation, reference in pairs:
-            line, lister = self._intake.admit(generation), reference or generation
+            line, lister = self._filter.admit(generation), reference or generation
             longest = max((len(entry or ()) for entry in listings(lister)[1]), default=0)
             self._longest_list = max(self._longest_list, longest)
             if line.number % self._shard[1] != self._shard[0]:
@@ -168,20 +174,20 @@ class Judge:
     def _take_stock(self, line: Line) -> None:
         record_structure(self._ledger, line)
         record_listed_ranks(self._ledger, line)
-        self._ledger.add(line.excuse or f"{line.trust}/lines")
+        self._ledger.add(line.skip_reason or f"{line.trust}/lines")
         self._ledger.add("hidden stops", line.counted and line.lacks_its_stop)
 
     def _score(self, models: Models, lines: list[Line]) -> None:
         prompts = [line.echo for line in lines if line.echo]
         wanted = [line for line in (*lines, *prompts) if self._worth_scoring(line)]
-        trails = {order: Trail() for order in self._terms.laws}
+        trails = {order: Trail() for order in self._config.distributions}
         misfits = values.Misfits()
         for block in scored_blocks(models, wanted):
             self._settle(block, trails, misfits)
         values.record_displacements(self._ledger, misfits)
         if misfits.first and not self._ledger.count("starts tried"):
             self._try_other_starts(models, misfits.first[0])
-        self._count_copies(lines, trails[self._terms.laws[0]])
+        self._count_copies(lines, trails[self._config.distributions[0]])
 
     def _worth_scoring(self, line: Line) -> bool:
         reports = values.reports_values(line) or line.generation.ranks
@@ -189,25 +195,25 @@ class Judge:
 
     def _only_support(self, line: Line) -> bool:
         """In float32 an impossible token is proof, even on a line that is no fresh draw."""
-        return line.excuse == SHARED_SEED and self._allowance.exact and filters(line.settings)
+        return line.skip_reason == SHARED_SEED and self._allowance.exact and filters(line.settings)
 
     def _settle(self, block: Block, trails: Mapping[str, Trail], misfits: values.Misfits) -> None:
         line = block.places[0][0]
         page = self._ledger.page(line.trust)
-        groups = distinct_orders(block.settings, self._terms.laws)
+        groups = distinct_orders(block.settings, self._config.distributions)
         by_order = {}
         for first, orders in groups.items():
-            laws, sums = Laws(block, first, self._allowance), Ledger()
+            distributions, sums = TargetDistributions(block, first, self._allowance), Ledger()
             if line.counted:
-                sums = settle_block(laws, trails[first])
+                sums = score_block(distributions, trails[first])
             elif self._only_support(line):
-                count_outsiders(sums, laws)
+                count_filtered_out(sums, distributions)
             for order in orders:
                 page.page(order).absorb(sums)
-                by_order[order] = laws
+                by_order[order] = distributions
         page.add("laws differ", len(groups) > 1)
         values.record_values(self._ledger, by_order, misfits)
-        record_model_ranks(self._ledger, by_order[self._terms.laws[0]])
+        record_model_ranks(self._ledger, by_order[self._config.distributions[0]])
 
     def _try_other_starts(self, models: Models, line: Line) -> None:
         """See whether a BOS token explains a line whose logprobs fit no convention."""
@@ -217,14 +223,15 @@ class Judge:
             trial = Ledger()
             try:
                 for block in scored_blocks(models, [replace(line, prompt=prompt)]):
-                    laws = {
-                        order: Laws(block, order, self._allowance) for order in self._terms.laws
+                    distributions = {
+                        order: TargetDistributions(block, order, self._allowance)
+                        for order in self._config.distributions
                     }
-                    values.record_values(trial, laws, values.Misfits())
+                    values.record_values(trial, distributions, values.Misfits())
             except UsageError:  # the longer prompt does not fit, or the BOS is no token
                 continue
             if len(line.tokens) > 3 and {
-                f.verdict for f in logprob_findings(trial, self._terms)
+                f.verdict for f in logprob_findings(trial, self._config)
             } == {"pass"}:
                 self._ledger.add("other start")
 
@@ -237,7 +244,7 @@ class Judge:
         page = self._ledger.page(line.trust)
         page.add("laws differ", line.settings.temperature != 1 or filters(line.settings))
         for reading in READINGS:
-            sums, trail = settle_listed(line, lists, width, reading, self._allowance)
+            sums, trail = score_listed(line, lists, width, reading, self._allowance)
             page.page(reading).absorb(sums)
         self._count_copies([line], trail)
 
@@ -249,8 +256,8 @@ class Judge:
 
     def _mark(self) -> None:
         trust = "ids" if self._ledger.count("ids/lines") else "text"
-        standing = best_case(self._ledger, self._final_terms(), trust).standing
-        self._history.append((standing.tokens, standing.evidence))
+        evidence = best_candidate(self._ledger, self._final_config(), trust).evidence
+        self._history.append((evidence.tokens, evidence.log_e_value))
 
 
 def merge(parts: Sequence[Mapping[str, Any]]) -> list[Finding]:
@@ -262,7 +269,7 @@ def merged_notes(parts: Sequence[Mapping[str, Any]]) -> list[str]:
     return _notes(*_merged(parts))
 
 
-def _merged(parts: Sequence[Mapping[str, Any]]) -> tuple[Ledger, Terms]:
+def _merged(parts: Sequence[Mapping[str, Any]]) -> tuple[Ledger, JudgeConfig]:
     if any(part.get("version") != PARTIAL_VERSION for part in parts):
         raise UsageError("a shard's result comes from another version of losscheck")
     shards = sorted(tuple(part["shard"]) for part in parts)
@@ -273,23 +280,23 @@ def _merged(parts: Sequence[Mapping[str, Any]]) -> tuple[Ledger, Terms]:
     ledger = Ledger()
     for part in parts:
         ledger.absorb(Ledger.from_dict(part["ledger"]))
-    return ledger, Terms(**parts[0]["terms"])
+    return ledger, JudgeConfig(**parts[0]["terms"])
 
 
-def _findings(ledger: Ledger, terms: Terms, history: History) -> list[Finding]:
-    findings = [*sampling_findings(ledger, terms, history), *logprob_findings(ledger, terms)]
-    return [finding for finding in findings if finding.check in terms.checks]
+def _findings(ledger: Ledger, config: JudgeConfig, history: History) -> list[Finding]:
+    findings = [*sampling_findings(ledger, config, history), *logprob_findings(ledger, config)]
+    return [finding for finding in findings if finding.check in config.checks]
 
 
-def _notes(ledger: Ledger, terms: Terms) -> list[str]:
-    findings = _findings(ledger, terms, ())
-    notes = [terms.rounding] if findings else []
+def _notes(ledger: Ledger, config: JudgeConfig) -> list[str]:
+    findings = _findings(ledger, config, ())
+    notes = [config.rounding] if findings else []
     for finding in findings:
         if isinstance(floor := finding.details.get("temperature_floor"), float):
             notes.append(f"That floor comes to a temperature off by a factor of about {floor:.3f}.")
     if shared := ledger.count(SHARED_SEED):
         notes.append(f"{shared:,} lines reuse a seed, and are not evidence on the distribution.")
-    if terms.copied or ledger.count("improbable duplicates"):
+    if config.copied or ledger.count("improbable duplicates"):
         notes.append("Some lines repeat more often than chance allows; each prefix counts once.")
     return notes
 

@@ -1,4 +1,4 @@
-"""The law of a drafted position under each known mistake in speculation.
+"""The distribution of a drafted position under each known mistake in speculation.
 
 Each function takes the target's rows `p` and the draft's rows `q`, both `[..., V]`.
 """
@@ -37,7 +37,7 @@ def shared_noise(p: Tensor, q: Tensor) -> Tensor:
     """The residual is drawn by the same exponential race that chose the draft. For a small V.
 
     Given that the draft won at time t, each other token's noise is q t plus a fresh exponential.
-    The law follows from a fixed sample of those.
+    The distribution follows from a fixed sample of those.
     """
     fallback, rejected = residual(p, q), (q - p).clamp(min=0).sum(-1, keepdim=True)
     seeded = torch.Generator(p.device).manual_seed(0)

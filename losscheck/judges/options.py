@@ -10,8 +10,8 @@ from losscheck.report import CHECK_NAMES
 
 METHODS = ("auto", "exact", "sample")
 
-# A float32 softmax and a few divisions move a law by about 2e-7 in total variation. 1e-5 leaves
-# fifty times that for longer chains of arithmetic.
+# A float32 softmax and a few divisions move a distribution by about 2e-7 in total variation. 1e-5
+# leaves fifty times that for longer chains of arithmetic.
 FLOAT32_TOLERANCE = 1e-5
 
 

@@ -19,7 +19,7 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenize
 _HUB_TIMEOUT = 10  # seconds; the hub's own client retries for much longer on a name that is wrong
 
 
-class ModelPair:
+class ModelCopies:
     """One float32 copy of a model and at most one in half precision, each loaded on first use."""
 
     def __init__(self, name: str, device: str | torch.device = "auto") -> None:
@@ -29,7 +29,7 @@ class ModelPair:
         self._half: Any = None
 
     @classmethod
-    def of(cls, model: Any, tokenizer: Any = None, name: str = "the model") -> "ModelPair":
+    def of(cls, model: Any, tokenizer: Any = None, name: str = "the model") -> "ModelCopies":
         """A pair around a model that is already in memory, which is left as it is."""
         pair = cls(name, model.device)
         pair._in_memory = True
@@ -43,7 +43,7 @@ class ModelPair:
         return load_model(self.name, torch.float32, self.device)
 
     def at(self, dtype: str | torch.dtype) -> Any:
-        """The model in `dtype`: an honest twin of a subject that ran in it."""
+        """The model in `dtype`: an honest low-precision copy of a subject that ran in it."""
         dtype = resolve_dtype(dtype)
         if dtype == torch.float32:
             return self.precise
@@ -245,3 +245,6 @@ def _reason(error: Exception) -> str:
     if status := getattr(getattr(error, "response", None), "status_code", None):
         return f"the hub answered with status {status}"
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:240]
+
+
+ModelPair = ModelCopies  # its released name

@@ -10,7 +10,7 @@ import pytest
 from losscheck.plugin import records, workers
 from losscheck.plugin.checker import Checker
 from losscheck.plugin.controller import Controller
-from losscheck.plugin.scenario import Scenario
+from losscheck.plugin.scenario import BoundScenario
 
 _TOY_VOCABULARY = 8
 _DRAFT_NOISE = 0.5  # a draft that is often accepted and often rejected
@@ -81,7 +81,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_call(item: pytest.Item) -> None:
     arguments = getattr(item, "funcargs", {})
-    if isinstance(arguments.get("check"), Scenario):
+    if isinstance(arguments.get("check"), BoundScenario):
         arguments["check"] = replace(arguments["check"], checker=Checker(item))
 
 
@@ -99,6 +99,6 @@ def _uses_losscheck(item: pytest.Item) -> bool:
     parameters = getattr(getattr(item, "callspec", None), "params", {})
     return (
         records.PENDING in item.stash
-        or isinstance(parameters.get("check"), Scenario)
+        or isinstance(parameters.get("check"), BoundScenario)
         or any(name.startswith("losscheck_") for name in getattr(item, "fixturenames", ()))
     )

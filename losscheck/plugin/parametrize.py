@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import pytest
 
 from losscheck.errors import UsageError
-from losscheck.plugin.scenario import AUDIT, Scenario, Subject
+from losscheck.plugin.scenario import AUDIT, BoundScenario, Subject
 
 Subjects = Subject | Sequence[Subject] | Mapping[str, Subject]
 Reasons = Mapping[str, str]
@@ -52,7 +52,7 @@ def checks_by_id(
     expected_failures: Reasons | Callable[[Subject], Reasons] | None = None,
     shards: int | None = None,
     **options: Any,
-) -> dict[str, Scenario]:
+) -> dict[str, BoundScenario]:
     if shards is not None and not (isinstance(shards, int) and shards > 0):
         raise UsageError(f"shards must be a whole number above 0, not {shards!r}")
     checks = {}
@@ -92,7 +92,7 @@ def _argument_names(parameters: Collection[str]) -> list[str]:
 
 def _scenarios(
     subject: Subject, reasons: Reasons, shards: int | None, options: dict[str, Any]
-) -> Iterator[Scenario]:
+) -> Iterator[BoundScenario]:
     from losscheck.checks import kinds
     from losscheck.judges.options import Options
 
@@ -112,5 +112,5 @@ def _scenarios(
     else:
         Options(only=list(reasons))
     for label in labels:
-        whole = Scenario(subject, label, total, options, reasons)
+        whole = BoundScenario(subject, label, total, options, reasons)
         yield from [replace(whole, shard=(i, shards)) for i in range(shards)] if shards else [whole]

@@ -24,7 +24,7 @@ _LEFT_OUT = "left out by only or skip"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Scenario:
+class BoundScenario:
     """Calling it runs one scenario, or one shard of it."""
 
     subject: Subject

@@ -82,7 +82,7 @@ def walk(
     proposal: Callable[[int], Tensor],
     generator: Generator | None = None,
 ) -> Tensor:
-    """Multi-step speculative sampling, where `proposal(node)` is the law `[B,V]` of that node.
+    """Multi-step speculative sampling, where `proposal(node)` is that node's `[B,V]` row.
 
     Try each child of the current node in turn. Accept it with probability min(1, p(x) / q(x))
     and move there; otherwise p becomes the residual. When no child is left, draw from p.

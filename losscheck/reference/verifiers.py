@@ -112,7 +112,7 @@ def row_at(rows: Tensor, index: Tensor) -> Tensor:
 
 
 def point_mass(tokens: Tensor, *, like: Tensor) -> Tensor:
-    """The law of a token that was chosen without chance."""
+    """The distribution of a token that was chosen without chance."""
     return (torch.arange(like.shape[-1], device=like.device) == tokens[..., None]).to(like.dtype)
 
 

@@ -1,7 +1,8 @@
-"""E-values: the wealth of a gambler who bets that the tokens do not follow the claimed law.
+"""E-values: likelihood ratios against the distribution that the tokens should follow.
 
-Under that law the wealth has mean at most 1 whenever the gambler stops, so it reaches 1/alpha
-with chance at most alpha (Ville's inequality). All wealth here is in nats, and adds over tokens.
+Under that distribution the wealth has mean at most 1 whenever the gambler stops, so it reaches
+1/alpha with chance at most alpha (Ville's inequality). All wealth here is in nats, and adds over
+tokens.
 """
 
 import math
@@ -12,9 +13,9 @@ from scipy.special import logsumexp
 
 Floats = NDArray[np.float64]
 
-# A bet on the law r with stake s pays ((1 - s) p + s r) / p. A stake off by the fourth root of 2
-# loses under 4% of the growth, and the lowest suits a fault in one token of a thousand.
-STAKES = np.sort([*2.0 ** -np.arange(0, 10.1, 0.5), 0.9])
+# A bet on the distribution r with stake s pays ((1 - s) p + s r) / p. A stake off by the fourth
+# root of 2 loses under 4% of the growth, and the lowest suits a fault in one token of a thousand.
+FRACTIONS = np.sort([*2.0 ** -np.arange(0, 10.1, 0.5), 0.9])
 
 # Log odds ratios for bets on counts, from a 6% excess to a 3,000-fold one.
 _TILTS = 2.0 ** np.arange(-4, 3.1, 0.5)
@@ -25,32 +26,32 @@ _RUIN = 1e-30  # what is left of a lost all-in bet, so that sums stay finite
 
 
 def log_payoffs(excess: Floats) -> Floats:
-    """`[..., STAKES]`: what each stake pays on a token for which r / p - 1 is `excess`."""
-    return np.log(np.maximum(1 + excess[..., None] * STAKES, _RUIN))
+    """`[..., FRACTIONS]`: what each stake pays on a token for which r / p - 1 is `excess`."""
+    return np.log(np.maximum(1 + excess[..., None] * FRACTIONS, _RUIN))
 
 
-def log_mean(wealth: ArrayLike, axis: int = -1) -> Floats:
+def log_mean(log_e_values: ArrayLike, axis: int = -1) -> Floats:
     """The wealth of a gambler who splits the money evenly among the bets along `axis`."""
-    wealth = np.asarray(wealth)
-    return logsumexp(wealth, axis) - math.log(wealth.shape[axis])
+    log_e_values = np.asarray(log_e_values)
+    return logsumexp(log_e_values, axis) - math.log(log_e_values.shape[axis])
 
 
-def largest_stake(wealth: Floats, risk: float) -> Floats:
-    """For each row of `wealth [J, STAKES]`, the most of r that the true law can hold.
+def largest_fraction(log_e_values: Floats, risk: float) -> Floats:
+    """For each row of `log_e_values [J, FRACTIONS]`, the most of r that the truth can hold.
 
     A stake is ruled out once the tokens are 1/risk times likelier under a mixture of stakes, half
     of it at zero. Wealth is concave in the stake, so it lies under the extension of every chord.
     The answer is infinite where even r itself is not ruled out.
     """
-    level = np.logaddexp(0, log_mean(wealth)) + math.log(risk / 2)
-    slope = np.diff(wealth, prepend=0) / np.diff(STAKES, prepend=0)
-    room = np.maximum(wealth - level[:, None], 0)
+    level = np.logaddexp(0, log_mean(log_e_values)) + math.log(risk / 2)
+    slope = np.diff(log_e_values, prepend=0) / np.diff(FRACTIONS, prepend=0)
+    room = np.maximum(log_e_values - level[:, None], 0)
     with np.errstate(divide="ignore", invalid="ignore"):
-        crossing = np.where(slope < 0, STAKES - room / slope, np.inf).min(-1)
+        crossing = np.where(slope < 0, FRACTIONS - room / slope, np.inf).min(-1)
     return np.where(crossing <= 1, crossing, np.inf)
 
 
-def excess_wealth(count: float, allowed: float) -> float:
+def excess_log_e_value(count: float, allowed: float) -> float:
     """Evidence that `count` events are more than chances that add up to `allowed` can give."""
     return float(log_mean(_TILTS * count - np.expm1(_TILTS) * allowed))
 
@@ -61,7 +62,7 @@ def largest_expectation(count: float, risk: float) -> float:
     return float(bounds.min())
 
 
-def count_wealth(counts: Floats, least: Floats, most: Floats) -> Floats:
+def count_log_e_values(counts: Floats, least: Floats, most: Floats) -> Floats:
     """`[tilts, events]`: evidence that each exclusive event's expectation is out of its range."""
     tilts = _SPARSE_TILTS[:, None]
     over = tilts * counts - np.expm1(tilts) * most
@@ -69,13 +70,15 @@ def count_wealth(counts: Floats, least: Floats, most: Floats) -> Floats:
     return np.logaddexp(over, under) - math.log(2)
 
 
-def joint_wealth(wealth: Floats) -> float:
-    """Evidence from `count_wealth` that any event is off, whether one is or nearly all are.
+def joint_log_e_value(log_e_values: Floats) -> float:
+    """Evidence from `count_log_e_values` that any event is off, whether one is or nearly all are.
 
     Those bets may be multiplied, because each token is one of the events at most.
     """
-    capped = np.minimum(wealth, _LARGEST_EXPONENT)
+    capped = np.minimum(log_e_values, _LARGEST_EXPONENT)
     gains = np.expm1(capped)
-    shares = np.geomspace(min(1 / wealth.shape[-1], 0.5), 0.9, 5)
-    products = [np.log1p(share * gains).sum(-1) + (wealth - capped).sum(-1) for share in shares]
+    shares = np.geomspace(min(1 / log_e_values.shape[-1], 0.5), 0.9, 5)
+    products = [
+        np.log1p(share * gains).sum(-1) + (log_e_values - capped).sum(-1) for share in shares
+    ]
     return float(log_mean(np.ravel(products)))

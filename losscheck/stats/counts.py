@@ -1,6 +1,6 @@
 """Tests of counts against known probabilities, valid far into the tail.
 
-With a `tolerance`, the null hypothesis is every law within that total variation.
+With a `tolerance`, the null hypothesis is every distribution within that total variation.
 """
 
 import numpy as np
@@ -23,7 +23,7 @@ def fit_p_value(counts: ArrayLike, probabilities: ArrayLike, tolerance: float = 
 
 
 def g_p_value(counts: ArrayLike, probabilities: ArrayLike, tolerance: float = 0.0) -> float:
-    """Chi-square in its G form, against the law within `tolerance` that fits best."""
+    """Chi-square in its G form, against the distribution within `tolerance` that fits best."""
     observed, expected = pool(np.asarray(counts, float), np.asarray(probabilities, float))
     samples, cells = observed.sum(), len(observed)
     if cells < 2:
@@ -35,7 +35,7 @@ def g_p_value(counts: ArrayLike, probabilities: ArrayLike, tolerance: float = 0.
 
 
 def cell_p_value(counts: ArrayLike, probabilities: ArrayLike, tolerance: float = 0.0) -> float:
-    """The most surprising cell by the exact binomial law, allowing for having seen them all."""
+    """The most surprising cell by the exact binomial test, allowing for having seen them all."""
     counts, probabilities = np.asarray(counts), np.asarray(probabilities, float)
     return min(1.0, 2 * len(counts) * float(cell_tails(counts, probabilities, tolerance).min()))
 
@@ -77,7 +77,7 @@ def pool(counts: Floats, probabilities: Floats) -> tuple[Floats, Floats]:
 
 
 def _nearest_within(observed: Floats, expected: Floats, tolerance: float) -> Floats:
-    """The most likely law for `observed` among those within `tolerance` of `expected`.
+    """The most likely distribution for `observed` among those within `tolerance` of `expected`.
 
     It moves that much mass from the cells with the lowest ratio of observed to expected to those
     with the highest, levelling the ratio among each.

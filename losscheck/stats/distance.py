@@ -1,4 +1,4 @@
-"""Total variation (TV) between an empirical law and a known one, and bounds on the true TV."""
+"""Total variation (TV) between a sample and a known distribution, and bounds on the true TV."""
 
 import math
 
@@ -13,7 +13,7 @@ def total_variation(first: NDArray, second: NDArray) -> float:
 
 
 def sampling_noise(probabilities: NDArray, samples: int) -> float:
-    """About the TV that a sample of this size from the right law shows."""
+    """About the TV that a sample of this size from the right distribution shows."""
     spread = np.sqrt((probabilities * (1 - probabilities)).clip(min=0) / (2 * math.pi * samples))
     return float(np.minimum(spread, probabilities).sum())
 
@@ -29,7 +29,7 @@ def upper_margin(samples: int, planned: int, risk: float) -> float:
 
 
 def samples_to_rule_out(probabilities: NDArray, distance: float, risk: float) -> int:
-    """About how many samples from the right law bring the upper bound down to `distance`."""
+    """About how many unbiased samples bring the upper bound down to `distance`."""
     samples = math.ceil(math.log(1 / risk) / (2 * distance**2))
     while sampling_noise(probabilities, samples) + upper_margin(samples, samples, risk) > distance:
         samples = math.ceil(samples * 1.05)
@@ -49,7 +49,7 @@ def persistence_p_value(
     """The test of convergence: do the cells in excess so far stay in excess in new samples?
 
     Noise does not repeat, and a bias does. `later` shares no sample with `earlier`, so the exact
-    binomial law holds.
+    binomial distribution holds.
     """
     excess = earlier > probabilities * earlier.sum()
     chance = min(1.0, probabilities[excess].sum() + tolerance)

@@ -1,4 +1,4 @@
-"""Tests on two samples, of which neither has a known law."""
+"""Tests on two samples, of which neither has a known distribution."""
 
 import numpy as np
 from numpy.typing import NDArray

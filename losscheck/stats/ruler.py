@@ -1,4 +1,4 @@
-"""Turning draws from many different laws into draws from one uniform law."""
+"""Turning draws from many different distributions into draws from one uniform distribution."""
 
 import functools
 from dataclasses import dataclass

@@ -54,11 +54,11 @@ class Tally:
 
 @dataclass(frozen=True)
 class Look:
-    """What the samples so far say of one candidate law."""
+    """What the samples so far say of one candidate distribution."""
 
     p_value: float
     worst: Tally  # the tally that gave the p-value
-    widest: Tally  # of those that bound, the one furthest from its law
+    widest: Tally  # of those that bound, the one furthest from its distribution
     upper: float
     tallies: Sequence[Tally]
 
@@ -70,7 +70,7 @@ class Look:
 @dataclass(frozen=True)
 class Decision:
     verdict: Literal["pass", "fail", "inconclusive"]
-    law: str  # the candidate that fits best
+    distribution: str  # the candidate that fits best
     unrefuted: list[str]
     looks: list[Look] = field(repr=False)
 
@@ -104,10 +104,10 @@ def decide(
     alpha: float,
     resolution: float,
 ) -> Decision:
-    """Look at growing samples until every candidate law is refuted, or one is close enough.
+    """Look at growing samples until every candidate is refuted, or one is close enough.
 
     `tallies_at(n)` samples up to size n, and tallies the sample against each candidate. Each look
-    gets an equal share of `alpha`. A fail needs the true law refuted, so having several
+    gets an equal share of `alpha`. A fail needs the true distribution refuted, so having several
     candidates costs nothing.
     """
     looks: dict[str, list[Look]] = {}
@@ -115,17 +115,19 @@ def decide(
     refuted: set[str] = set()
     for size in sizes:
         current = tallies_at(size)
-        for law, tallies in current.items():
-            looks.setdefault(law, []).append(look_at(tallies, earlier.get(law, ()), planned))
-            if looks[law][-1].p_value <= alpha / len(sizes):
-                refuted.add(law)
+        for distribution, tallies in current.items():
+            looks.setdefault(distribution, []).append(
+                look_at(tallies, earlier.get(distribution, ()), planned)
+            )
+            if looks[distribution][-1].p_value <= alpha / len(sizes):
+                refuted.add(distribution)
         earlier = current
-        left = [law for law in current if law not in refuted]
-        best = min(left or current, key=lambda law: looks[law][-1].upper)
+        left = [distribution for distribution in current if distribution not in refuted]
+        best = min(left or current, key=lambda distribution: looks[distribution][-1].upper)
         if not left:
             return Decision("fail", best, [], looks[best])
         last = looks[best][-1]
-        close = all(looks[law][-1].upper <= resolution for law in left)
+        close = all(looks[distribution][-1].upper <= resolution for distribution in left)
         settled = close and size >= planned and last.p_value > SUSPICION
         if last.upper <= resolution and (settled or size == sizes[-1]):
             return Decision("pass", best, left, looks[best])

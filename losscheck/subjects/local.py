@@ -15,7 +15,7 @@ from losscheck.errors import SubjectError, UsageError
 from losscheck.generators import preserved_generators, seed_generators
 from losscheck.models.devices import resolve_dtype
 from losscheck.models.loading import (
-    ModelPair,
+    ModelCopies,
     encode_prompt,
     quiet_transformers,
     require_fit,
@@ -55,9 +55,9 @@ def is_local(spec: str) -> bool:
 
 def open_local(
     spec: str | Callable[..., Any],
-    pair: ModelPair,
+    pair: ModelCopies,
     *,
-    draft: str | ModelPair | None = None,
+    draft: str | ModelCopies | None = None,
     dtype: str | torch.dtype = "float32",
     batch_size: int = 1,
     num_draft_tokens: int = 4,
@@ -72,14 +72,14 @@ def open_local(
             function = BUILT_IN.get(spec) or load_function(spec)
     assert callable(function)
     if isinstance(draft, str):
-        draft = ModelPair(draft, pair.device)
+        draft = ModelCopies(draft, pair.device)
     if draft:
         _require_same_vocabulary(pair, draft)
     name = spec if isinstance(spec, str) else getattr(spec, "__name__", "the function")
     return Local(name, function, pair, draft, resolve_dtype(dtype), batch_size, num_draft_tokens)
 
 
-def open_model(model: Any, pair: ModelPair) -> Source:
+def open_model(model: Any, pair: ModelCopies) -> Source:
     """The model's own `generate`, as it stands, to be held against `pair`."""
     function = partial(transformers_generate.plain, model)
     return Local(f"{type(model).__name__}.generate", function, pair, None, model.dtype, 1, 0)
@@ -89,8 +89,8 @@ def open_model(model: Any, pair: ModelPair) -> Source:
 class Local:
     name: str
     function: Callable[..., Any]
-    model: ModelPair
-    draft: ModelPair | None
+    model: ModelCopies
+    draft: ModelCopies | None
     dtype: torch.dtype
     batch_size: int
     num_draft_tokens: int
@@ -278,7 +278,7 @@ def _all_logits(model: Any, ids: Sequence[int]) -> torch.Tensor:
     return model(input_ids=rows, use_cache=False).logits[0].float()
 
 
-def _require_same_vocabulary(target: ModelPair, draft: ModelPair) -> None:
+def _require_same_vocabulary(target: ModelCopies, draft: ModelCopies) -> None:
     if draft.vocabulary != target.vocabulary:
         raise UsageError(
             f"the draft {draft.name} has a vocabulary of {draft.vocabulary:,} tokens and the "

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from losscheck.errors import SubjectError, UsageError
-from losscheck.models.loading import ModelPair
+from losscheck.models.loading import ModelCopies
 from losscheck.settings import ORDERS, Settings
 from losscheck.subjects import dialects
 from losscheck.subjects.dialects import Form
@@ -48,7 +48,7 @@ class Server:
     """`pair`, a local copy of the model, lends its tokenizer where the server speaks only text."""
 
     def __init__(
-        self, url: str, options: ServerOptions | None = None, pair: ModelPair | None = None
+        self, url: str, options: ServerOptions | None = None, pair: ModelCopies | None = None
     ) -> None:
         self.options = options = options or ServerOptions()
         self.client = Client(

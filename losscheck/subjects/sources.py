@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from losscheck.errors import UsageError
-from losscheck.models.loading import ModelPair, is_causal_model
+from losscheck.models.loading import ModelCopies, is_causal_model
 from losscheck.subjects.http import is_url
 from losscheck.subjects.local import BUILT_IN, is_local, open_local, open_model
 from losscheck.subjects.saved import read_generations
@@ -19,7 +19,7 @@ from losscheck.transcript import Generation
 class Saved:
     """The generations in a file, with their ids filled in. It can be read any number of times."""
 
-    def __init__(self, path: str, pair: ModelPair | None = None, *, keep_failures: bool = False):
+    def __init__(self, path: str, pair: ModelCopies | None = None, *, keep_failures: bool = False):
         self.name, self._pair, self._keep_failures = path, pair, keep_failures
         self._piped = None if Path(path).is_file() else list(self._read())
 
@@ -42,7 +42,7 @@ class Saved:
 
 
 def open_source(
-    spec: Any, pair: ModelPair | None = None, *, server: ServerOptions | None = None, **local: Any
+    spec: Any, pair: ModelCopies | None = None, *, server: ServerOptions | None = None, **local: Any
 ) -> Source | Saved:
     """A server's URL, a built-in name, FILE.py:FUNCTION, a file of saved output, or an object.
 
@@ -69,7 +69,7 @@ def open_source(
     return Saved(spec, pair, keep_failures=server.keep_failures)
 
 
-def _in_memory(subject: Any, pair: ModelPair | None, local: dict[str, Any]) -> Source:
+def _in_memory(subject: Any, pair: ModelCopies | None, local: dict[str, Any]) -> Source:
     if hasattr(subject, "llm_engine"):
         return OfflineVllm(subject)
     if not callable(subject):

@@ -12,7 +12,7 @@ from transformers import GPT2LMHeadModel
 from typer.testing import CliRunner
 
 from losscheck import audit, reference
-from losscheck.auditing.job import SHARES
+from losscheck.auditing.options import SHARES
 from losscheck.auditing.sampled import log_alpha_after
 from losscheck.auditing.shards import audit_shard, merge_audit
 from losscheck.cli.main import app
@@ -108,8 +108,8 @@ def test_text_never_fails_the_distribution(run):
     ],
 )
 def test_an_overrun_fails_its_own_check_and_not_the_distribution(run, settings, check):
-    found = verdicts(run(lines(1, temperature=1, **settings)))
-    assert [label for label, verdict in found.items() if verdict == "fail"] == [check]
+    results = verdicts(run(lines(1, temperature=1, **settings)))
+    assert [label for label, verdict in results.items() if verdict == "fail"] == [check]
 
 
 def test_an_early_end_is_a_warning(run):

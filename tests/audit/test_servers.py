@@ -116,7 +116,7 @@ def test_another_template_or_bos_is_named_and_is_no_bias(stand_in):
 
 
 def test_the_draft_names_a_fault_of_speculation():
-    report = run(StandIn(law=resamples_from_p), draft=draft_pair())
+    report = run(StandIn(distribution=resamples_from_p), draft=draft_pair())
     assert "distribution" in labels(report, "fail")
 
 
@@ -124,7 +124,7 @@ def test_a_fault_is_still_proved_through_failed_requests():
     def trouble(number, tokens):
         return {3: (500, {}), 7: (429, {})}.get(number % 10)
 
-    report = run(StandIn(law=hotter, ignores=("seed",), trouble=trouble))
+    report = run(StandIn(distribution=hotter, ignores=("seed",), trouble=trouble))
     assert "distribution" in labels(report, "fail")
 
 
@@ -143,9 +143,9 @@ def test_a_server_that_breaks_down_is_an_error_and_the_audit_resumes(tmp_path):
     audit(path, model=pair(), dtype="float32").assert_passed()
 
 
-@pytest.mark.parametrize(("law", "verdict"), [(None, "pass"), (hotter, "fail")])
-def test_with_no_model_a_server_is_held_to_its_own_logprobs(law, verdict):
-    stand_in = StandIn("generic", law=law)
+@pytest.mark.parametrize(("distribution", "verdict"), [(None, "pass"), (hotter, "fail")])
+def test_with_no_model_a_server_is_held_to_its_own_logprobs(distribution, verdict):
+    stand_in = StandIn("generic", distribution=distribution)
     assert run(stand_in, model=None).verdict == verdict
     assert len(stand_in.requests) < 150  # it stopped early: the budget is about 250 requests
 
@@ -161,7 +161,7 @@ def test_a_baseline_catches_a_fault_that_agrees_with_its_own_logprobs():
         return 0.5 * row - np.logaddexp.reduce(0.5 * row)
 
     with serving(StandIn()) as plain:
-        report = run(StandIn(law=hotter, report=retold), model=None, baseline=plain)
+        report = run(StandIn(distribution=hotter, report=retold), model=None, baseline=plain)
     assert {"distribution", "logprobs[against the baseline]"} <= labels(report, "fail")
 
 
@@ -176,7 +176,7 @@ def test_a_baseline_that_cannot_echo_is_asked_position_by_position():
 
 def test_a_path_that_only_runs_without_logprobs_is_judged_or_the_audit_is_inconclusive():
     def hidden(dialect):
-        return StandIn(dialect, law=lambda p, q: q, plain_for_logprobs=True)
+        return StandIn(dialect, distribution=lambda p, q: q, plain_for_logprobs=True)
 
     assert "distribution" in labels(run(hidden("vllm"), settings={"temperature": 1}), "fail")
     # Without ids, or without a model, those tokens cannot be judged.
@@ -186,7 +186,7 @@ def test_a_path_that_only_runs_without_logprobs_is_judged_or_the_audit_is_inconc
 
 
 def test_diagnose_asks_a_server_without_logprobs_too():
-    hidden = StandIn(law=lambda p, q: q, plain_for_logprobs=True)
+    hidden = StandIn(distribution=lambda p, q: q, plain_for_logprobs=True)
     with serving(StandIn()) as plain, serving(hidden) as url:
         flags = ["--baseline", plain, "--dtype", "float32", "--prompt", "a b", "--candidate"]
         honest, faulty = (CliRunner().invoke(app, ["diagnose", *flags, u]) for u in (plain, url))

@@ -223,7 +223,7 @@ def test_one_crash_or_refusal_loses_no_other_scenario():
     assert any("no nucleus" in line for line in report.untested)
 
 
-def test_declining_every_law_is_not_a_pass():
+def test_declining_every_distribution_is_not_a_pass():
     def decode(target_fn, draft_fn, prompt, max_new_tokens):
         if max_new_tokens != 16:
             raise NotImplementedError

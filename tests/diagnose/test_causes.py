@@ -7,7 +7,7 @@ import torch
 
 from losscheck.judges.greedy import second_look
 from losscheck.judges.greedy.alone import judge_greedy
-from losscheck.models.loading import ModelPair
+from losscheck.models.loading import ModelCopies
 from losscheck.settings import Settings, process_logits
 from losscheck.subjects.local import open_local
 from losscheck.subjects.source import Request
@@ -34,8 +34,8 @@ def flipped(low, high, later=None):
     return decode(target(), rows, 8), decode(target(), rows, 8, straying(gaps))
 
 
-def test_equal_outputs_pass_without_a_twin(judge, monkeypatch):
-    monkeypatch.delattr(ModelPair, "at")
+def test_equal_outputs_pass_without_a_low_precision(judge, monkeypatch):
+    monkeypatch.delattr(ModelCopies, "at")
     result = judge(honest(), honest())
     assert (result.exit_code, result.report["divergences"]) == (0, [])
     assert "too short" in result.report["untested"][0]
@@ -86,7 +86,7 @@ def test_one_gap_is_judged_by_the_precision_given(judge, flags, cause, code):
     assert (result.report["divergences"][0]["cause"], result.exit_code) == (cause, code)
 
 
-def test_a_fault_after_an_innocent_flip_fails(judge):
+def test_a_fault_after_an_harmless_flip_fails(judge):
     result = judge(*flipped(0.02, 0.03, later={5: 3.0}))
     assert (result.exit_code, causes(result.report)) == (1, [(0, "rounding", None)])
     assert "fault at token 5" in result.report["divergences"][0]["explanation"]
@@ -180,14 +180,14 @@ def test_another_honest_engine_passes(kind, dtype):
     engine = copy.deepcopy(model).to(dtype)
     engine.config._attn_implementation = "eager"
     lines = [Generation(**line) for line in decode(engine, prompts(12), 24)]
-    judgement = judge_greedy(lines, ModelPair.of(model), dtype=dtype)
+    judgement = judge_greedy(lines, ModelCopies.of(model), dtype=dtype)
     assert {finding.verdict for finding in judgement.findings} == {"pass"}
 
 
 def test_rounding_that_changes_an_expert_needs_a_second_look(monkeypatch):
     """Each output is short and judged alone, so that nothing else shows how wide errors get."""
     model = lab.build("mixtral")
-    pair, engine = ModelPair.of(model), copy.deepcopy(model).to(torch.bfloat16)
+    pair, engine = ModelCopies.of(model), copy.deepcopy(model).to(torch.bfloat16)
     engine.config._attn_implementation = "eager"
     rows = prompts(3000)
     logits = model(input_ids=torch.tensor(rows)).logits[:, -1]
@@ -205,7 +205,7 @@ def test_rounding_that_changes_an_expert_needs_a_second_look(monkeypatch):
 
 
 def test_nothing_is_made_on_the_default_device():
-    pair, (good, bad) = ModelPair.of(target()), flipped(0.02, 0.03, later={5: 0.3})
+    pair, (good, bad) = ModelCopies.of(target()), flipped(0.02, 0.03, later={5: 0.3})
     request = Request([1, 2], Settings(temperature=0), 6)
     with torch.device("meta"):
         (made,) = open_local("reference", pair, dtype="bf16").generate([request])
@@ -215,7 +215,7 @@ def test_nothing_is_made_on_the_default_device():
 
 def test_one_side_alone_fails_on_its_own_ids_only():
     (line,) = decode(target(), prompts(1), 12, straying({4: 3.0}))
-    pair = ModelPair.of(target())
+    pair = ModelCopies.of(target())
     found = [
         judge_greedy([Generation(**line, retokenised=guessed)], pair).findings[0].verdict
         for guessed in (False, True)

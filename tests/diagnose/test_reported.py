@@ -99,7 +99,7 @@ def test_two_servers(dialect, local, speaking):
     with (
         serving(StandIn(dialect)) as plain,
         serving(StandIn(dialect, speculation="on", hides_eos=True)) as honest,
-        serving(StandIn(dialect, speculation="on", law=takes_drafts)) as faulty,
+        serving(StandIn(dialect, speculation="on", distribution=takes_drafts)) as faulty,
     ):
         assert lab.run("--baseline", plain, "--candidate", honest, *flags).exit_code == 0
         result = lab.run("--baseline", plain, "--candidate", faulty, *flags)
@@ -115,7 +115,7 @@ def test_a_server_that_never_drafts_is_inconclusive():
 
 
 def test_each_concurrency_is_judged_and_no_key_is_replayed():
-    with serving(StandIn()) as plain, serving(StandIn(law=takes_drafts)) as faulty:
+    with serving(StandIn()) as plain, serving(StandIn(distribution=takes_drafts)) as faulty:
         sides = ("--baseline", plain, "--candidate", f"{faulty}?api_key=hush")
         result = lab.run(*sides, *PROMPTS, "--concurrency", "1,2", "--dtype", "float32")
     assert verdicts(result.report)["greedy[divergences, concurrency=2]"] == "fail"

@@ -1,4 +1,4 @@
-"""Random small programs: the enumerated law agrees with a large sample, or is refused.
+"""Random small programs: the enumerated distribution agrees with a large sample, or is refused.
 
 Each program works on a batch of independent rows. One row is enumerated, and 200,000 are sampled
 in a single call. Programs reuse their noise freely, so many of them must be refused.
@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from losscheck.exact import NotEnumerable, enumerate_law
+from losscheck.exact import NotEnumerable, enumerate_distribution
 from losscheck.stats.counts import fit_p_value
 
 WIDTH = 3
@@ -92,25 +92,29 @@ def make_program(seed):
 
 
 def settles(seed):
-    """Whether the program was enumerated. If so, its law is tested."""
+    """Whether the program was enumerated. If so, its distribution is tested."""
     program = make_program(seed)
     try:
-        law = enumerate_law(lambda: tuple(program(1)[0].tolist()), max_paths=300).law
+        distribution = enumerate_distribution(
+            lambda: tuple(program(1)[0].tolist()), max_paths=300
+        ).distribution
     except NotEnumerable:
         return False
     torch.manual_seed(seed)
     rows = program(SAMPLES)
     codes, counts = ((rows + 8) @ 16 ** torch.arange(rows.shape[1])).unique(return_counts=True)
     seen = Counter(dict(zip(codes.tolist(), counts.tolist(), strict=True)))
-    observed = [seen[sum((x + 8) * 16**i for i, x in enumerate(outcome))] for outcome in law]
+    observed = [
+        seen[sum((x + 8) * 16**i for i, x in enumerate(outcome))] for outcome in distribution
+    ]
     # The end points of a float32 coin are left to `forced`, and this sample may hold one or two.
     assert sum(observed) >= SAMPLES - 2, f"program {seed} gives an outcome that was not enumerated"
-    p_value = fit_p_value(np.array(observed), np.array(list(law.values())), tolerance=1e-5)
-    assert p_value > 1e-7, f"program {seed}: {law} against {observed}"
+    p_value = fit_p_value(np.array(observed), np.array(list(distribution.values())), tolerance=1e-5)
+    assert p_value > 1e-7, f"program {seed}: {distribution} against {observed}"
     return True
 
 
 @pytest.mark.parametrize("start", range(0, PROGRAMS, 50))
-def test_the_law_agrees_with_a_large_sample_or_is_refused(start):
+def test_the_distribution_agrees_with_a_large_sample_or_is_refused(start):
     # Refusing everything would be sound too, so require that it answers often.
     assert sum(settles(seed) for seed in range(start, start + 50)) >= 20

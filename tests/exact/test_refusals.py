@@ -17,7 +17,7 @@ import torch
 from numpy.random import default_rng
 
 from losscheck.errors import UsageError
-from losscheck.exact import NotEnumerable, enumerate_law, exact_distribution
+from losscheck.exact import NotEnumerable, enumerate_distribution, exact_distribution
 
 P = torch.tensor([0.2, 0.5, 0.3])
 Q = torch.tensor([0.6, 0.1, 0.3])
@@ -67,7 +67,9 @@ SEEDED_ONCE = {
 def test_seeding_once_with_a_fresh_seed_is_enumerable(name):
     subject = SEEDED_ONCE[name]
     expected = {(1, 1): 0.09, (1, 0): 0.21, (0, 1): 0.21, (0, 0): 0.49}
-    assert enumerate_law(lambda: subject(next(seeds))).law == pytest.approx(expected, abs=2e-7)
+    assert enumerate_distribution(lambda: subject(next(seeds))).distribution == pytest.approx(
+        expected, abs=2e-7
+    )
 
 
 def rewinds(seed):
@@ -123,7 +125,7 @@ SHARED_STREAMS = {
 def test_a_repeated_stream_is_refused(name):
     subject = SHARED_STREAMS[name]
     with pytest.raises(NotEnumerable, match=r"repeats a stream|reseeded or rewound"):
-        enumerate_law(lambda: subject(next(seeds)))
+        enumerate_distribution(lambda: subject(next(seeds)))
 
 
 def shares_noise():
@@ -232,7 +234,7 @@ UNMODELLED = {
 def test_what_is_not_modelled_is_refused(name):
     subject, reason = UNMODELLED[name]
     with pytest.raises(NotEnumerable, match=reason):
-        enumerate_law(subject)
+        enumerate_distribution(subject)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -245,16 +247,18 @@ def test_torchscript_sees_decided_values_and_cannot_draw():
     def draws() -> bool:
         return bool(torch.rand(1) < 1e-6)
 
-    assert enumerate_law(lambda: rarely(torch.multinomial(P, 1))).law[True] == pytest.approx(0.2)
+    assert enumerate_distribution(lambda: rarely(torch.multinomial(P, 1))).distribution[
+        True
+    ] == pytest.approx(0.2)
     for subject in (lambda: rarely(torch.rand(1)), lambda: draws()):
         with pytest.raises(NotEnumerable):
-            enumerate_law(subject)
+            enumerate_distribution(subject)
 
 
 def test_state_kept_between_calls_is_refused():
     calls = itertools.count(1)
     with pytest.raises(NotEnumerable, match="keeps state"):
-        enumerate_law(lambda: random.random() < 1 / (1 + next(calls)))
+        enumerate_distribution(lambda: random.random() < 1 / (1 + next(calls)))
 
 
 @pytest.mark.parametrize("draw", [lambda: torch.rand(1), lambda: random.random()])
@@ -266,7 +270,7 @@ def test_noise_drawn_for_the_next_call_is_refused_and_stays_usable(draw):
         return bool(kept.pop(0) < 1e-6)
 
     with pytest.raises(NotEnumerable, match="earlier call"):
-        enumerate_law(prefetches)
+        enumerate_distribution(prefetches)
     assert 0 <= float(kept[-1]) < 1
 
 
@@ -286,7 +290,7 @@ def test_a_hopeless_tree_is_refused_after_few_runs():
         return tuple(torch.multinomial(torch.tensor([0.7, 0.1, 0.1, 0.1]), 14, True).tolist())
 
     with pytest.raises(NotEnumerable, match="budget"):
-        enumerate_law(subject)
+        enumerate_distribution(subject)
     assert next(runs) < 400
 
 
@@ -294,9 +298,9 @@ def test_the_budget_is_met_exactly():
     def subject():
         return tuple((torch.rand(4) < 0.5).tolist())
 
-    assert enumerate_law(subject, max_paths=16).paths == 16
+    assert enumerate_distribution(subject, max_paths=16).paths == 16
     with pytest.raises(NotEnumerable, match="budget of 15"):
-        enumerate_law(subject, max_paths=15)
+        enumerate_distribution(subject, max_paths=15)
 
 
 def test_the_functions_own_errors_pass_through():
@@ -305,22 +309,22 @@ def test_the_functions_own_errors_pass_through():
             raise KeyError("mine")
 
     with pytest.raises(KeyError, match="mine"):
-        enumerate_law(raises)
+        enumerate_distribution(raises)
     with pytest.raises(RuntimeError, match="invalid multinomial"):
-        enumerate_law(lambda: int(torch.multinomial(P * coin(), 1)))
+        enumerate_distribution(lambda: int(torch.multinomial(P * coin(), 1)))
     with pytest.raises(UsageError, match="hashable"):
-        enumerate_law(lambda: [coin()])
+        enumerate_distribution(lambda: [coin()])
 
 
 def test_an_error_that_a_proxy_caused_is_a_refusal():
     with pytest.raises(NotEnumerable, match="TypeError"):
-        enumerate_law(lambda: float.is_integer(random.random()))
+        enumerate_distribution(lambda: float.is_integer(random.random()))
 
 
 def test_a_crash_on_a_rounding_sliver_is_set_aside():
     cdf = torch.tensor([0.5, 1 - 2**-22])
-    result = enumerate_law(lambda: "ab"[torch.searchsorted(cdf, torch.rand(()))])
-    assert result.law == pytest.approx({"a": 0.5, "b": 0.5}, abs=1e-6)
+    result = enumerate_distribution(lambda: "ab"[torch.searchsorted(cdf, torch.rand(()))])
+    assert result.distribution == pytest.approx({"a": 0.5, "b": 0.5}, abs=1e-6)
     assert 0 < result.crashed < 1e-6
 
 
@@ -365,4 +369,4 @@ def redraws_from_nothing():
 @pytest.mark.parametrize("f", [walks_past_the_end, redraws_from_nothing])
 def test_a_loop_that_never_ends_on_a_sliver_is_refused(f):
     with pytest.raises(NotEnumerable, match="unbounded loop"):
-        enumerate_law(f)
+        enumerate_distribution(f)

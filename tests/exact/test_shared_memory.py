@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from losscheck.exact import NotEnumerable, enumerate_law
+from losscheck.exact import NotEnumerable, enumerate_distribution
 
 
 def torch_changes_its_numpy_view(change):
@@ -32,9 +32,11 @@ def torch_changes_numpy_noise():
 )
 def test_a_write_to_noise_that_numpy_shares_is_refused(f):
     with pytest.raises(NotEnumerable, match="shares with numpy"):
-        enumerate_law(f)
+        enumerate_distribution(f)
 
 
 def test_noise_that_numpy_shares_may_be_read():
-    law = enumerate_law(lambda: torch_changes_its_numpy_view(lambda u: u * 0.95)).law
-    assert law[True] == pytest.approx(0.5, abs=1e-6)
+    distribution = enumerate_distribution(
+        lambda: torch_changes_its_numpy_view(lambda u: u * 0.95)
+    ).distribution
+    assert distribution[True] == pytest.approx(0.5, abs=1e-6)

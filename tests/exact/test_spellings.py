@@ -1,4 +1,4 @@
-"""Every common way to write a coin or a categorical draw gives its exact law."""
+"""Every common way to write a coin or a categorical draw gives its exact distribution."""
 
 import bisect
 import itertools
@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch import distributions
 
-from losscheck.exact import enumerate_law, exact_distribution
+from losscheck.exact import enumerate_distribution, exact_distribution
 
 P = torch.tensor([0.2, 0.0, 0.5, 0.3])
 CDF = P.cumsum(0)
@@ -178,14 +178,14 @@ CATEGORICALS = {
 
 @pytest.mark.parametrize("name", COINS)
 def test_coin(name):
-    law = exact_distribution(lambda coin=COINS[name]: bool(coin()), samples=50)
-    assert law == pytest.approx({True: 0.3, False: 0.7}, abs=2e-7)
+    distribution = exact_distribution(lambda coin=COINS[name]: bool(coin()), samples=50)
+    assert distribution == pytest.approx({True: 0.3, False: 0.7}, abs=2e-7)
 
 
 @pytest.mark.parametrize("name", CATEGORICALS)
 def test_categorical(name):
-    law = exact_distribution(lambda draw=CATEGORICALS[name]: int(draw()), samples=50)
-    assert law == pytest.approx({0: 0.2, 2: 0.5, 3: 0.3}, abs=2e-7)
+    distribution = exact_distribution(lambda draw=CATEGORICALS[name]: int(draw()), samples=50)
+    assert distribution == pytest.approx({0: 0.2, 2: 0.5, 3: 0.3}, abs=2e-7)
 
 
 @pytest.mark.parametrize(
@@ -228,14 +228,14 @@ def test_a_coin_used_twice_stays_correlated():
 
 
 def test_a_broadcast_coin_is_one_coin():
-    law = exact_distribution(lambda: tuple((rand(1).expand(3) < 0.5).tolist()))
-    assert law == {(True,) * 3: 0.5, (False,) * 3: 0.5}
+    distribution = exact_distribution(lambda: tuple((rand(1).expand(3) < 0.5).tolist()))
+    assert distribution == {(True,) * 3: 0.5, (False,) * 3: 0.5}
 
 
 def test_rounding_of_a_coin_is_modelled():
     # At 2^22, float32 counts in halves, so only u < 0.25 rounds down to 2^22.
-    law = exact_distribution(lambda: bool(rand() + 2.0**22 < 2.0**22 + 0.5))
-    assert law[True] == pytest.approx(0.25, abs=2e-7)
+    distribution = exact_distribution(lambda: bool(rand() + 2.0**22 < 2.0**22 + 0.5))
+    assert distribution[True] == pytest.approx(0.25, abs=2e-7)
 
 
 def test_a_tiny_probability_is_seen():
@@ -254,9 +254,9 @@ def test_a_tiny_probability_is_seen():
     ],
 )
 def test_coins_after_the_first_rejection_cost_nothing(accepted):
-    result = enumerate_law(lambda: int(accepted(rand(12) < 0.5)))
+    result = enumerate_distribution(lambda: int(accepted(rand(12) < 0.5)))
     assert result.paths == 13
-    assert result.law == {n: 0.5 ** min(n + 1, 12) for n in range(13)}
+    assert result.distribution == {n: 0.5 ** min(n + 1, 12) for n in range(13)}
 
 
 def test_discarded_draws_cost_nothing():
@@ -265,7 +265,7 @@ def test_discarded_draws_cost_nothing():
         output[0, :20] = torch.multinomial(P.expand(20, 4), 1).squeeze(1)
         return output[:, 7].item()
 
-    assert enumerate_law(keeps_one).paths == 3
+    assert enumerate_distribution(keeps_one).paths == 3
 
 
 def test_masking_keeps_values_lazy():
@@ -276,9 +276,9 @@ def test_masking_keeps_values_lazy():
         tokens[kept == 0] = -1
         return tuple(tokens.tolist())
 
-    result = enumerate_law(pads_after_a_mismatch)
+    result = enumerate_distribution(pads_after_a_mismatch)
     assert result.paths == 19
-    assert result.law[(2, 0) + (-1,) * 7] == pytest.approx(0.25)
+    assert result.distribution[(2, 0) + (-1,) * 7] == pytest.approx(0.25)
 
 
 def test_lazy_values_work_as_indices_and_slice_ends():
@@ -292,5 +292,8 @@ def test_lazy_values_work_as_indices_and_slice_ends():
 
 def test_inference_mode():
     with torch.inference_mode():
-        assert enumerate_law(lambda: int(torch.multinomial(P, 1))).paths == 3
-    assert enumerate_law(torch.inference_mode()(lambda: int((rand(2) < 0.5).sum()))).paths == 4
+        assert enumerate_distribution(lambda: int(torch.multinomial(P, 1))).paths == 3
+    assert (
+        enumerate_distribution(torch.inference_mode()(lambda: int((rand(2) < 0.5).sum()))).paths
+        == 4
+    )

@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from losscheck.errors import UsageError
-from losscheck.faults import transcripts as laws
+from losscheck.faults import transcripts as distributions
 from losscheck.faults.logprobs import Reporter, correct
-from losscheck.judges.judge import Judge, merge
+from losscheck.judges.judge import SampledJudge, merge
 from losscheck.settings import ORDERS, Settings
 from tests.judges.toys import PLAIN, edited, finding, judge, model, sampled
 
-HOT = laws.changed(temperature=1.5)
+HOT = distributions.changed(temperature=1.5)
 
 
 def test_a_pass_states_what_it_rules_out():
@@ -25,27 +25,31 @@ def test_a_pass_states_what_it_rules_out():
 
 
 @pytest.mark.parametrize(
-    ("settings", "law", "cause"),
+    ("settings", "distribution", "cause"),
     [
-        (PLAIN, laws.changed(temperature=1.2), "temperature is higher"),
-        (PLAIN, laws.changed(temperature=0.8), "temperature is lower"),
-        (Settings(temperature=0.6), laws.changed(temperature=1.0), "temperature is ignored"),
-        (PLAIN, laws.changed(top_k=10), "top_k near 10"),
-        (PLAIN, laws.changed(top_p=0.9), "top_p near 0.9"),
-        (PLAIN, laws.changed(repetition_penalty=1.3), "unstated penalty"),
-        (PLAIN, laws.changed(logit_bias={7: 4.0}), "id 7 came"),
-        (PLAIN, laws.resamples_from_p, "drawn from p"),
-        (PLAIN, laws.sometimes(0.2, laws.draft), "without being verified"),
-        (PLAIN, laws.sometimes(0.3, laws.changed(temperature=0)), "greedily"),
-        (PLAIN, laws.sometimes(0.1, laws.earlier_row), ""),
-        (PLAIN, laws.sometimes(0.05, laws.next_id), "improbable tokens"),
-        (PLAIN, laws.sometimes(0.5, laws.swaps_the_best_two), "second-best"),
-        (Settings(top_p=0.7), laws.drops_the_last_kept, "one token too few"),
+        (PLAIN, distributions.changed(temperature=1.2), "temperature is higher"),
+        (PLAIN, distributions.changed(temperature=0.8), "temperature is lower"),
+        (
+            Settings(temperature=0.6),
+            distributions.changed(temperature=1.0),
+            "temperature is ignored",
+        ),
+        (PLAIN, distributions.changed(top_k=10), "top_k near 10"),
+        (PLAIN, distributions.changed(top_p=0.9), "top_p near 0.9"),
+        (PLAIN, distributions.changed(repetition_penalty=1.3), "unstated penalty"),
+        (PLAIN, distributions.changed(logit_bias={7: 4.0}), "id 7 came"),
+        (PLAIN, distributions.resamples_from_p, "drawn from p"),
+        (PLAIN, distributions.sometimes(0.2, distributions.draft), "without being verified"),
+        (PLAIN, distributions.sometimes(0.3, distributions.changed(temperature=0)), "greedily"),
+        (PLAIN, distributions.sometimes(0.1, distributions.earlier_row), ""),
+        (PLAIN, distributions.sometimes(0.05, distributions.next_id), "improbable tokens"),
+        (PLAIN, distributions.sometimes(0.5, distributions.swaps_the_best_two), "second-best"),
+        (Settings(top_p=0.7), distributions.drops_the_last_kept, "one token too few"),
     ],
 )
-def test_a_faulty_law_fails_with_its_cause(settings, law, cause):
+def test_a_faulty_distribution_fails_with_its_cause(settings, distribution, cause):
     failed = finding(
-        judge(sampled(settings, law, lines=80), draft=model(noise=0.5)), "distribution"
+        judge(sampled(settings, distribution, lines=80), draft=model(noise=0.5)), "distribution"
     )
     assert failed.verdict == "fail" and cause in failed.cause
 
@@ -61,8 +65,8 @@ def test_too_few_tokens_are_inconclusive_and_say_how_many_would_do():
 
 
 def test_evidence_short_of_proof_forbids_a_pass():
-    lines = sampled(PLAIN, laws.sometimes(0.01, laws.next_id), lines=1000)
-    judged, hinted = Judge(target=model(), logit_tolerance=0.0), False
+    lines = sampled(PLAIN, distributions.sometimes(0.01, distributions.next_id), lines=1000)
+    judged, hinted = SampledJudge(target=model(), logit_tolerance=0.0), False
     while lines and judged.verdict != "fail":
         judged.add(lines.pop() for _ in range(10))
         if 4 < finding(judged, "distribution").details["log_e_value"] < 14:
@@ -95,17 +99,19 @@ def test_one_impossible_token_is_proof_only_in_float32():
 
 
 def test_a_filter_that_leaks_fails_under_rounding():
-    lines = sampled(Settings(top_k=5), laws.sometimes(0.2, laws.changed(top_k=0)))
+    lines = sampled(Settings(top_k=5), distributions.sometimes(0.2, distributions.changed(top_k=0)))
     assert finding(judge(lines, dtype="bfloat16"), "support").verdict == "fail"
 
 
-def coarsely_rounded(law=laws.honest):
-    """Rounds as the twin does, in steps of 0.5, but on a grid that moves with every row."""
+def coarsely_rounded(distribution=distributions.honest):
+    """Rounds as the copy does, in steps of 0.5, but on a grid that moves with every row."""
     generator = torch.Generator().manual_seed(1)
 
     def rounded(step):
         moved = step.target - 100 + torch.rand(len(step.target), 1, generator=generator)
-        return law(laws.Step(moved.bfloat16().float(), step.settings, step.contexts))
+        return distribution(
+            distributions.Step(moved.bfloat16().float(), step.settings, step.contexts)
+        )
 
     return rounded
 
@@ -121,7 +127,7 @@ def test_coarse_rounding_is_not_a_fault(stated):
 
 
 def test_a_fault_shows_through_coarse_rounding():
-    lines = sampled(PLAIN, coarsely_rounded(laws.changed(temperature=1.15)))
+    lines = sampled(PLAIN, coarsely_rounded(distributions.changed(temperature=1.15)))
     assert judge(lines, target=model(offset=-100.0), dtype="bfloat16").verdict == "fail"
 
 
@@ -172,7 +178,9 @@ def test_lines_with_seeds_of_their_own_all_count():
 
 
 def test_retokenised_text_never_fails():
-    guessed = edited(sampled(Settings(top_k=3), laws.changed(top_k=0), lines=30), retokenised=True)
+    guessed = edited(
+        sampled(Settings(top_k=3), distributions.changed(top_k=0), lines=30), retokenised=True
+    )
     assert judge(guessed).verdict == "inconclusive"
     assert (
         judge(sampled() + edited(sampled(PLAIN, HOT), retokenised=True)).verdict == "inconclusive"
@@ -199,15 +207,15 @@ def test_a_stopping_token_that_the_server_leaves_out_is_no_bias():
     assert judge(hidden).verdict != "fail"
 
 
-@pytest.mark.parametrize("law", [laws.honest, HOT])
-def test_shards_merge_to_the_same_findings(law):
-    lines = sampled(Settings(top_p=0.95), law, prompts=[[1, 2], [3, 4]] * 20)
+@pytest.mark.parametrize("distribution", [distributions.honest, HOT])
+def test_shards_merge_to_the_same_findings(distribution):
+    lines = sampled(Settings(top_p=0.95), distribution, prompts=[[1, 2], [3, 4]] * 20)
     lines = correct(Reporter(model()), lines)
     whole = judge(lines, dtype=None).findings()
     parts = [judge(lines, dtype=None, shard=(i, 3)).partial() for i in (2, 0, 1)]
     merged = merge(json.loads(json.dumps(parts, allow_nan=False)))
     assert [(f.label, f.verdict) for f in merged] == [(f.label, f.verdict) for f in whole]
-    # The twin's batches differ, and with them a few of its roundings.
+    # The low-precision copy's batches differ, and with them a few of its roundings.
     assert merged[0].details["log_e_value"] == pytest.approx(
         whole[0].details["log_e_value"], rel=0.01
     )
@@ -215,8 +223,8 @@ def test_shards_merge_to_the_same_findings(law):
         merge([parts[0], parts[0], parts[1]])
 
 
-def listed(settings, law=laws.honest, convention="raw"):
-    return correct(Reporter(model(), convention, alternatives=20), sampled(settings, law))
+def listed(settings, distribution=distributions.honest, convention="raw"):
+    return correct(Reporter(model(), convention, alternatives=20), sampled(settings, distribution))
 
 
 @pytest.mark.parametrize("settings", [PLAIN, Settings(temperature=0.7, top_k=5, top_p=0.9)])
@@ -241,7 +249,7 @@ def test_a_second_server_catches_what_the_first_ones_logprobs_hide():
     other = model(noise=0.5)
     lines = correct(Reporter(other, alternatives=20), sampled(engine=other))
     assert judge(lines, target=None).verdict == "pass"
-    judged = Judge()
+    judged = SampledJudge()
     judged.add(lines, reference=correct(Reporter(model(), alternatives=20), lines))
     assert judged.verdict == "fail"
 
@@ -251,7 +259,7 @@ def test_a_second_server_catches_what_the_first_ones_logprobs_hide():
 )
 def test_bad_options_are_refused(keywords):
     with pytest.raises(UsageError):
-        Judge(**keywords)
+        SampledJudge(**keywords)
 
 
 def test_an_id_outside_the_vocabulary_names_its_line():
@@ -262,6 +270,6 @@ def test_an_id_outside_the_vocabulary_names_its_line():
 
 def test_no_tensor_is_made_on_the_default_device():
     lines = correct(Reporter(model()), sampled(Settings(top_p=0.9), lines=3))
-    twin, draft = model(torch.bfloat16), model(noise=0.5)
+    low_precision, draft = model(torch.bfloat16), model(noise=0.5)
     with torch.device("meta"):
-        assert judge(lines, dtype="bfloat16", twin=twin, draft=draft).tokens == 60
+        assert judge(lines, dtype="bfloat16", low_precision=low_precision, draft=draft).tokens == 60

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
-from losscheck.auditing.logprob_paths import probe_logprobs
+from losscheck.auditing.logprob_paths import compare_paths
 from losscheck.checks.likelihood import check_loglikelihood
 from losscheck.errors import UsageError
 from losscheck.faults import logprobs as faults
@@ -144,7 +144,7 @@ class Engine:
 )
 def test_each_probe_catches_its_own_fault(fault, failed):
     requests = [Request(prompt, Settings(), 8) for prompt in prompts(3)]
-    findings = probe_logprobs(Engine(fault), requests, tolerance=0.01)
+    findings = compare_paths(Engine(fault), requests, tolerance=0.01)
     assert len(findings) == 3
     assert [each.scenario for each in findings if each.verdict != "pass"] == failed
 

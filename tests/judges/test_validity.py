@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+from losscheck.judges.sampled.bets import Trail, score_block
 from losscheck.judges.sampled.blocks import Block
-from losscheck.judges.sampled.laws import Allowance, Laws
+from losscheck.judges.sampled.distributions import Allowance, TargetDistributions
 from losscheck.judges.sampled.lines import Line
-from losscheck.judges.sampled.wagers import Trail, settle_block
 from losscheck.settings import Settings, probabilities
 from losscheck.transcript import Generation
 
@@ -25,8 +25,10 @@ def ledgers(settings, logits):
     draft = logits + torch.randn(logits.shape, generator=torch.Generator().manual_seed(1))
     for token in range(logits.shape[-1]):
         line = Line(0, Generation(), settings, CONTEXT, [token], [True])
-        laws = Laws(Block([(line, 0)], logits, draft=draft), settings.order, Allowance(MARGIN))
-        yield settle_block(laws, Trail({("rank", 0): 0.9, ("id", 0): 0.1}))
+        distributions = TargetDistributions(
+            Block([(line, 0)], logits, draft=draft), settings.order, Allowance(MARGIN)
+        )
+        yield score_block(distributions, Trail({("rank", 0): 0.9, ("id", 0): 0.1}))
 
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=lambda settings: str(settings.active()))

@@ -1,4 +1,4 @@
-"""Toy models with uneven laws, and shorthand for recording and judging their samples."""
+"""Toy models with uneven distributions, and shorthand for recording and judging their samples."""
 
 import functools
 
@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from losscheck.faults import transcripts
-from losscheck.judges.judge import Judge
+from losscheck.judges.judge import SampledJudge
 from losscheck.judges.options import Options
 from losscheck.models.toy import Toy
 from losscheck.models.toy_module import build_module
@@ -28,13 +28,15 @@ def prompts(count):
     return np.random.default_rng(0).integers(VOCABULARY, size=(count, 4)).tolist()
 
 
-def sampled(settings=PLAIN, law=transcripts.honest, *, lines=150, length=20, engine=None, **more):
+def sampled(
+    settings=PLAIN, distribution=transcripts.honest, *, lines=150, length=20, engine=None, **more
+):
     more = {"prompts": prompts(lines), "draft": model(noise=0.5)} | more
-    return transcripts.record(engine or model(), settings, law, length=length, **more)
+    return transcripts.record(engine or model(), settings, distribution, length=length, **more)
 
 
 def judge(lines, *, dtype="float32", **more):
-    made = Judge(**{"target": model()} | more, options=Options(dtype=dtype))
+    made = SampledJudge(**{"target": model()} | more, options=Options(dtype=dtype))
     made.add(lines)
     return made
 

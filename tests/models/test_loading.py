@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from losscheck.errors import UsageError
-from losscheck.models.loading import ModelPair, load_model, load_tokenizer
+from losscheck.models.loading import ModelCopies, load_model, load_tokenizer
 from tests.diagnose import lab
 
 
@@ -21,7 +21,7 @@ def edit_config(folder, **fields):
 
 
 def test_a_folder_loads_quietly_in_each_precision(folder, capfd):
-    pair = ModelPair(str(folder), "cpu")
+    pair = ModelCopies(str(folder), "cpu")
     assert torch.equal(pair.precise.lm_head.weight, lab.target().lm_head.weight)
     assert pair.at("bf16").dtype == torch.bfloat16
     assert pair.at("fp32") is pair.precise

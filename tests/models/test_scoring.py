@@ -37,18 +37,18 @@ def test_the_head_never_makes_more_than_a_chunk_of_an_endless_stream(kind):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
-def test_the_fast_twin_errs_as_much_as_torchs_own_kernels(kind):
+def test_the_fast_low_precision_errs_as_much_as_torchs_own_kernels(kind):
     model, sequences = lab.build(kind), [(row[:1], row[1:]) for row in lab.prompts(8, 40)]
 
     def logits(one, **options):
         return torch.cat([chunk.logits for chunk in score(one, sequences, **options)])
 
-    twin, precise = rounded_copy(model, torch.bfloat16), logits(model)
+    low_precision, precise = rounded_copy(model, torch.bfloat16), logits(model)
     native = logits(lab.build(kind).to(torch.bfloat16))
-    assert 0.8 < (logits(twin) - precise).std() / (native - precise).std() < 1.25
-    unrounded = logits(twin, unrounded=True)
-    assert torch.equal(unrounded.bfloat16().float(), logits(twin))
-    assert not torch.equal(unrounded, logits(twin))
+    assert 0.8 < (logits(low_precision) - precise).std() / (native - precise).std() < 1.25
+    unrounded = logits(low_precision, unrounded=True)
+    assert torch.equal(unrounded.bfloat16().float(), logits(low_precision))
+    assert not torch.equal(unrounded, logits(low_precision))
 
 
 @pytest.mark.parametrize(

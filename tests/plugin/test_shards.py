@@ -16,7 +16,7 @@ from losscheck.auditing.shards import audit_shard, merge_audit
 from losscheck.errors import UsageError
 from losscheck.faults import transcripts
 from losscheck.faults.logprobs import Reporter
-from losscheck.models.loading import ModelPair
+from losscheck.models.loading import ModelCopies
 from losscheck.models.toy import toy_model
 from losscheck.settings import Settings
 from losscheck.transcript import write_transcript
@@ -48,8 +48,8 @@ def target():
 
 
 def draw(target, temperature):
-    law = transcripts.changed(temperature=temperature)
-    return transcripts.record(target, Settings(), law, prompts=PROMPTS, length=20)
+    distribution = transcripts.changed(temperature=temperature)
+    return transcripts.record(target, Settings(), distribution, prompts=PROMPTS, length=20)
 
 
 def merged(path, count, **options):
@@ -75,7 +75,7 @@ def verdicts(report):
 def test_shards_agree_with_a_whole_audit(tmp_path, target, temperature, change, verdict):
     path = tmp_path / "saved.jsonl"
     write_transcript(path, [line.model_copy(update=change) for line in draw(target, temperature)])
-    options = {"model": ModelPair.of(target), "dtype": "float32"}
+    options = {"model": ModelCopies.of(target), "dtype": "float32"}
     whole, shards = audit(str(path), **options), merged(path, 5, **options)
     assert whole.verdict == shards.verdict == verdict
     assert verdicts(whole) == verdicts(shards)
@@ -86,7 +86,7 @@ def test_shards_of_a_transcript_that_changed_are_refused(tmp_path, target):
     for index, temperature in enumerate((1.0, 1.4)):
         path.unlink(missing_ok=True)
         write_transcript(path, draw(target, temperature))
-        options = {"model": ModelPair.of(target), "dtype": "float32"}
+        options = {"model": ModelCopies.of(target), "dtype": "float32"}
         parts.append(audit_shard(str(path), shard=(index, 2), **options))
     with pytest.raises(UsageError, match="differ in their transcript"):
         merge_audit(parts)

@@ -1,4 +1,4 @@
-"""Every path of the whole loop, weighed against the law that the target gives without a cache."""
+"""Every path of the whole loop, weighed against what the target gives without a cache."""
 
 from collections import Counter
 from functools import partial
@@ -10,8 +10,8 @@ from losscheck.judges.options import FLOAT32_TOLERANCE
 from losscheck.models.toy import toy_model
 from losscheck.reference import CachedModel, ModelDrafter, Steps, schedules
 from losscheck.settings import Settings
-from tests.reference.laws import distance
-from tests.reference.tiny import law_of
+from tests.reference.distributions import distance
+from tests.reference.tiny import distribution_of
 
 PROMPT = [1, 0, 1]
 STEPS = {
@@ -37,12 +37,12 @@ def error_of(decoder, vocabulary, budget, settings, **options):
     if decoder is reference.decode:
         options |= {"draft": toy_model(vocabulary, noise=0.7), "num_draft_tokens": 2}
     run = partial(decoder, target=target, prompt=PROMPT, max_new_tokens=budget, **options)
-    law = exact_distribution(lambda: tuple(run(**settings.to_dict())), samples=30)
-    return distance(law, law_of(target, PROMPT, settings, budget))
+    distribution = exact_distribution(lambda: tuple(run(**settings.to_dict())), samples=30)
+    return distance(distribution, distribution_of(target, PROMPT, settings, budget))
 
 
 @pytest.mark.parametrize("steps", STEPS)
-def test_each_variant_gives_the_target_law(steps):
+def test_each_variant_gives_the_target_distribution(steps):
     assert error_of(reference.decode, 2, 4, Settings(), steps=STEPS[steps]) < FLOAT32_TOLERANCE
 
 
@@ -57,10 +57,10 @@ def test_each_decoder_applies_the_settings(decoder, settings):
 def test_the_rows_of_a_batch_are_independent_draws_from_the_target():
     target, draft, prompts = toy_model(2), toy_model(2, noise=0.7), [PROMPT, [0]]
     run = partial(reference.decode_batch, target, draft, prompts, 3, 1)
-    first, second = (law_of(target, prompt, Settings(), 3) for prompt in prompts)
+    first, second = (distribution_of(target, prompt, Settings(), 3) for prompt in prompts)
     expected = Counter({(a, b): first[a] * second[b] for a in first for b in second})
-    law = exact_distribution(lambda: tuple(map(tuple, run())), samples=30)
-    assert distance(law, expected) < FLOAT32_TOLERANCE
+    distribution = exact_distribution(lambda: tuple(map(tuple, run())), samples=30)
+    assert distance(distribution, expected) < FLOAT32_TOLERANCE
 
 
 def test_this_measure_sees_a_cache_that_is_not_rolled_back():

@@ -8,8 +8,8 @@ SUN = published.SUN_P, published.SUN_Q, 2
 
 @pytest.mark.parametrize(("a", "drafts"), [(0.3, 1), (0.6, 3), (0.9, 4)])
 def test_tokens_per_pass(a, drafts):
-    laws = published.laws_with_acceptance(a)
-    accepted = published.exact_accepted(reference.verify, *laws, drafts)
+    distributions = published.distributions_with_acceptance(a)
+    accepted = published.exact_accepted(reference.verify, *distributions, drafts)
     assert accepted + 1 == pytest.approx((1 - a ** (drafts + 1)) / (1 - a), abs=1e-5)
 
 

@@ -22,10 +22,12 @@ def single(weights, draws):
     return reference.draw(weights.expand(draws, -1), seeded())
 
 
-def assert_drawn_from(tokens, law):
+def assert_drawn_from(tokens, distribution):
     """Each count is within its exact binomial interval, at 1e-6 for all of them together."""
-    counts = torch.bincount(tokens, minlength=len(law)).numpy()
-    low, high = stats.binom.interval(1 - 1e-6 / len(law), len(tokens), law.double().numpy())
+    counts = torch.bincount(tokens, minlength=len(distribution)).numpy()
+    low, high = stats.binom.interval(
+        1 - 1e-6 / len(distribution), len(tokens), distribution.double().numpy()
+    )
     assert ((low <= counts) & (counts <= high)).all(), (counts, low, high)
 
 

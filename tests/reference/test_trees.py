@@ -7,7 +7,7 @@ import torch
 from losscheck import reference
 from losscheck.errors import UsageError
 from losscheck.judges.options import FLOAT32_TOLERANCE
-from tests.reference.laws import V, distance_from_target, outcomes, row
+from tests.reference.distributions import V, distance_from_target, outcomes, row
 
 TREES = [[-1, -1, -1], [-1, -1, 1], [-1, 0, 0]]
 
@@ -25,7 +25,7 @@ def target_rows(tokens, parents):
 
 def blocks_of(verifier, parents, *, replacement):
     """With replacement, each sibling comes from a draft model of its own."""
-    law = Counter()
+    distribution = Counter()
     for tokens in itertools.product(range(V), repeat=len(parents)):
         weight, q = 1.0, []
         for node, parent in enumerate(parents):
@@ -37,8 +37,8 @@ def blocks_of(verifier, parents, *, replacement):
         if weight:
             x, p = torch.tensor([tokens]), target_rows(tokens, parents)
             blocks = outcomes(verifier, x, parents, torch.stack(q)[None], p)
-            law.update({block: weight * mass for block, mass in blocks.items()})
-    return law
+            distribution.update({block: weight * mass for block, mass in blocks.items()})
+    return distribution
 
 
 @pytest.mark.parametrize("parents", TREES)
@@ -49,7 +49,7 @@ def blocks_of(verifier, parents, *, replacement):
         (reference.verify_tree_without_replacement, False),
     ],
 )
-def test_sampled_trees_give_the_target_law(verifier, replacement, parents):
+def test_sampled_trees_give_the_target_distribution(verifier, replacement, parents):
     blocks = blocks_of(verifier, parents, replacement=replacement)
     assert distance_from_target(blocks, 3) < FLOAT32_TOLERANCE
 
@@ -60,7 +60,7 @@ def test_siblings_drawn_without_replacement_are_not_independent():
 
 
 @pytest.mark.parametrize("tokens", [(0, 1, 2, 0, 1), (2, 2, 1, 1, 0), (1, 0, 0, 2, 2)])
-def test_deterministic_trees_give_the_target_law(tokens):
+def test_deterministic_trees_give_the_target_distribution(tokens):
     parents = [-1, -1, 0, 0, 3]
     x, p = torch.tensor([tokens]), target_rows(tokens, parents)
     blocks = outcomes(reference.verify_tree_deterministic, x, parents, p)

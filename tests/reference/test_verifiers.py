@@ -8,7 +8,7 @@ import torch
 from losscheck import reference
 from losscheck.errors import UsageError
 from losscheck.judges.options import FLOAT32_TOLERANCE
-from tests.reference.laws import V, distance, distance_from_target, outcomes, row
+from tests.reference.distributions import V, distance, distance_from_target, outcomes, row
 
 VERIFIERS = [reference.verify, reference.verify_block, reference.verify_sample_and_match]
 every_verifier = pytest.mark.parametrize("verifier", VERIFIERS)
@@ -21,8 +21,8 @@ def inputs(drafts):
 
 
 def blocks_of(verifier, length, *, padding=0):
-    """The law of the verifier's output, over drafts drawn from q."""
-    law = Counter()
+    """The distribution of the verifier's output, over drafts drawn from q."""
+    distribution = Counter()
     for drafts in itertools.product(range(V), repeat=length):
         x, p, q = inputs(drafts)
         weight = math.prod(float(q[0, i, token]) for i, token in enumerate(drafts))
@@ -30,13 +30,15 @@ def blocks_of(verifier, length, *, padding=0):
         x = torch.nn.functional.pad(x, (0, padding), value=-1)
         p, q = (torch.nn.functional.pad(t, (0, 0, 0, padding), value=math.nan) for t in (p, q))
         if weight:
-            law.update({b: weight * m for b, m in outcomes(verifier, x, p, q, lengths).items()})
-    return law
+            distribution.update(
+                {b: weight * m for b, m in outcomes(verifier, x, p, q, lengths).items()}
+            )
+    return distribution
 
 
 @every_verifier
 @pytest.mark.parametrize("length", [0, 1, 2])
-def test_sampled_drafts_give_the_target_law(verifier, length):
+def test_sampled_drafts_give_the_target_distribution(verifier, length):
     assert distance_from_target(blocks_of(verifier, length), length + 1) < FLOAT32_TOLERANCE
 
 
@@ -49,7 +51,7 @@ def test_this_measure_sees_a_lossy_verifier():
 
 @every_verifier
 @pytest.mark.parametrize("drafts", [(0, 0), (1, 2), (2, 1, 0)])
-def test_deterministic_drafts_give_the_target_law(verifier, drafts):
+def test_deterministic_drafts_give_the_target_distribution(verifier, drafts):
     x, p, _ = inputs(drafts)
     assert distance_from_target(outcomes(verifier, x, p), len(drafts) + 1) < FLOAT32_TOLERANCE
 
@@ -113,8 +115,10 @@ def test_rows_in_another_precision_are_taken_as_they_are(verifier, dtype):
     p, q = torch.tensor([0.1, 0.7, 0.2], dtype=dtype), torch.tensor([0.6, 0.1, 0.3], dtype=dtype)
     first = Counter()
     for token, weight in enumerate((q.double() / q.double().sum()).tolist()):
-        law = outcomes(verifier, torch.tensor([[token]]), p.expand(1, 2, 3), q.expand(1, 1, 3))
-        for block, mass in law.items():
+        distribution = outcomes(
+            verifier, torch.tensor([[token]]), p.expand(1, 2, 3), q.expand(1, 1, 3)
+        )
+        for block, mass in distribution.items():
             first[block[0]] += weight * mass
     expected = dict(enumerate((p.double() / p.double().sum()).tolist()))
     assert distance(first, expected) < FLOAT32_TOLERANCE

@@ -52,7 +52,7 @@ def next_probs(model, prompt, output, settings):
     return probabilities(uncached_logits(model, prompt + output)[-1], settings, [(prompt, output)])
 
 
-def law_of(model, prompt, settings, budget, output=()):
+def distribution_of(model, prompt, settings, budget, output=()):
     """The probability of every whole output."""
     if len(output) == budget or settings.ends(output):
         return {output: 1.0}
@@ -60,10 +60,12 @@ def law_of(model, prompt, settings, budget, output=()):
         whole: p * rest
         for token, p in enumerate(next_probs(model, prompt, list(output), settings).tolist())
         if p > 0
-        for whole, rest in law_of(model, prompt, settings, budget, (*output, token)).items()
+        for whole, rest in distribution_of(
+            model, prompt, settings, budget, (*output, token)
+        ).items()
     }
 
 
 def greedy_output(model, prompt, settings, budget):
-    (output,) = law_of(model, prompt, settings, budget)
+    (output,) = distribution_of(model, prompt, settings, budget)
     return list(output)

@@ -27,7 +27,7 @@ def test_two_cells_hold_their_level_far_into_the_tail(test, chance, tolerance):
 
 @seeded
 @given(strategies.distributions(4), st.sampled_from([0.001, 0.02, 0.1]))
-def test_no_law_within_the_tolerance_fits_better_than_the_nearest(observed, tolerance):
+def test_no_distribution_within_the_tolerance_fits_better_than_the_nearest(observed, tolerance):
     expected = np.array([0.1, 0.2, 0.3, 0.4])
     nearest = counts._nearest_within(observed, expected, tolerance)
     assert nearest.sum() == pytest.approx(1)
@@ -55,21 +55,26 @@ def test_pooling_keeps_the_mass_and_fills_every_cell(p, samples):
 
 
 def test_the_bounds_on_total_variation_cover_the_truth():
-    truth, law = np.array([0.3, 0.2, 0.5]), np.array([0.25, 0.25, 0.5])
+    truth, distribution = np.array([0.3, 0.2, 0.5]), np.array([0.25, 0.25, 0.5])
     drawn = np.random.default_rng(0).multinomial(2000, truth, size=4000)
     margin = distance.upper_margin(2000, 2000, 0.05)
-    assert np.mean([distance.total_variation(c / 2000, law) + margin < 0.05 for c in drawn]) < 0.05
-    assert np.mean([distance.lower_bound(c, law, 0.05) > 0.05 for c in drawn]) < 0.05
+    assert (
+        np.mean([distance.total_variation(c / 2000, distribution) + margin < 0.05 for c in drawn])
+        < 0.05
+    )
+    assert np.mean([distance.lower_bound(c, distribution, 0.05) > 0.05 for c in drawn]) < 0.05
 
 
 def test_a_bias_persists_and_noise_does_not():
-    rng, law = np.random.default_rng(0), np.full(4, 0.25)
+    rng, distribution = np.random.default_rng(0), np.full(4, 0.25)
 
     def p_value(truth):
-        return distance.persistence_p_value(*rng.multinomial(4000, truth, size=2), law, 0)
+        return distance.persistence_p_value(*rng.multinomial(4000, truth, size=2), distribution, 0)
 
     assert p_value([0.3, 0.3, 0.2, 0.2]) < 1e-20
-    assert np.mean([p_value(law) <= 0.1 for _ in range(1000)]) < 0.13  # three standard errors
+    assert (
+        np.mean([p_value(distribution) <= 0.1 for _ in range(1000)]) < 0.13
+    )  # three standard errors
 
 
 def test_dependence_is_fishers_exact_test():
@@ -93,13 +98,13 @@ def test_places_on_a_ruler_are_uniform_whatever_the_rows():
     ("shift", "verdict", "most"), [(0, "pass", 6000), (0.3, "fail", 500), (0.051, "fail", 30_000)]
 )
 def test_sampling_stops_once_the_answer_is_known(shift, verdict, most):
-    rng, law = np.random.default_rng(0), np.full(2, 0.5)
+    rng, distribution = np.random.default_rng(0), np.full(2, 0.5)
     for _ in range(200):
         total = np.zeros(2, int)
 
         def tallies_at(size, total=total):
-            total += rng.multinomial(size - total.sum(), law + np.array([shift, -shift]))
-            return {"law": [Tally("cells", total.copy(), law, 0.0, bounds=True)]}
+            total += rng.multinomial(size - total.sum(), distribution + np.array([shift, -shift]))
+            return {"law": [Tally("cells", total.copy(), distribution, 0.0, bounds=True)]}
 
         assert decide(tallies_at, look_sizes(2500, None), 2500, 1e-8, 0.05).verdict == verdict
         assert total.sum() <= most

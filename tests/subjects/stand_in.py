@@ -31,8 +31,10 @@ class StandIn:
     preamble: str = ""  # what its chat template adds to the reference's
     hides_eos: bool = False
     speculation: str | None = None  # "on", or "idle" where it only claims to
-    law: Callable | None = None  # what it really draws from, given the target's and draft's laws
-    plain_for_logprobs: bool = False  # whether asking for logprobs turns `law` off
+    distribution: Callable | None = (
+        None  # what it really draws from, given the target's and draft's distributions
+    )
+    plain_for_logprobs: bool = False  # whether asking for logprobs turns `distribution` off
     report: Callable = lambda logprobs, index: logprobs  # the logprobs that it really reports
     overrun: int = 0  # tokens kept beyond a stop string
     trouble: Callable = lambda number, tokens: None  # a (status, headers) in place of a reply
@@ -92,9 +94,12 @@ class StandIn:
         while len(tokens) < budget:
             if tokens and asked.get("temperature") != 0:
                 asked = {name: value for name, value in asked.items() if name not in self.forgets}
-            laws = (_law(exact_logits(t, [prompt + tokens])[0, -1], asked) for t in (TOY, DRAFT))
-            plain = not self.law or (self.plain_for_logprobs and "logprobs" in asked)
-            p = next(laws) if plain else self.law(*laws)
+            distributions = (
+                _distribution(exact_logits(t, [prompt + tokens])[0, -1], asked)
+                for t in (TOY, DRAFT)
+            )
+            plain = not self.distribution or (self.plain_for_logprobs and "logprobs" in asked)
+            p = next(distributions) if plain else self.distribution(*distributions)
             tokens.append(int(rng.choice(len(p), p=p)))
             text += TEXTS[tokens[-1]] if tokens[-1] > EOS else ""
             stop = next((stop for stop in asked.get("stop", ()) if stop in text), None)
@@ -178,7 +183,7 @@ def _ranked(row, token, count):
     return {str(t): {"logprob": row[t], "rank": int((row >= row[t]).sum())} for t in listed}
 
 
-def _law(logits, asked):
+def _distribution(logits, asked):
     if asked.get("temperature", 1) == 0:
         return np.eye(len(logits))[logits.argmax()]
     p = np.exp((logits - logits.max()) / asked.get("temperature", 1))

@@ -6,7 +6,7 @@ import string
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from losscheck.models.loading import ModelPair
+from losscheck.models.loading import ModelCopies
 from losscheck.models.toy import Toy, toy_model
 
 TEMPLATE = "{% for m in messages %}user {{ m['content'] }} {% endfor %}bot"
@@ -33,11 +33,11 @@ def tokenizer():
 
 
 def draft_pair():
-    return ModelPair.of(toy_model(DRAFT.vocabulary, noise=DRAFT.noise), tokenizer(), "draft")
+    return ModelCopies.of(toy_model(DRAFT.vocabulary, noise=DRAFT.noise), tokenizer(), "draft")
 
 
 @functools.cache
 def pair():
     model = toy_model(TOY.vocabulary)
     model.config.eos_token_id = EOS
-    return ModelPair.of(model, tokenizer(), "toy")
+    return ModelCopies.of(model, tokenizer(), "toy")

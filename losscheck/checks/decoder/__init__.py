@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from losscheck.checks.decoder.calling import ARGUMENTS, DRAFTS, TARGETS, Decoder
-from losscheck.checks.decoder.cases import Bench
+from losscheck.checks.decoder.cases import CaseFactory
 from losscheck.checks.decoder.scenarios import Scenarios
-from losscheck.checks.harness.plan import Plan, carry_out, fixed_settings, read_options
+from losscheck.checks.harness.plan import CheckPlan, carry_out, fixed_settings, read_options
 from losscheck.checks.harness.run import Run, Scenario
 from losscheck.errors import SubjectError
 from losscheck.report import Finding, Report
@@ -23,14 +23,14 @@ def check_decoder(f: Callable[..., Any], **options: Any) -> Report:
     return carry_out(plan(f, **options))
 
 
-def plan(f: Callable[..., Any], **keywords: Any) -> Plan:
+def plan(f: Callable[..., Any], **keywords: Any) -> CheckPlan:
     options = read_options("decoder", keywords, ("order", "greedy", "baseline"))
     subject = bind(f, ARGUMENTS)
     baseline = options.baseline and bind(options.baseline, ARGUMENTS)
-    bench = Bench(subject, fixed_settings(subject, options.greedy))
-    if lack := _lack(bench, options.baseline is not None):
-        return Plan("decoder", subject, options, [_unjudgeable(bench, lack)])
-    scenarios = Scenarios(bench, baseline or None)
+    factory = CaseFactory(subject, fixed_settings(subject, options.greedy))
+    if lack := _lack(factory, options.baseline is not None):
+        return CheckPlan("decoder", subject, options, [_unjudgeable(factory, lack)])
+    scenarios = Scenarios(factory, baseline or None)
 
     def review(findings: Sequence[Finding]) -> list[Finding]:
         named = sorted(subject.names.intersection(DRAFTS))
@@ -42,17 +42,19 @@ def plan(f: Callable[..., Any], **keywords: Any) -> Plan:
         )
         return [Finding(check=findings[0].check, verdict="inconclusive", message=message)]
 
-    unnamed = [name for name in SETTING_NAMES if not bench.varies(name) and name not in bench.fixed]
+    unnamed = [
+        name for name in SETTING_NAMES if not factory.varies(name) and name not in factory.fixed
+    ]
     untested = [f"settings that the subject does not name: {', '.join(unnamed)}"] if unnamed else []
     if baseline:
         untested.append("long sampled outputs and impossible tokens, which need the target's law")
     if "prompts" not in subject.names:
         untested.append("batches, because the subject does not name `prompts`")
-    return Plan("decoder", subject, options, list(scenarios), untested, review=review)
+    return CheckPlan("decoder", subject, options, list(scenarios), untested, review=review)
 
 
-def _lack(bench: Bench, has_baseline: bool) -> str | None:
-    subject = bench.subject
+def _lack(factory: CaseFactory, has_baseline: bool) -> str | None:
+    subject = factory.subject
     given = subject.names | subject.bound.keys()
     if subject.names.isdisjoint(TARGETS) and not has_baseline:
         return (
@@ -61,15 +63,15 @@ def _lack(bench: Bench, has_baseline: bool) -> str | None:
         )
     if given.isdisjoint(("prompt", "prompts")) or "max_new_tokens" not in given:
         return "must name `prompt` (or `prompts`) and `max_new_tokens`"
-    if subject.bound.get("seed") is not None and bench.samples:
+    if subject.bound.get("seed") is not None and factory.samples:
         return "has its seed bound, so it gives one output and no distribution; leave `seed` free"
     return None
 
 
-def _unjudgeable(bench: Bench, lack: str) -> Scenario:
+def _unjudgeable(factory: CaseFactory, lack: str) -> Scenario:
     def run(run: Run) -> Iterator[Finding]:
-        Decoder(bench.subject, run)(bench.case(4, 3, 2))  # a crash says more than the lack does
-        raise SubjectError(f"{bench.subject.label} {lack}.")
+        Decoder(factory.subject, run)(factory.case(4, 3, 2))  # a crash says more than the lack does
+        raise SubjectError(f"{factory.subject.label} {lack}.")
 
     checks = ("distribution", "support", "greedy", "length", "stopping", "seeding", "batching")
     return Scenario("plain", checks, run)

@@ -1,4 +1,4 @@
-"""Judging a decoder against the user's own plain one, when losscheck cannot compute the law."""
+"""Judging a decoder against the user's own plain one, when the distribution is not known."""
 
 import math
 from collections import Counter
@@ -7,18 +7,18 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 import numpy as np
 import torch
 
-from losscheck.checks.decoder.calling import Case, Decoder
+from losscheck.checks.decoder.calling import Decoder, DecoderCase
 from losscheck.checks.decoder.long import Cases
 from losscheck.checks.decoder.short import experiment
 from losscheck.checks.decoder.target import token_rounding
 from losscheck.checks.harness.enumeration import (
     Experiment,
-    breach_masses,
     crash_warning,
     enumerate_confirmed,
+    violation_masses,
 )
 from losscheck.checks.harness.joint import with_fallback, with_inputs
-from losscheck.checks.harness.outputs import Breach, Output, after, breach_findings
+from losscheck.checks.harness.outputs import CheckedOutput, Violation, after, violation_findings
 from losscheck.checks.harness.run import Run
 from losscheck.checks.harness.sampling import plan_looks
 from losscheck.exact import NotEnumerable
@@ -32,7 +32,7 @@ _EVEN = np.full(_BINS, 1 / _BINS)
 Binning = Callable[[tuple[int, ...]], int]
 
 
-def compare_short(decoder: Decoder, baseline: Decoder, case: Case) -> Iterator[Finding]:
+def compare_short(decoder: Decoder, baseline: Decoder, case: DecoderCase) -> Iterator[Finding]:
     run = decoder.run
     sides = experiment(decoder, case), experiment(baseline, case)
     samples = [side.sample(side.confirmation) for side in sides]
@@ -47,14 +47,15 @@ def compare_short(decoder: Decoder, baseline: Decoder, case: Case) -> Iterator[F
             finding = _by_sampling(run, sides, samples[0], case, tolerance)
             yield with_inputs(with_fallback(run, finding, reason), case.describe())
     else:
-        masses = breach_masses(ours.law)
+        masses = violation_masses(ours.distribution)
         yield from crash_warning(run, ours)
         paths = ours.paths + theirs.paths
         yield with_inputs(
-            _exactly(run, ours.law, theirs.law, case, tolerance, paths), case.describe()
+            _exactly(run, ours.distribution, theirs.distribution, case, tolerance, paths),
+            case.describe(),
         )
-    seen = [breach for output in samples[0] for breach in output.breaches]
-    yield from breach_findings(run, seen, f"{samples[0].total():,} outputs", masses, tolerance)
+    seen = [violation for output in samples[0] for violation in output.violations]
+    yield from violation_findings(run, seen, f"{samples[0].total():,} outputs", masses, tolerance)
 
 
 def compare_greedy(
@@ -65,12 +66,12 @@ def compare_greedy(
     In float32 about one position in a million is that close, so two outputs do.
     """
     run, differences, tokens = decoder.run, [], 0
-    breaches: list[Breach] = []
+    violations: list[Violation] = []
     for case in cases(run.rng):
         for prompt, ours, theirs in zip(
             case.prompts, decoder.outputs(case), baseline.outputs(case), strict=True
         ):
-            breaches += ours.breaches
+            violations += ours.violations
             tokens += len(ours.tokens)
             if ours.tokens != theirs.tokens:
                 pairs = zip((*ours.tokens, None), (*theirs.tokens, None), strict=False)
@@ -92,19 +93,19 @@ def compare_greedy(
         verdict = "pass" if tokens else "inconclusive"
         finding = run.finding("greedy", verdict, f"All {tokens:,} tokens equal the baseline's.")
     yield with_inputs(finding, inputs)
-    yield from breach_findings(run, breaches, f"{tokens:,} tokens")
+    yield from violation_findings(run, violations, f"{tokens:,} tokens")
 
 
 def _exactly(
     run: Run,
-    ours: Mapping[Output, float],
-    theirs: Mapping[Output, float],
-    case: Case,
+    ours: Mapping[CheckedOutput, float],
+    theirs: Mapping[CheckedOutput, float],
+    case: DecoderCase,
     tolerance: float,
     paths: int,
 ) -> Finding:
     outputs = sorted({output.tokens for output in (*ours, *theirs)})
-    masses = [_by_key(law, lambda tokens: tokens) for law in (ours, theirs)]
+    masses = [_by_key(distribution, lambda tokens: tokens) for distribution in (ours, theirs)]
     distance = total_variation(*(np.array([side[o] for o in outputs]) for side in masses))
     message = (
         f"Total variation from the baseline over {len(outputs)} sequences: {distance:.3g} "
@@ -127,7 +128,11 @@ def _exactly(
 
 
 def _by_sampling(
-    run: Run, sides: Sequence[Experiment], kept: Counter[Output], case: Case, tolerance: float
+    run: Run,
+    sides: Sequence[Experiment],
+    kept: Counter[CheckedOutput],
+    case: DecoderCase,
+    tolerance: float,
 ) -> Finding:
     """Compare two samples, over bins that a separate pilot sample has chosen."""
     pilot = sides[0].sample(_PILOT // 2) + sides[1].sample(_PILOT // 2)
@@ -138,7 +143,7 @@ def _by_sampling(
     planned, sizes = plan_looks(run, _EVEN, factor=2)
     sets = (np.arange(1, 2 ** (_BINS - 1))[:, None] >> np.arange(_BINS)) & 1
     sets = np.concatenate([sets, 1 - sets])
-    samples: list[Counter[Output]] = [Counter(), Counter()]
+    samples: list[Counter[CheckedOutput]] = [Counter(), Counter()]
     for size in sizes:
         for side, sample in zip(sides, samples, strict=True):
             sample.update(side.sample(size - sample.total()))
@@ -171,14 +176,16 @@ def _by_sampling(
     return run.finding("distribution", verdict, message, method="sample", details=details)
 
 
-def _by_key(outputs: Mapping[Output, float], key: Callable[[tuple[int, ...]], Hashable]) -> Counter:
+def _by_key(
+    outputs: Mapping[CheckedOutput, float], key: Callable[[tuple[int, ...]], Hashable]
+) -> Counter:
     weights: Counter = Counter()
     for output, weight in outputs.items():
         weights[key(output.tokens)] += weight  # type: ignore[assignment]
     return weights
 
 
-def _binning(pilot: Counter[Output], key: Callable[[tuple[int, ...]], Hashable]) -> Binning:
+def _binning(pilot: Counter[CheckedOutput], key: Callable[[tuple[int, ...]], Hashable]) -> Binning:
     """Bins of about equal mass, from the commonest values down. The last takes all unseen ones."""
     bins, current, mass, left = {}, 0, 0, pilot.total()
     for value, count in _by_key(pilot, key).most_common():
@@ -189,13 +196,13 @@ def _binning(pilot: Counter[Output], key: Callable[[tuple[int, ...]], Hashable])
     return lambda tokens: bins.get(key(tokens), _BINS - 1)
 
 
-def _counted(sample: Counter[Output], binning: Binning) -> np.ndarray:
+def _counted(sample: Counter[CheckedOutput], binning: Binning) -> np.ndarray:
     counts = _by_key(sample, binning)
     return np.array([counts[index] for index in range(_BINS)])
 
 
 def _witness(
-    ours: Mapping[Output, float], theirs: Mapping[Output, float], case: Case
+    ours: Mapping[CheckedOutput, float], theirs: Mapping[CheckedOutput, float], case: DecoderCase
 ) -> tuple[str, Witness]:
     """The shortest beginning whose probability differs by at least half the most that any does."""
     gaps = []

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from losscheck.checks.decoder import baseline, long, short
-from losscheck.checks.decoder.calling import DRAFTS, TARGETS, Case, Decoder
+from losscheck.checks.decoder.calling import DRAFTS, TARGETS, Decoder, DecoderCase
 from losscheck.checks.decoder.cases import (
     FAIR,
     GOOD,
     STOPS,
-    Bench,
+    CaseFactory,
     echoing_prompt,
 )
 from losscheck.checks.harness.run import Run, Scenario
@@ -30,7 +30,7 @@ _MOST_SEQUENCES = 256  # with more, as under a bound budget, a scenario goes tok
 
 @dataclass
 class Builder:
-    bench: Bench
+    factory: CaseFactory
     baseline: Subject | None
     draft_calls: list[int] = field(default_factory=list)  # of each scenario that has run
 
@@ -42,18 +42,20 @@ class Builder:
         drafts: int,
         noise: float = FAIR,
         values: Mapping[str, Any] | None = None,
-        choose: Callable[..., Case] = short.most_telling,
+        choose: Callable[..., DecoderCase] = short.most_telling,
         joint_only_if_exact: bool = False,
         **toy: Any,
     ) -> Scenario:
-        make = functools.partial(self.bench.case, vocabulary, length, drafts, noise, values, **toy)
+        make = functools.partial(
+            self.factory.case, vocabulary, length, drafts, noise, values, **toy
+        )
         case = make()
         checks = (*SAMPLED, *self._stopping(case))
         if self.baseline is not None:
             checks = tuple(check for check in checks if check != "support")
         few = case.target.vocabulary**case.max_new_tokens <= _MOST_SEQUENCES
 
-        def with_prompt(rng: np.random.Generator) -> Case:
+        def with_prompt(rng: np.random.Generator) -> DecoderCase:
             return make(prompts=[echoing_prompt(rng, vocabulary)])
 
         def judge(decoder: Decoder) -> Iterable[Finding]:
@@ -96,26 +98,26 @@ class Builder:
             name, checks, lambda decoder: long.judge_ragged(decoder, cases, inputs, check, least)
         )
 
-    def _stopping(self, case: Case) -> tuple[str, ...]:
+    def _stopping(self, case: DecoderCase) -> tuple[str, ...]:
         return ("stopping",) if case.settings.eos_token_ids or case.settings.stop_sequences else ()
 
     def _scenario(
         self, name: str, checks: tuple[str, ...], judge: Callable[[Decoder], Iterable[Finding]]
     ) -> Scenario:
-        if any(self.bench.fixed.get(stop) for stop in STOPS) and "length" in checks:
+        if any(self.factory.fixed.get(stop) for stop in STOPS) and "length" in checks:
             checks = tuple(dict.fromkeys((*checks, "stopping")))
 
-        named_draft = not self.bench.subject.names.isdisjoint(DRAFTS)
-        on_toys = not self.bench.subject.names.isdisjoint(TARGETS)
+        named_draft = not self.factory.subject.names.isdisjoint(DRAFTS)
+        on_toys = not self.factory.subject.names.isdisjoint(TARGETS)
 
         def run(run: Run) -> Iterator[Finding]:
-            decoder = Decoder(self.bench.subject, run)
+            decoder = Decoder(self.factory.subject, run)
             with one_thread() if on_toys else contextlib.nullcontext():
                 yield from judge(decoder)
             if named_draft and not (decoder.draft_calls or any(self.draft_calls)):
                 # It may draft only when the target is sure, or only well into the output.
                 with contextlib.suppress(NotImplementedError):
-                    decoder(self.bench.case(8, 64, 4, GOOD, scale=1000.0))
+                    decoder(self.factory.case(8, 64, 4, GOOD, scale=1000.0))
             self.draft_calls.append(decoder.draft_calls)
 
         return Scenario(name, checks, run)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from losscheck.checks.harness.outputs import Breach, Output, brief
+from losscheck.checks.harness.outputs import CheckedOutput, Violation, brief
 from losscheck.checks.harness.run import Run, show_call
 from losscheck.errors import SubjectError
 from losscheck.models.toy import Toy
@@ -36,7 +36,7 @@ FRESH: Any = object()  # stands for a seed that the scenario has not used
 
 
 @dataclass(frozen=True)
-class Case:
+class DecoderCase:
     target: Toy
     draft: Toy
     prompts: tuple[tuple[int, ...], ...]  # more than one only for a ragged batch
@@ -68,7 +68,7 @@ class Decoder:
     def draft_calls(self) -> int:
         return sum(model.calls for (role, _), model in self.models.items() if role == "draft")
 
-    def __call__(self, case: Case, seed: Any = FRESH) -> list[list[int]]:
+    def __call__(self, case: DecoderCase, seed: Any = FRESH) -> list[list[int]]:
         """The new tokens for each of the case's prompts."""
         if "prompts" not in self.subject.names and len(case.prompts) > 1:
             alone = (dataclasses.replace(case, prompts=(prompt,)) for prompt in case.prompts)
@@ -89,14 +89,14 @@ class Decoder:
         except ValueError as problem:
             raise SubjectError(f"{call()} {problem}") from None
 
-    def outputs(self, case: Case) -> list[Output]:
+    def outputs(self, case: DecoderCase) -> list[CheckedOutput]:
         own_stops = self.run.options.baseline is not None
         return [
             judge_ending(case, prompt, tokens, own_stops)
             for prompt, tokens in zip(case.prompts, self(case), strict=True)
         ]
 
-    def _plain_arguments(self, case: Case, seed: int | None) -> dict[str, Any]:
+    def _plain_arguments(self, case: DecoderCase, seed: int | None) -> dict[str, Any]:
         values = {
             "prompt": list(case.prompt),
             "prompts": [list(prompt) for prompt in case.prompts],
@@ -107,7 +107,7 @@ class Decoder:
         } | case.settings.to_dict()
         return {name: value for name, value in values.items() if name in self.subject.names}
 
-    def _views(self, case: Case) -> dict[str, Any]:
+    def _views(self, case: DecoderCase) -> dict[str, Any]:
         views = {}
         for role, spec in (("target", case.target), ("draft", case.draft)):
             for suffix in (suffix for suffix in VIEWS if role + suffix in self.subject.names):
@@ -118,7 +118,7 @@ class Decoder:
                 views[role + suffix] = self.models[role, spec].view(suffix)
         return views
 
-    def _read(self, result: Any, case: Case) -> list[list[int]]:
+    def _read(self, result: Any, case: DecoderCase) -> list[list[int]]:
         result = _listed(result)
         rows = result if "prompts" in self.subject.names else [result]
         if not isinstance(rows, list | tuple) or len(rows) != len(case.prompts):
@@ -128,7 +128,9 @@ class Decoder:
         return [_token_ids(row, case.target.vocabulary if on_toys else None) for row in rows]
 
 
-def judge_ending(case: Case, prompt: Sequence[int], tokens: list[int], own_stops: bool) -> Output:
+def judge_ending(
+    case: DecoderCase, prompt: Sequence[int], tokens: list[int], own_stops: bool
+) -> CheckedOutput:
     """Cut the output where it should have ended. With `own_stops`, it may end sooner."""
     settings, budget = case.settings, case.max_new_tokens
     stops = bool(settings.eos_token_ids or settings.stop_sequences)
@@ -147,8 +149,8 @@ def judge_ending(case: Case, prompt: Sequence[int], tokens: list[int], own_stops
             broken.append(("stopping", f"{ended}, with no stop (a stopping token is kept)", None))
         else:
             broken.append(("length", ended, None))
-    breaches = (
-        Breach(
+    violations = (
+        Violation(
             check,
             f"For prompt {brief(prompt)}, the output {brief(tokens)} {what}.\n"
             f"Inputs: {case.describe()}.",
@@ -157,7 +159,7 @@ def judge_ending(case: Case, prompt: Sequence[int], tokens: list[int], own_stops
         )
         for check, what, cause in broken
     )
-    return Output(tuple(kept), tuple(breaches))
+    return CheckedOutput(tuple(kept), tuple(violations))
 
 
 def _fresh(value: Any) -> Any:
@@ -191,3 +193,6 @@ def _token_ids(row: Any, vocabulary: int | None) -> list[int]:
 def _short(value: Any) -> str:
     text = " ".join(repr(value).split())
     return f"the {type(value).__name__} {text if len(text) <= 80 else text[:77] + '...'}"
+
+
+Case = DecoderCase  # its released name

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from losscheck.checks.decoder.calling import Case
+from losscheck.checks.decoder.calling import DecoderCase
 from losscheck.errors import UsageError
 from losscheck.models.toy import POSITIONS, Toy
 from losscheck.settings import Settings
@@ -49,7 +49,7 @@ MILD: Mapping[str, Mapping[str, Any]] = {
 
 
 @dataclass(frozen=True)
-class Bench:
+class CaseFactory:
     subject: Subject
     fixed: Mapping[str, Any]  # the settings that no scenario may change
 
@@ -84,7 +84,7 @@ class Bench:
         prompts: Sequence[Sequence[int]] = ((0, 1),),
         certain: bool = False,
         **toy: Any,
-    ) -> Case:
+    ) -> DecoderCase:
         """The case, less what the subject does not name and with what it has bound.
 
         A `certain` draft puts all of its mass on one token.
@@ -98,7 +98,7 @@ class Bench:
         # The draft likes the token that the target all but rules out, so any leak shows at once.
         draft = dataclasses.replace(target, noise=noise, decoy=toy.get("decoy") and 0.5)
         draft = dataclasses.replace(draft, scale=3000.0) if certain else draft
-        return Case(
+        return DecoderCase(
             target,
             draft,
             tuple(tuple(prompt) for prompt in prompts),

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from losscheck.checks.decoder.calling import DRAFTS, Case, Decoder
+from losscheck.checks.decoder.calling import DRAFTS, Decoder, DecoderCase
 from losscheck.checks.decoder.target import (
     in_order,
     logit_error,
@@ -18,7 +18,7 @@ from losscheck.checks.decoder.target import (
     token_rounding,
 )
 from losscheck.checks.harness.extremes import judge_extremes
-from losscheck.checks.harness.outputs import Breach, impossible_token
+from losscheck.checks.harness.outputs import Violation, impossible_token
 from losscheck.checks.harness.tokens import (
     Contexts,
     Draws,
@@ -30,7 +30,7 @@ from losscheck.checks.harness.tokens import (
 from losscheck.report import Finding
 from losscheck.settings import distinct_orders
 
-Cases = Callable[[np.random.Generator], Sequence[Case]]
+Cases = Callable[[np.random.Generator], Sequence[DecoderCase]]
 """One round of a scenario. Each round has new prompts."""
 
 _LATE = 64  # tokens from this position on are also tested apart, for faults that build up
@@ -66,7 +66,7 @@ def judge_ragged(
         )
         return list(judge_long(dataclasses.replace(decoder, run=inner), each, inputs, least))
 
-    def alone(rng: np.random.Generator) -> list[Case]:
+    def alone(rng: np.random.Generator) -> list[DecoderCase]:
         return [dataclasses.replace(c, prompts=(p,)) for c in cases(rng) for p in c.prompts]
 
     together = judged(cases)
@@ -101,8 +101,8 @@ def judge_ties(decoder: Decoder, cases: Cases, inputs: str) -> Iterator[Finding]
                 break
 
 
-def judge_forced(decoder: Decoder, case: Case) -> Iterator[Finding]:
-    def attempt() -> list[Breach]:
+def judge_forced(decoder: Decoder, case: DecoderCase) -> Iterator[Finding]:
+    def attempt() -> list[Violation]:
         tokens = decoder.outputs(case)[0].tokens
         if not tokens:
             return []
@@ -117,7 +117,7 @@ def judge_forced(decoder: Decoder, case: Case) -> Iterator[Finding]:
     return judge_extremes(decoder.run, decoder.subject, attempt, (0, -1))
 
 
-def _stream(decoder: Decoder, first: Sequence[Case], cases: Cases, inputs: str) -> Stream:
+def _stream(decoder: Decoder, first: Sequence[DecoderCase], cases: Cases, inputs: str) -> Stream:
     run, dtype = decoder.run, decoder.run.options.precision
     fullest = max(first, key=lambda case: len(case.settings.active()))
     orders = distinct_orders(fullest.settings, run.options.orders)
@@ -125,25 +125,27 @@ def _stream(decoder: Decoder, first: Sequence[Case], cases: Cases, inputs: str) 
         first, itertools.chain.from_iterable(map(cases, itertools.repeat(run.rng)))
     )
 
-    def draw(tokens: int) -> tuple[list[Draws], list[Breach]]:
-        alike: dict[str, list[_Made]] = defaultdict(list)  # their laws are computed together
-        breaches: list[Breach] = []
+    def draw(tokens: int) -> tuple[list[Draws], list[Violation]]:
+        alike: dict[str, list[_Made]] = defaultdict(
+            list
+        )  # their distributions are computed together
+        violations: list[Violation] = []
         while tokens > 0:
             case = next(upcoming)
             for row, output in enumerate(decoder.outputs(case)):
-                breaches += output.breaches
+                violations += output.violations
                 tokens -= case.max_new_tokens
                 if output.tokens:
                     key = repr((case.target, case.draft, case.settings))
                     alike[key].append(_Made(case, row, output.tokens))
         parts = (part for made in alike.values() for part in _cut_up(made))
-        return [d for part in parts for d in _draws(decoder, part, list(orders))], breaches
+        return [d for part in parts for d in _draws(decoder, part, list(orders))], violations
 
     return Stream(draw, orders, max(token_rounding(case, dtype) for case in first), inputs)
 
 
 class _Made(NamedTuple):
-    case: Case
+    case: DecoderCase
     row: int
     tokens: Sequence[int]
 
@@ -164,14 +166,19 @@ def _cut_up(made: Sequence[_Made]) -> Iterator[Sequence[_Made]]:
 
 
 def _draws(decoder: Decoder, made: Sequence[_Made], orders: Sequence[str]) -> Iterator[Draws]:
-    """The tokens of outputs that share their models and settings, with the law of each."""
+    """The tokens of outputs that share their models and settings, with the distribution of each."""
     run, case = decoder.run, made[0].case
     outputs = [(each.prompt, each.tokens) for each in made]
     error, q = logit_error(case.target, run.options.precision), None
     if "distribution" in run.scenario.checks and not decoder.subject.names.isdisjoint(DRAFTS):
         q = probabilities_along(case.draft, case.settings, outputs)
-    laws = rows_along(case.target, [in_order(case.settings, o) for o in orders], outputs, error)
-    contexts = {name: Contexts(law, q) for name, law in zip(orders, laws, strict=True)}
+    distributions = rows_along(
+        case.target, [in_order(case.settings, o) for o in orders], outputs, error
+    )
+    contexts = {
+        name: Contexts(distribution, q)
+        for name, distribution in zip(orders, distributions, strict=True)
+    }
     spots = [(each, position) for each in made for position in range(len(each.tokens))]
     tokens = np.array([each.tokens[position] for each, position in spots])
     groups = np.array([each.group_at(position) for each, position in spots])

@@ -10,7 +10,7 @@ import numpy as np
 from losscheck import strategies
 from losscheck.checks.decoder import long, seeding, short
 from losscheck.checks.decoder.builder import GREEDY, SAMPLED, Builder
-from losscheck.checks.decoder.calling import DRAFTS, Case, Decoder
+from losscheck.checks.decoder.calling import DRAFTS, Decoder, DecoderCase
 from losscheck.checks.decoder.cases import (
     BAD,
     FAIR,
@@ -37,7 +37,7 @@ _PROMPT_LENGTHS = (17, 34, 67, 130, 195)  # just past the usual sizes of a chunk
 
 class Scenarios(Builder):
     def __iter__(self) -> Iterator[Scenario]:
-        if self.bench.samples:
+        if self.factory.samples:
             yield from self._rounds()
             yield from self._settings()
             yield from self._stops()
@@ -45,7 +45,7 @@ class Scenarios(Builder):
             if self.baseline is None:
                 yield from self._per_token()
                 yield from self._unusual()
-        if self.bench.varies("temperature") or not self.bench.samples:
+        if self.factory.varies("temperature") or not self.factory.samples:
             yield from self._greedy()
         if self.baseline is None:
             yield from self._contexts()
@@ -53,17 +53,17 @@ class Scenarios(Builder):
 
     def _rounds(self) -> Iterator[Scenario]:
         yield self._short("plain", 3, 3, 2)
-        if not self.bench.subject.names.isdisjoint(DRAFTS):
+        if not self.factory.subject.names.isdisjoint(DRAFTS):
             yield self._short("identical draft", 2, 4, 2, IDENTICAL)
         yield self._short("residual", 5, 2, 1, BAD, choose=short.with_uneven_residual, scale=2.0)
-        if self.bench.varies("num_draft_tokens"):
+        if self.factory.varies("num_draft_tokens"):
             yield self._short("one draft", 3, 3, 1, GOOD)
             yield self._short("three drafts", 2, 4, 3, FAIR)
             # A draft with no choices to make leaves one path for each output, however long it is.
             yield self._short("six drafts", 2, 7, 6, GOOD, joint_only_if_exact=True, certain=True)
 
     def _settings(self) -> Iterator[Scenario]:
-        names = self.bench.settings
+        names = self.factory.settings
         for group in (*((name,) for name in names), *combinations(names)):
             filters = sum(name in FILTERS for name in group)
             values = values_of(STRONG, group)
@@ -75,22 +75,22 @@ class Scenarios(Builder):
             length = 3 if remembers or (len(group) == 1 and group != ("logit_bias",)) else 2
             drafts = 2 if len(group) == 1 and (filters or group[0] in PENALTIES) else 1
             yield self._short("+".join(group), 3 + min(filters, 2), length, drafts, FAIR, values)
-        if self.bench.varies("top_k"):
+        if self.factory.varies("top_k"):
             yield self._short("top_k with ties", 4, 2, 1, FAIR, {"top_k": 2}, tied=True)
 
     def _stops(self) -> Iterator[Scenario]:
-        if self.bench.varies("eos_token_ids"):
+        if self.factory.varies("eos_token_ids"):
             yield self._short("eos", 3, 3, 2, GOOD, {"eos_token_ids": [1]})
             yield self._short("two eos", 4, 3, 2, GOOD, {"eos_token_ids": [3, 0]})
-        if self.bench.varies("stop_sequences"):
+        if self.factory.varies("stop_sequences"):
             yield self._short("stop sequences", 3, 3, 2, GOOD, {"stop_sequences": [[0, 1], [2]]})
 
     def _seeds(self) -> Iterator[Scenario]:
-        subject = self.bench.subject
-        varied = self.bench.case(16, 16, 3, FAIR, scale=0.5)
-        brief = self.bench.case(4, 2, 1, BAD, prompts=[(0, 1, 2, 3, 0, 1, 2)])
+        subject = self.factory.subject
+        varied = self.factory.case(16, 16, 3, FAIR, scale=0.5)
+        brief = self.factory.case(4, 2, 1, BAD, prompts=[(0, 1, 2, 3, 0, 1, 2)])
 
-        def add(name: str, judge: Any, case: Case, check: str = "seeding") -> Scenario:
+        def add(name: str, judge: Any, case: DecoderCase, check: str = "seeding") -> Scenario:
             return self._scenario(name, (check,), lambda decoder: judge(decoder, case))
 
         if "seed" in subject.names:
@@ -104,13 +104,13 @@ class Scenarios(Builder):
             yield add("rows of a batch", seeding.judge_rows, brief, "batching")
 
     def _per_token(self) -> Iterator[Scenario]:
-        bench = self.bench
+        factory = self.factory
         yield self._long(
             "long",
             "V=8, 128 tokens, 3 to 8 drafts",
             SAMPLED,
             lambda rng: [
-                bench.case(8, 128, drafts, GOOD, prompts=[echoing_prompt(rng, 7)], decoy=-30.0)
+                factory.case(8, 128, drafts, GOOD, prompts=[echoing_prompt(rng, 7)], decoy=-30.0)
                 for drafts in (4, 8, 3, 6)
             ],
         )
@@ -119,10 +119,10 @@ class Scenarios(Builder):
             "V=2,053, 32 tokens",
             SAMPLED,
             lambda rng: [
-                bench.case(2053, 32, 3, GOOD, prompts=[echoing_prompt(rng, 2053)], scale=2.0)
+                factory.case(2053, 32, 3, GOOD, prompts=[echoing_prompt(rng, 2053)], scale=2.0)
             ],
         )
-        if bench.varies("top_k") or bench.varies("top_p"):
+        if factory.varies("top_k") or factory.varies("top_p"):
             # Each keeps far more tokens than a shortcut over the best few would look at.
             wide = {"top_k": 1500, "top_p": 0.95}
             yield self._long(
@@ -130,31 +130,31 @@ class Scenarios(Builder):
                 "V=2,053, 32 tokens, top_k=1500 or top_p=0.95",
                 SAMPLED,
                 lambda rng: [
-                    bench.case(2053, 32, 3, GOOD, {name: value}, [echoing_prompt(rng, 2053)])
+                    factory.case(2053, 32, 3, GOOD, {name: value}, [echoing_prompt(rng, 2053)])
                     for name, value in wide.items()
-                    if bench.varies(name)
+                    if factory.varies(name)
                 ],
             )
-        if bench.settings:
-            values = values_of(MILD, bench.settings) | {"stop_sequences": [[4, 9, 4]]}
-            checks = (*SAMPLED, *self._stopping(bench.case(16, 1, 1, values=values)))
+        if factory.settings:
+            values = values_of(MILD, factory.settings) | {"stop_sequences": [[4, 9, 4]]}
+            checks = (*SAMPLED, *self._stopping(factory.case(16, 1, 1, values=values)))
             yield self._long(
                 "all settings",
                 "V=16, 40 tokens",
                 checks,
                 lambda rng: [
-                    bench.case(16, 40, drafts, GOOD, values, [echoing_prompt(rng, 16)])
+                    factory.case(16, 40, drafts, GOOD, values, [echoing_prompt(rng, 16)])
                     for drafts in (3, 5)
                 ],
             )
-        if not bench.varies("temperature"):
+        if not factory.varies("temperature"):
             # With no greedy mode, logits this far apart do its work: a wrong context shows at once.
             yield self._long(
                 "peaked",
                 "V=8, 128 tokens",
                 ("support", "length"),
                 lambda rng: [
-                    bench.case(
+                    factory.case(
                         8, 128, drafts, noise, prompts=[echoing_prompt(rng, 8)], scale=1000.0
                     )
                     for drafts, noise in (
@@ -166,37 +166,38 @@ class Scenarios(Builder):
                     )
                 ],
             )
-        if "prompts" in bench.subject.names:
-            values = values_of(MILD, bench.settings)
+        if "prompts" in factory.subject.names:
+            values = values_of(MILD, factory.settings)
             yield self._ragged("ragged batch", "distribution", values, 1.0)
             yield self._batched(
                 "each row",
                 "V=4, batches of 4 prompts, 4 tokens",
                 "distribution",
                 lambda rng: [
-                    bench.case(4, 4, drafts, BAD, {}, ragged_prompts(rng, 4, 4), scale=1.5)
+                    factory.case(4, 4, drafts, BAD, {}, ragged_prompts(rng, 4, 4), scale=1.5)
                     for drafts in (1, 3)
                 ],
                 least=4 * _TOKENS_A_ROW,
             )
-            if not bench.varies("temperature"):
+            if not factory.varies("temperature"):
                 yield self._ragged("ragged batch, peaked", "support", {}, 1000.0)
 
     def _unusual(self) -> Iterator[Scenario]:
-        bench = self.bench
+        factory = self.factory
         # The draft is sure of tokens that the target rules out.
-        opposed = bench.case(8, 4, 2, BAD, {"top_k": 2}, [(0, 1, 2, 0, 1)], scale=3000.0, seed=2)
+        opposed = factory.case(8, 4, 2, BAD, {"top_k": 2}, [(0, 1, 2, 0, 1)], scale=3000.0, seed=2)
         yield self._scenario("extremes", ("support",), lambda d: long.judge_forced(d, opposed))
-        names = [name for name in bench.settings if name != "min_new_tokens"]
-        if not names or bench.least_vocabulary > 4 or "max_new_tokens" in bench.subject.bound:
+        names = [name for name in factory.settings if name != "min_new_tokens"]
+        if not names or factory.least_vocabulary > 4 or "max_new_tokens" in factory.subject.bound:
             return
 
         def judge(decoder: Decoder) -> Iterable[Finding]:
             def example(run: Run, settings: Settings) -> Iterable[Finding]:
-                case = bench.case(4, 2, 1, FAIR, settings.active(), [(0, 2, 1, 0, 2)])
-                return short.judge_example(Decoder(bench.subject, run, decoder.models), case)
+                case = factory.case(4, 2, 1, FAIR, settings.active(), [(0, 2, 1, 0, 2)])
+                return short.judge_example(Decoder(factory.subject, run, decoder.models), case)
 
-            # Sampling every example would take minutes, so a law is judged only if enumerable.
+            # Sampling every example would take minutes, so a distribution is judged only if
+            # enumerable.
             examples = min(12, 3 * len(names))
             settings = strategies.settings(4, names=names)
             return search(decoder.run, settings, example, examples, skip="distribution")
@@ -204,27 +205,27 @@ class Scenarios(Builder):
         yield self._scenario("search", SAMPLED, judge)
 
     def _greedy(self) -> Iterator[Scenario]:
-        bench, greedy = self.bench, {"temperature": 0.0}
+        factory, greedy = self.factory, {"temperature": 0.0}
 
-        def cases(rng: np.random.Generator) -> list[Case]:
+        def cases(rng: np.random.Generator) -> list[DecoderCase]:
             shapes = itertools.product((1, 2, 3, 5, 8), (IDENTICAL, GOOD, BAD))
             runs = [*((24, *shape) for shape in shapes), (200, 4, GOOD), (140, 7, FAIR)]
             return [
-                bench.case(8, *run, greedy, [echoing_prompt(rng, 8, 1 + index)])
+                factory.case(8, *run, greedy, [echoing_prompt(rng, 8, 1 + index)])
                 for index, run in enumerate(runs)
             ]
 
         yield self._long("greedy", "V=8, up to 200 tokens, 1 to 8 drafts", GREEDY, cases)
-        if names := [name for name in bench.settings if name != "temperature"]:
+        if names := [name for name in factory.settings if name != "temperature"]:
             groups = [*([name] for name in names if name not in FILTERS), names, names]
-            everything = bench.case(16, 1, 1, values=values_of(MILD, names))
+            everything = factory.case(16, 1, 1, values=values_of(MILD, names))
             checks = (*GREEDY, *self._stopping(everything))
             yield self._long(
                 "greedy with settings",
                 "V=16, 32 tokens",
                 checks,
                 lambda rng: [
-                    bench.case(
+                    factory.case(
                         16,
                         32,
                         drafts,
@@ -238,38 +239,38 @@ class Scenarios(Builder):
             )
         if self.baseline is None:
 
-            def tied(rng: np.random.Generator) -> list[Case]:
+            def tied(rng: np.random.Generator) -> list[DecoderCase]:
                 prompts = [echoing_prompt(rng, 4) for _ in range(3)]
                 return [
-                    bench.case(4, 24, 3, GOOD, greedy, [prompt], tied=True) for prompt in prompts
+                    factory.case(4, 24, 3, GOOD, greedy, [prompt], tied=True) for prompt in prompts
                 ]
 
             inputs = "toy models whose tokens 1 and 2 tie exactly"
             yield self._scenario("greedy ties", GREEDY, lambda d: long.judge_ties(d, tied, inputs))
-        if "prompts" in bench.subject.names:
+        if "prompts" in factory.subject.names:
             yield self._ragged("greedy ragged batch", "greedy", greedy, 1.0)
 
     def _contexts(self) -> Iterator[Scenario]:
         """Long prompts, and penalties that must remember far back."""
-        bench = self.bench
-        greedy = bench.varies("temperature") or not bench.samples
+        factory = self.factory
+        greedy = factory.varies("temperature") or not factory.samples
         mode, scale = ({"temperature": 0.0}, 1.0) if greedy else ({}, 1000.0)
         yield self._long(
             "long prompts",
             f"V=16, prompts of {_PROMPT_LENGTHS[0]} to {_PROMPT_LENGTHS[-1]} tokens",
             GREEDY if greedy else ("support", "length"),
             lambda rng: [
-                bench.case(16, 24, 3, GOOD, mode, [echoing_prompt(rng, 16, n - 6)], scale=scale)
+                factory.case(16, 24, 3, GOOD, mode, [echoing_prompt(rng, 16, n - 6)], scale=scale)
                 for n in _PROMPT_LENGTHS
             ],
         )
-        if names := [name for name in PENALTIES if bench.varies(name)]:
+        if names := [name for name in PENALTIES if factory.varies(name)]:
             yield self._long(
                 "long penalties",
                 "V=128, a prompt of 70 tokens and 150 more",
                 GREEDY if greedy else SAMPLED,
                 lambda rng: [
-                    bench.case(
+                    factory.case(
                         128, 150, 4, GOOD, {**STRONG[name], **mode}, [echoing_prompt(rng, 128, 64)]
                     )
                     for name in names
@@ -285,7 +286,7 @@ class Scenarios(Builder):
             "V=16, batches of 2 to 19 prompts of different lengths",
             check,
             lambda rng: [
-                self.bench.case(
+                self.factory.case(
                     16,
                     24,
                     drafts,
@@ -300,7 +301,7 @@ class Scenarios(Builder):
 
     def _endings(self) -> Iterator[Scenario]:
         """Budgets and stops that fall at every offset of a block."""
-        bench = self.bench
+        factory = self.factory
         shapes = list(itertools.product((1, 2, 3, 5, 8), (IDENTICAL, GOOD)))
         modes = [{}, {"temperature": 0.0}]
         yield self._long(
@@ -308,7 +309,7 @@ class Scenarios(Builder):
             "V=4, 1 to 10 tokens",
             ("length", "support"),
             lambda rng: [
-                bench.case(4, budget, drafts, noise, modes[budget % 2], [echoing_prompt(rng, 4)])
+                factory.case(4, budget, drafts, noise, modes[budget % 2], [echoing_prompt(rng, 4)])
                 for drafts, noise in shapes
                 for budget in range(1, drafts + 3)
             ],
@@ -319,7 +320,7 @@ class Scenarios(Builder):
             {"stop_sequences": [[2, 3], [1, 1], [0, 6], [4, 7], [6, 2], [3, 3, 1]]},
             {"stop_sequences": [[1, 2], [7], [2, 2, 2]], "eos_token_ids": [0]},
         ]
-        if any(bench.varies(name) for name in STOPS):
+        if any(factory.varies(name) for name in STOPS):
             checks = ("stopping", "length", "support")
             # Most prompts end with the start of a stop sequence, which must not count.
             yield self._long(
@@ -327,14 +328,14 @@ class Scenarios(Builder):
                 "V=8, up to 12 tokens",
                 checks,
                 lambda rng: [
-                    bench.case(8, 12, drafts, noise, {**values, **mode}, [echoing_prompt(rng, 8)])
+                    factory.case(8, 12, drafts, noise, {**values, **mode}, [echoing_prompt(rng, 8)])
                     for drafts, noise in shapes
                     for values in stops
-                    if any(bench.varies(name) for name in values.keys() & set(STOPS))
+                    if any(factory.varies(name) for name in values.keys() & set(STOPS))
                     for mode in (modes[0], *modes)
                 ],
             )
-        if bench.varies("stop_sequences"):
+        if factory.varies("stop_sequences"):
             # Over two tokens, a match often begins inside one that has just failed.
             overlapping = (
                 [[0, 0, 1]],
@@ -347,7 +348,7 @@ class Scenarios(Builder):
                 "V=2, up to 16 tokens",
                 ("stopping", "length"),
                 lambda rng: [
-                    bench.case(
+                    factory.case(
                         2, 16, drafts, noise, {"stop_sequences": each}, [echoing_prompt(rng, 2)]
                     )
                     for drafts, noise in shapes * 2

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from losscheck.checks.decoder.calling import FRESH, TARGETS, Case, Decoder
+from losscheck.checks.decoder.calling import FRESH, TARGETS, Decoder, DecoderCase
 from losscheck.checks.decoder.target import probabilities_along
 from losscheck.checks.harness.independence import judge_independence, pairs_wanted
 from losscheck.checks.harness.outputs import brief
@@ -17,7 +17,7 @@ from losscheck.report import Finding
 _CALLS = 48
 
 
-def judge_same_seed(decoder: Decoder, case: Case) -> Iterator[Finding]:
+def judge_same_seed(decoder: Decoder, case: DecoderCase) -> Iterator[Finding]:
     """One seed gives one output, whatever was called in between. 0 is a seed like any other."""
     run = decoder.run
     seeds = [run.seed(), run.seed(), run.seed(), 0]
@@ -40,7 +40,7 @@ def judge_same_seed(decoder: Decoder, case: Case) -> Iterator[Finding]:
     yield run.finding("seeding", "pass", f"Each of {len(seeds)} seeds gave the same output twice.")
 
 
-def judge_repeats(decoder: Decoder, case: Case, seed: Any = FRESH) -> Iterator[Finding]:
+def judge_repeats(decoder: Decoder, case: DecoderCase, seed: Any = FRESH) -> Iterator[Finding]:
     """Long outputs do not repeat, unless they come from one random stream."""
     run, seen = decoder.run, set()
     calls = (
@@ -60,7 +60,7 @@ def judge_repeats(decoder: Decoder, case: Case, seed: Any = FRESH) -> Iterator[F
     yield run.finding("seeding", "pass", message)
 
 
-def judge_calls(decoder: Decoder, case: Case) -> Iterator[Finding]:
+def judge_calls(decoder: Decoder, case: DecoderCase) -> Iterator[Finding]:
     count = pairs_wanted(decoder.run, 2)
     outputs = _padded([decoder(case)[0] for _ in range(2 * count)], case)
     pairs = {"successive calls": (outputs[0::2], outputs[1::2])}
@@ -68,7 +68,7 @@ def judge_calls(decoder: Decoder, case: Case) -> Iterator[Finding]:
     yield judge_independence(decoder.run, "seeding", pairs, cause, decoder.run.alpha)
 
 
-def judge_rows(decoder: Decoder, case: Case) -> Iterator[Finding]:
+def judge_rows(decoder: Decoder, case: DecoderCase) -> Iterator[Finding]:
     batch = dataclasses.replace(case, prompts=case.prompts * 3)
     rows = np.stack([_padded(decoder(batch), case) for _ in range(pairs_wanted(decoder.run, 3))])
     pairs = {f"rows 0 and {other} of a batch": (rows[:, 0], rows[:, other]) for other in (1, 2)}
@@ -76,7 +76,7 @@ def judge_rows(decoder: Decoder, case: Case) -> Iterator[Finding]:
     yield judge_independence(decoder.run, "batching", pairs, cause, decoder.run.alpha)
 
 
-def _chance(decoder: Decoder, case: Case, output: tuple[int, ...]) -> float:
+def _chance(decoder: Decoder, case: DecoderCase, output: tuple[int, ...]) -> float:
     """The probability of `output`, and so of a given pair of calls agreeing on it."""
     tokens = case.settings.cut(output, case.max_new_tokens)
     if not tokens or decoder.subject.names.isdisjoint(TARGETS):
@@ -85,6 +85,6 @@ def _chance(decoder: Decoder, case: Case, output: tuple[int, ...]) -> float:
     return math.prod(p[np.arange(len(tokens)), tokens])
 
 
-def _padded(outputs: list[list[int]], case: Case) -> np.ndarray:
+def _padded(outputs: list[list[int]], case: DecoderCase) -> np.ndarray:
     length = case.max_new_tokens
     return np.array([(output + [-1] * length)[:length] for output in outputs])

@@ -1,4 +1,4 @@
-"""Scenarios of a few tokens, whose whole law can be written down."""
+"""Scenarios of a few tokens, whose whole distribution can be written down."""
 
 import dataclasses
 from collections import Counter
@@ -7,20 +7,20 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 import torch
 
-from losscheck.checks.decoder.calling import Case, Decoder
+from losscheck.checks.decoder.calling import Decoder, DecoderCase
 from losscheck.checks.decoder.target import (
     in_order,
     logit_error,
     prefix_logits,
-    sequence_laws,
+    sequence_distributions,
     token_rounding,
     without,
 )
+from losscheck.checks.harness.distribution import SequenceDistribution
 from losscheck.checks.harness.enumeration import Experiment
-from losscheck.checks.harness.explain import Suspects, speculation_suspects
+from losscheck.checks.harness.explain import Mistakes, speculation_mistakes
 from losscheck.checks.harness.joint import Trial, judge_joint
-from losscheck.checks.harness.law import SequenceLaw
-from losscheck.checks.harness.outputs import Output
+from losscheck.checks.harness.outputs import CheckedOutput
 from losscheck.judges import mechanisms
 from losscheck.models.toy import Toy
 from losscheck.report import Finding
@@ -34,35 +34,44 @@ _BATCH = 16  # copies of the prompt in one call, for a subject that takes a batc
 
 
 def judge_short(
-    decoder: Decoder, case: Case, instead: Callable[[], Iterator[Finding]] | None = None
+    decoder: Decoder, case: DecoderCase, instead: Callable[[], Iterator[Finding]] | None = None
 ) -> Iterator[Finding]:
     run, dtype = decoder.run, decoder.run.options.precision
     orders = distinct_orders(case.settings, run.options.orders)
     error = logit_error(case.target, dtype)
-    laws = {name: _law(case, case.target, in_order(case.settings, name), error) for name in orders}
+    distributions = {
+        name: _distribution(case, case.target, in_order(case.settings, name), error)
+        for name in orders
+    }
     trial = Trial(
         experiment(decoder, case),
-        laws,
+        distributions,
         orders,
         rounding=token_rounding(case, dtype) * case.max_new_tokens,
         inputs=case.describe(),
-        suspects=lambda order: _suspects(case, in_order(case.settings, order)),
+        mistakes=lambda order: _mistakes(case, in_order(case.settings, order)),
         prompt=case.prompt,
         instead=instead,
     )
     return judge_joint(run, trial)
 
 
-def judge_example(decoder: Decoder, case: Case) -> Iterable[Finding]:
+def judge_example(decoder: Decoder, case: DecoderCase) -> Iterable[Finding]:
     """As `judge_short`, for settings that a search chose. It skips those on a filter's edge."""
     error = logit_error(case.target, decoder.run.options.precision)
-    laws = (_law(case, case.target, in_order(case.settings, name), error) for name in ORDERS)
-    return () if any(law.slack for law in laws) else judge_short(decoder, case)
+    distributions = (
+        _distribution(case, case.target, in_order(case.settings, name), error) for name in ORDERS
+    )
+    return (
+        ()
+        if any(distribution.slack for distribution in distributions)
+        else judge_short(decoder, case)
+    )
 
 
-def experiment(decoder: Decoder, case: Case) -> Experiment:
-    def sample(count: int) -> Counter[Output]:
-        outputs: Counter[Output] = Counter()
+def experiment(decoder: Decoder, case: DecoderCase) -> Experiment:
+    def sample(count: int) -> Counter[CheckedOutput]:
+        outputs: Counter[CheckedOutput] = Counter()
         width = _BATCH if "prompts" in decoder.subject.names else 1
         for start in range(0, count, width):
             copies = min(width, count - start)
@@ -75,7 +84,9 @@ def experiment(decoder: Decoder, case: Case) -> Experiment:
     return Experiment(sample, lambda: decoder.outputs(case)[0], _CONFIRMATION)
 
 
-def most_telling(case: Case, prompts: Sequence[tuple[int, ...]], dtype: torch.dtype) -> Case:
+def most_telling(
+    case: DecoderCase, prompts: Sequence[tuple[int, ...]], dtype: torch.dtype
+) -> DecoderCase:
     """The case with the prompt at which the faintest of several mistakes shows most.
 
     The mistakes are to ignore one setting, to apply them in another order, to keep every draft
@@ -83,38 +94,47 @@ def most_telling(case: Case, prompts: Sequence[tuple[int, ...]], dtype: torch.dt
     """
     settings = case.settings
     logits = prefix_logits(case.target, prompts, case.max_new_tokens)
-    laws = sequence_laws(logits, prompts, settings, logit_error(case.target, dtype))
+    distributions = sequence_distributions(
+        logits, prompts, settings, logit_error(case.target, dtype)
+    )
     changed = [without(settings, name) for name in settings.active()]
     changed += [
         in_order(settings, order) for order in list(distinct_orders(settings, list(ORDERS)))[1:]
     ]
-    rivals = [sequence_laws(logits, prompts, rival, 0.0) for rival in changed]
-    drafts = sequence_laws(prefix_logits(case.draft, prompts, 1), prompts, settings, 0.0)
+    rivals = [sequence_distributions(logits, prompts, rival, 0.0) for rival in changed]
+    drafts = sequence_distributions(prefix_logits(case.draft, prompts, 1), prompts, settings, 0.0)
 
     def telling(index: int) -> float:
-        law = laws[index]
-        effects = [total_variation(law.joint, rival[index].joint) for rival in rivals]
-        p, q = (torch.from_numpy(each.steps[0].p) for each in (law, drafts[index]))
+        distribution = distributions[index]
+        effects = [total_variation(distribution.joint, rival[index].joint) for rival in rivals]
+        p, q = (torch.from_numpy(each.steps[0].p) for each in (distribution, drafts[index]))
         if case.draft != case.target:
             effects.append(total_variation(p.numpy(), q.numpy()))
             effects.append(2 * total_variation(p.numpy(), mechanisms.resample_from_p(p, q).numpy()))
         if case.target.tied:  # the tie should straddle the cut of top_k
             effects.append(float(np.count_nonzero(p) > settings.top_k))
-        effects.append(1 - law.joint.max())
+        effects.append(1 - distribution.joint.max())
         # The logarithm favours the faintest, without giving up when one mistake cannot show.
-        return float(np.log(np.array(effects) + 0.02).sum()) - 50 * np.sqrt(law.slack)
+        return float(np.log(np.array(effects) + 0.02).sum()) - 50 * np.sqrt(distribution.slack)
 
     return dataclasses.replace(case, prompts=(prompts[max(range(len(prompts)), key=telling)],))
 
 
-def with_uneven_residual(case: Case, prompts: Sequence[tuple[int, ...]], _: torch.dtype) -> Case:
+def with_uneven_residual(
+    case: DecoderCase, prompts: Sequence[tuple[int, ...]], _: torch.dtype
+) -> DecoderCase:
     """The case with the prompt at which the shape of the residual matters most.
 
     A residual on one token hides every fault in drawing from it. The hardest of those to see is
     noise shared with the draft, so that is the measure.
     """
     p, q = (
-        np.stack([law.joint for law in sequence_laws(logits, prompts, case.settings, 0.0)])
+        np.stack(
+            [
+                distribution.joint
+                for distribution in sequence_distributions(logits, prompts, case.settings, 0.0)
+            ]
+        )
         for logits in (prefix_logits(toy, prompts, 1) for toy in (case.target, case.draft))
     )
     bias = np.abs(
@@ -123,26 +143,28 @@ def with_uneven_residual(case: Case, prompts: Sequence[tuple[int, ...]], _: torc
     return dataclasses.replace(case, prompts=(prompts[int(bias.argmax())],))
 
 
-def _law(case: Case, toy: Toy, settings: Settings, error: float = 0.0) -> SequenceLaw:
+def _distribution(
+    case: DecoderCase, toy: Toy, settings: Settings, error: float = 0.0
+) -> SequenceDistribution:
     logits = prefix_logits(toy, case.prompts, case.max_new_tokens)
-    return sequence_laws(logits, case.prompts, settings, error)[0]
+    return sequence_distributions(logits, case.prompts, settings, error)[0]
 
 
-def _suspects(case: Case, settings: Settings) -> Suspects:
+def _mistakes(case: DecoderCase, settings: Settings) -> Mistakes:
     def steps(toy: Toy, applied: Settings) -> list[np.ndarray]:
-        return [step.p for step in _law(case, toy, applied).steps]
+        return [step.p for step in _distribution(case, toy, applied).steps]
 
     p, q = steps(case.target, settings), steps(case.draft, settings)
-    suspects = {
+    mistakes = {
         f"{name} is ignored, at least when drafts are verified.": steps(
             case.target, without(settings, name)
         )
         for name in settings.active()
-    } | speculation_suspects(p, q)
+    } | speculation_mistakes(p, q)
     raw = steps(case.draft, Settings())
     rows = zip(*(map(torch.from_numpy, each) for each in (p, q, raw)), strict=True)
-    suspects["drafts are drawn after the settings, but verified against the unprocessed q."] = [
+    mistakes["drafts are drawn after the settings, but verified against the unprocessed q."] = [
         mechanisms.after_verifying(a, unprocessed, b, mechanisms.residual(a, unprocessed)).numpy()
         for a, b, unprocessed in rows
     ]
-    return suspects
+    return mistakes

@@ -8,8 +8,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from losscheck.checks.decoder.calling import Case
-from losscheck.checks.harness.law import Rows, SequenceLaw, next_token_law
+from losscheck.checks.decoder.calling import DecoderCase
+from losscheck.checks.harness.distribution import (
+    Rows,
+    SequenceDistribution,
+    next_token_distribution,
+)
 from losscheck.models.toy import Toy, exact_logits
 from losscheck.settings import Context, Settings, contexts_along, probabilities
 
@@ -23,7 +27,7 @@ def logit_error(toy: Toy, dtype: torch.dtype) -> float:
     return toy.scale * (2e-5 if dtype == torch.float32 else 18 * torch.finfo(dtype).eps)
 
 
-def token_rounding(case: Case, dtype: torch.dtype) -> float:
+def token_rounding(case: DecoderCase, dtype: torch.dtype) -> float:
     """The TV that rounding causes at one token: four times the mean of a quarter epsilon.
 
     A low temperature and the repetition penalty stretch the logits, and their errors with them.
@@ -36,9 +40,9 @@ def token_rounding(case: Case, dtype: torch.dtype) -> float:
 def rows_along(
     toy: Toy, settings: Sequence[Settings], outputs: Sequence[Context], error: float
 ) -> list[Rows]:
-    """Under each of `settings`, the law of every token of each (prompt, output)."""
+    """Under each of `settings`, the distribution of every token of each (prompt, output)."""
     logits, contexts = _logits_along(toy, outputs)
-    return [next_token_law(logits, each, contexts, error) for each in settings]
+    return [next_token_distribution(logits, each, contexts, error) for each in settings]
 
 
 def probabilities_along(toy: Toy, settings: Settings, outputs: Sequence[Context]) -> NDArray:
@@ -67,23 +71,26 @@ def prefix_logits(toy: Toy, prompts: Sequence[Sequence[int]], length: int) -> li
     return [logits[:: size ** (length - 1 - depth), depth] for depth in range(length)]
 
 
-def sequence_laws(
+def sequence_distributions(
     logits: Sequence[NDArray], prompts: Sequence[Sequence[int]], settings: Settings, error: float
-) -> list[SequenceLaw]:
-    """The law after each prompt, from `prefix_logits`. A stopped output goes on with token 0."""
+) -> list[SequenceDistribution]:
+    """One for each prompt, from `prefix_logits`. A stopped output goes on with token 0."""
     size = logits[0].shape[-1]
     steps = []
     for depth, rows in enumerate(logits):
         prefixes = list(itertools.product(range(size), repeat=depth))
-        law = next_token_law(
+        distribution = next_token_distribution(
             np.ascontiguousarray(rows), settings, itertools.product(prompts, prefixes), error
         )
         stopped = [settings.ends(settings.cut(prefix)) for prefix in prefixes]
         over = np.tile(stopped, len(prompts))
-        p = np.where(over[:, None], np.arange(size) == 0, law.p)
-        parts = (np.split(part, len(prompts)) for part in (p, law.possible, law.slack * ~over))
+        p = np.where(over[:, None], np.arange(size) == 0, distribution.p)
+        parts = (
+            np.split(part, len(prompts))
+            for part in (p, distribution.possible, distribution.slack * ~over)
+        )
         steps.append([Rows(*each) for each in zip(*parts, strict=True)])
-    return [SequenceLaw(each) for each in zip(*steps, strict=True)]
+    return [SequenceDistribution(each) for each in zip(*steps, strict=True)]
 
 
 def without(settings: Settings, name: str) -> Settings:

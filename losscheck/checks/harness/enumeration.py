@@ -1,14 +1,14 @@
-"""The exact law of a subject, trusted only once a real sample agrees with it."""
+"""The exact distribution of a subject, trusted only once a real sample agrees with it."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from losscheck.checks.harness.outputs import Breach, Output
+from losscheck.checks.harness.outputs import CheckedOutput, Violation
 from losscheck.checks.harness.run import Run
 from losscheck.errors import SubjectError
-from losscheck.exact import Enumeration, NotEnumerable, enumerate_law
+from losscheck.exact import Enumeration, NotEnumerable, enumerate_distribution
 from losscheck.report import Finding
 from losscheck.stats.counts import fit_p_value
 
@@ -24,35 +24,40 @@ _AGREEMENT = 1e-4
 class Experiment:
     """One input for the subject, to be sampled or enumerated."""
 
-    sample: Callable[[int], Counter[Output]]
-    once: Callable[[], Output]  # one output, with any draw of ours made inside the call
-    confirmation: int  # the size of the real sample that an enumerated law must fit
+    sample: Callable[[int], Counter[CheckedOutput]]
+    once: Callable[[], CheckedOutput]  # one output, with any draw of ours made inside the call
+    confirmation: int  # the size of the real sample that an enumerated distribution must fit
 
 
 @dataclass(frozen=True)
 class Enumerated:
-    law: Mapping[Output, float]
+    distribution: Mapping[CheckedOutput, float]
     paths: int
     crashed: float  # the mass of paths, open only through rounding, on which the subject raised
 
 
-def enumerate_confirmed(run: Run, experiment: Experiment, sample: Counter[Output]) -> Enumerated:
-    """The law of the outputs, or NotEnumerable. `sample` comes from the untouched subject."""
+def enumerate_confirmed(
+    run: Run, experiment: Experiment, sample: Counter[CheckedOutput]
+) -> Enumerated:
+    """The outputs' distribution, or NotEnumerable. `sample` comes from the untouched subject."""
     if run.options.method == "sample" or run.options.shard:
         raise NotEnumerable("sampling was asked for")
     exact = _enumerate(experiment.once, _PATHS[run.options.method])
-    law: Any = exact.law
-    counts = [sample[output] for output in law]
-    if sum(counts) < sample.total() or fit_p_value(counts, list(law.values()), 1e-6) < _AGREEMENT:
+    distribution: Any = exact.distribution
+    counts = [sample[output] for output in distribution]
+    if (
+        sum(counts) < sample.total()
+        or fit_p_value(counts, list(distribution.values()), 1e-6) < _AGREEMENT
+    ):
         raise NotEnumerable("the enumerated law does not fit a sample from the untouched subject")
-    return Enumerated(law, exact.paths, exact.crashed)
+    return Enumerated(distribution, exact.paths, exact.crashed)
 
 
-def breach_masses(law: Mapping[Output, float]) -> dict[Breach, float]:
-    masses: dict[Breach, float] = {}
-    for output, mass in sorted(law.items(), key=lambda item: -item[1]):
-        for breach in output.breaches:
-            masses[breach] = masses.get(breach, 0.0) + mass
+def violation_masses(distribution: Mapping[CheckedOutput, float]) -> dict[Violation, float]:
+    masses: dict[Violation, float] = {}
+    for output, mass in sorted(distribution.items(), key=lambda item: -item[1]):
+        for violation in output.violations:
+            masses[violation] = masses.get(violation, 0.0) + mass
     return masses
 
 
@@ -66,11 +71,11 @@ def crash_warning(run: Run, exact: Enumerated) -> Iterator[Finding]:
         yield run.finding("distribution", "warning", message, method="exact")
 
 
-def _enumerate(call: Callable[[], Output], max_paths: int) -> Enumeration:
+def _enumerate(call: Callable[[], CheckedOutput], max_paths: int) -> Enumeration:
     """The enumerator must see the subject's own exception, to tell whether it caused it."""
     crashes: list[SubjectError] = []
 
-    def unwrapped() -> Output:
+    def unwrapped() -> CheckedOutput:
         try:
             return call()
         except SubjectError as error:
@@ -78,7 +83,7 @@ def _enumerate(call: Callable[[], Output], max_paths: int) -> Enumeration:
             raise error.__cause__ or error from None
 
     try:
-        return enumerate_law(unwrapped, max_paths=max_paths)
+        return enumerate_distribution(unwrapped, max_paths=max_paths)
     except Exception as error:
         if crashes and error in (crashes[0], crashes[0].__cause__):
             raise SubjectError(f"On one of its random paths, {crashes[0]}") from error

@@ -1,4 +1,4 @@
-"""Where a wrong law is first wrong, and which known mistake fits it."""
+"""Where a wrong distribution is first wrong, and which known mistake fits it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from losscheck.checks.harness.law import SequenceLaw
-from losscheck.checks.harness.outputs import Output, after
+from losscheck.checks.harness.distribution import SequenceDistribution
+from losscheck.checks.harness.outputs import CheckedOutput, after
 from losscheck.judges import mechanisms
 from losscheck.report import Chart, Series, Witness
 
-Suspects = Mapping[str, Sequence[NDArray]]
-"""For each mistake, the rows that it would give in place of each step of a law."""
+Mistakes = Mapping[str, Sequence[NDArray]]
+"""For each mistake, the rows that it would give in place of each step of a distribution."""
 
 # A cause is named when it accounts for this share of the squared deviation. Given one weight for
 # each prefix, a wrong cause accounts for a quarter by chance, so that freer fit must do better.
@@ -26,21 +26,21 @@ _LEAST_WEIGHT, _LEAST_FIRST_WEIGHT = 0.3, 0.8
 
 
 def explain(
-    law: SequenceLaw,
-    outputs: Mapping[Output, float],
+    distribution: SequenceDistribution,
+    outputs: Mapping[CheckedOutput, float],
     prompt: Sequence[int],
-    suspects: Suspects,
+    mistakes: Mistakes,
     sampled: bool,
 ) -> dict[str, Any]:
     """The message, witness, cause and chart for outputs, by mass or by count, that failed."""
-    emitted = [np.zeros_like(step.p) for step in law.steps]
+    emitted = [np.zeros_like(step.p) for step in distribution.steps]
     for output, weight in outputs.items():
         for depth, token in enumerate(output.tokens):
-            emitted[depth][law.row_of(output.tokens[:depth]), token] += weight
-    depth, row, token = _first_deviation(law, emitted, sampled)
-    expected = law.steps[depth].p[row]
+            emitted[depth][distribution.row_of(output.tokens[:depth]), token] += weight
+    depth, row, token = _first_deviation(distribution, emitted, sampled)
+    expected = distribution.steps[depth].p[row]
     observed = emitted[depth][row] / max(emitted[depth][row].sum(), 1e-300)
-    prefix = law.prefix_of(depth, row)
+    prefix = distribution.prefix_of(depth, row)
     digits = int(np.clip(2 - np.log10(abs(observed[token] - expected[token]) + 1e-12), 3, 9))
     measure = "frequency" if sampled else "probability"
     return {
@@ -55,7 +55,7 @@ def explain(
             expected=expected[token],
             observed=observed[token],
         ),
-        "cause": _best_fit(law, emitted, suspects, sampled),
+        "cause": _best_fit(distribution, emitted, mistakes, sampled),
         "charts": [
             expected_against_observed(
                 after(prompt, prefix),
@@ -78,8 +78,8 @@ def expected_against_observed(
     return Chart(title=title, x_label=axis, y_label="probability", x=labels, series=series)
 
 
-def speculation_suspects(p: Sequence[NDArray], q: Sequence[NDArray]) -> dict[str, list[NDArray]]:
-    """The known mistakes of a verifier, for the steps `p` of a law and the draft's steps `q`."""
+def speculation_mistakes(p: Sequence[NDArray], q: Sequence[NDArray]) -> dict[str, list[NDArray]]:
+    """The known mistakes of a verifier, for the target's steps `p` and the draft's steps `q`."""
 
     def drafted(mechanism: Any) -> list[NDArray]:
         pairs = zip(map(torch.from_numpy, p), map(torch.from_numpy, q), strict=False)
@@ -115,11 +115,11 @@ def speculation_suspects(p: Sequence[NDArray], q: Sequence[NDArray]) -> dict[str
 
 
 def _first_deviation(
-    law: SequenceLaw, emitted: Sequence[NDArray], sampled: bool
+    distribution: SequenceDistribution, emitted: Sequence[NDArray], sampled: bool
 ) -> tuple[int, int, int]:
     """The shortest prefix whose deviation is at least half the largest, and its worst token."""
     sizes = []
-    for step, weights in zip(law.steps, emitted, strict=True):
+    for step, weights in zip(distribution.steps, emitted, strict=True):
         expected = weights.sum(-1, keepdims=True) * step.p
         scale = np.sqrt(expected * (1 - step.p) + 1) if sampled else 1  # in standard errors
         sizes.append(np.abs(weights - expected) / scale)
@@ -130,22 +130,27 @@ def _first_deviation(
 
 
 def _best_fit(
-    law: SequenceLaw, emitted: Sequence[NDArray], suspects: Suspects, sampled: bool
+    distribution: SequenceDistribution,
+    emitted: Sequence[NDArray],
+    mistakes: Mistakes,
+    sampled: bool,
 ) -> str | None:
     """A mistake bites only at some positions, so each is fitted as a mixture with the target."""
-    if law.vocabulary < 3 or not suspects:  # with two tokens, any deviation fits any mistake
+    if (
+        distribution.vocabulary < 3 or not mistakes
+    ):  # with two tokens, any deviation fits any mistake
         return None
     weights = np.concatenate([step.sum(-1) for step in emitted])
     seen = weights > 0
     weights = weights[seen]
-    p = np.concatenate([step.p for step in law.steps])[seen]
+    p = np.concatenate([step.p for step in distribution.steps])[seen]
     observed = np.concatenate(emitted)[seen] / weights[:, None]
     depths = np.concatenate([np.full(len(step), d) for d, step in enumerate(emitted)])[seen]
     noise = float((1 - (observed**2).sum(-1)).sum()) if sampled else 0.0
     total = float(weights @ ((observed - p) ** 2).sum(-1)) - noise
 
     def share(cause: str, groups: NDArray) -> float:
-        direction = np.concatenate(suspects[cause])[seen] - p
+        direction = np.concatenate(mistakes[cause])[seen] - p
         along = np.bincount(groups, weights * (direction * (observed - p)).sum(-1))
         length = np.bincount(groups, weights * (direction**2).sum(-1))
         mixture = (along / np.maximum(length, 1e-300)).clip(0, 1)
@@ -159,7 +164,7 @@ def _best_fit(
     if len(p) >= 8 and not sampled:
         fits.append((np.arange(len(p)), _FIT_BY_PREFIX))
     for groups, needed in fits if total > 0 else ():
-        shares = {cause: share(cause, groups) for cause in suspects}
+        shares = {cause: share(cause, groups) for cause in mistakes}
         best = max(shares, key=lambda cause: round(shares[cause], 3))
         if shares[best] >= needed:
             return best

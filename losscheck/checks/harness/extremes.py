@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from losscheck.checks.harness.outputs import Breach
+from losscheck.checks.harness.outputs import Violation
 from losscheck.checks.harness.run import Run
 from losscheck.errors import SubjectError
 from losscheck.exact import forced
@@ -19,7 +19,7 @@ _DRAWS = 3  # the subject's first few draws are forced, one at a time, as chance
 
 
 def judge_extremes(
-    run: Run, subject: Subject, attempt: Callable[[], Sequence[Breach]], columns: Sequence[int]
+    run: Run, subject: Subject, attempt: Callable[[], Sequence[Violation]], columns: Sequence[int]
 ) -> Iterator[Finding]:
     """`attempt` calls the subject, and returns what it got wrong. `columns` are forced in turn."""
     if any(attempt() for _ in range(4)):
@@ -30,7 +30,7 @@ def judge_extremes(
         for call, column in itertools.product(range(_DRAWS), columns):
             with forced(extreme, column=column, call=call, subject=subject.function) as record:  # type: ignore[arg-type]
                 try:
-                    problems = [breach.message for breach in attempt()]
+                    problems = [violation.message for violation in attempt()]
                 except SubjectError as error:
                     problems = [f"{error}."]
             reached |= bool(record.count)

@@ -1,4 +1,4 @@
-"""Judging the joint law of short outputs: exactly where possible, and otherwise by sampling."""
+"""Judging the joint distribution of short outputs: exactly, or else by sampling."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from losscheck.checks.harness.distribution import SequenceDistribution
 from losscheck.checks.harness.enumeration import (
     Enumerated,
     Experiment,
-    breach_masses,
     crash_warning,
     enumerate_confirmed,
+    violation_masses,
 )
-from losscheck.checks.harness.explain import Suspects, explain
-from losscheck.checks.harness.law import SequenceLaw
+from losscheck.checks.harness.explain import Mistakes, explain
 from losscheck.checks.harness.outputs import (
-    Breach,
-    Output,
-    breach_findings,
+    CheckedOutput,
+    Violation,
     impossible_token,
     too_many,
+    violation_findings,
 )
 from losscheck.checks.harness.run import Run
 from losscheck.checks.harness.sampling import order_details, settle
@@ -36,11 +36,13 @@ from losscheck.stats.sequential import Tally
 @dataclass(frozen=True)
 class Trial:
     experiment: Experiment
-    laws: Mapping[str, SequenceLaw]  # one for each order of the settings that may be in use
-    orders: Mapping[str, list[str]]  # the engines behind each law
+    distributions: Mapping[
+        str, SequenceDistribution
+    ]  # one for each order of the settings that may be in use
+    orders: Mapping[str, list[str]]  # the engines behind each distribution
     rounding: float  # the TV that rounding in this dtype can cause
     inputs: str  # the models and settings, in words
-    suspects: Callable[[str], Suspects]
+    mistakes: Callable[[str], Mistakes]
     prompt: Sequence[int] = ()
     least_samples: int = 0
     # What to do if it cannot be enumerated, where there are too many sequences to count.
@@ -50,7 +52,9 @@ class Trial:
 def judge_joint(run: Run, trial: Trial) -> Iterator[Finding]:
     most = run.options.max_samples or trial.experiment.confirmation
     sample = trial.experiment.sample(min(trial.experiment.confirmation, most))
-    tolerance = run.tolerance(trial.rounding, max(law.slack for law in trial.laws.values()))
+    tolerance = run.tolerance(
+        trial.rounding, max(distribution.slack for distribution in trial.distributions.values())
+    )
     try:
         exact = enumerate_confirmed(run, trial.experiment, sample)
     except NotEnumerable as reason:
@@ -63,18 +67,18 @@ def judge_joint(run: Run, trial: Trial) -> Iterator[Finding]:
         if run.wants("distribution") or for_support:
             finding = _by_sampling(run, trial, sample, tolerance)
             yield with_inputs(with_fallback(run, finding, reason), trial.inputs)
-        yield from breach_findings(
-            run, _breaches(run, trial, sample), f"{sample.total():,} outputs"
+        yield from violation_findings(
+            run, _violations(run, trial, sample), f"{sample.total():,} outputs"
         )
         return
-    masses = breach_masses(exact.law)
+    masses = violation_masses(exact.distribution)
     yield with_inputs(_exactly(run, trial, exact, tolerance), trial.inputs)
     yield from crash_warning(run, exact)
-    for output, mass in exact.law.items():
-        if breach := _impossible(trial, output):
-            masses[breach] = masses.get(breach, 0.0) + mass
+    for output, mass in exact.distribution.items():
+        if violation := _impossible(trial, output):
+            masses[violation] = masses.get(violation, 0.0) + mass
     covered = f"all {exact.paths:,} paths"
-    yield from breach_findings(run, _breaches(run, trial, sample), covered, masses, tolerance)
+    yield from violation_findings(run, _violations(run, trial, sample), covered, masses, tolerance)
 
 
 def with_fallback(run: Run, finding: Finding, reason: NotEnumerable) -> Finding:
@@ -97,18 +101,22 @@ def with_inputs(finding: Finding, inputs: str) -> Finding:
 
 def _exactly(run: Run, trial: Trial, exact: Enumerated, tolerance: float) -> Finding:
     distances = {
-        name: total_variation(_whole_sequences(law, exact.law), law.joint)
-        for name, law in trial.laws.items()
+        name: total_variation(
+            _whole_sequences(distribution, exact.distribution), distribution.joint
+        )
+        for name, distribution in trial.distributions.items()
     }
     best = min(distances, key=distances.__getitem__)
-    distance, law = distances[best], trial.laws[best]
+    distance, distribution = distances[best], trial.distributions[best]
     message = (
-        f"Total variation over {_cells(law)}: {distance:.3g} "
+        f"Total variation over {_cells(distribution)}: {distance:.3g} "
         f"(exact, {exact.paths:,} paths; allowed {tolerance:.2g})."
     )
     details: dict[str, Any] = {"tv": distance, "tolerance": tolerance, "paths": exact.paths}
     if distance > tolerance:
-        located = explain(law, exact.law, trial.prompt, trial.suspects(best), sampled=False)
+        located = explain(
+            distribution, exact.distribution, trial.prompt, trial.mistakes(best), sampled=False
+        )
         message = f"{located.pop('message')}\n{message}"
         return run.finding(
             "distribution", "fail", message, method="exact", details=details, **located
@@ -122,71 +130,94 @@ def _exactly(run: Run, trial: Trial, exact: Enumerated, tolerance: float) -> Fin
     return run.finding("distribution", verdict, message, method="exact", details=details)
 
 
-def _by_sampling(run: Run, trial: Trial, sample: Counter[Output], tolerance: float) -> Finding:
+def _by_sampling(
+    run: Run, trial: Trial, sample: Counter[CheckedOutput], tolerance: float
+) -> Finding:
     """`sample` gains the new outputs. Those in it have been looked at, so are not reused."""
-    fresh: Counter[Output] = Counter()
-    counts = {name: np.zeros(len(law.joint), dtype=int) for name, law in trial.laws.items()}
+    fresh: Counter[CheckedOutput] = Counter()
+    counts = {
+        name: np.zeros(len(distribution.joint), dtype=int)
+        for name, distribution in trial.distributions.items()
+    }
 
     def tallies_at(size: int) -> dict[str, list[Tally]]:
         batch = trial.experiment.sample(size - fresh.total())
         fresh.update(batch)
         sample.update(batch)
-        for name, law in trial.laws.items():
-            counts[name] = counts[name] + _whole_sequences(law, batch, run.rng).astype(int)
-        return {name: _tallies(law, counts[name], tolerance) for name, law in trial.laws.items()}
+        for name, distribution in trial.distributions.items():
+            counts[name] = counts[name] + _whole_sequences(distribution, batch, run.rng).astype(int)
+        return {
+            name: _tallies(distribution, counts[name], tolerance)
+            for name, distribution in trial.distributions.items()
+        }
 
     return settle(
         run,
         tallies_at,
-        max((law.joint for law in trial.laws.values()), key=lambda joint: np.sqrt(joint).sum()),
+        max(
+            (distribution.joint for distribution in trial.distributions.values()),
+            key=lambda joint: np.sqrt(joint).sum(),
+        ),
         least=trial.least_samples,
         explain=lambda decision: explain(
-            trial.laws[decision.law], fresh, trial.prompt, trial.suspects(decision.law), True
+            trial.distributions[decision.distribution],
+            fresh,
+            trial.prompt,
+            trial.mistakes(decision.distribution),
+            True,
         ),
         orders=trial.orders,
     )
 
 
 def _whole_sequences(
-    law: SequenceLaw, outputs: Mapping[Output, float], rng: np.random.Generator | None = None
+    distribution: SequenceDistribution,
+    outputs: Mapping[CheckedOutput, float],
+    rng: np.random.Generator | None = None,
 ) -> NDArray:
     """The weight on each whole sequence, with short outputs continued by the target.
 
-    A verifier's output is right if it has the target's law once so continued. With `rng`, the
-    weights are counts, and each is continued by a draw.
+    A verifier's output is right if it has the target's distribution once so continued. With `rng`,
+    the weights are counts, and each is continued by a draw.
     """
-    total = np.zeros(len(law.joint))
+    total = np.zeros(len(distribution.joint))
     for output, weight in outputs.items():
-        rest = law.completed(output.tokens)
-        first = law.row_of(output.tokens) * len(rest)
+        rest = distribution.completed(output.tokens)
+        first = distribution.row_of(output.tokens) * len(rest)
         spread = rng.multinomial(int(weight), rest / rest.sum()) if rng else weight * rest
         total[first : first + len(rest)] += spread
     return total
 
 
-def _tallies(law: SequenceLaw, counts: NDArray, tolerance: float) -> list[Tally]:
-    tallies = [Tally(_cells(law), counts, law.joint, tolerance, bounds=True)]
-    for depth in range(len(law.steps) if len(law.steps) > 1 else 0):
-        shape = (law.vocabulary**depth, law.vocabulary, -1)
-        observed, expected = (whole.reshape(shape).sum((0, 2)) for whole in (counts, law.joint))
+def _tallies(distribution: SequenceDistribution, counts: NDArray, tolerance: float) -> list[Tally]:
+    tallies = [Tally(_cells(distribution), counts, distribution.joint, tolerance, bounds=True)]
+    for depth in range(len(distribution.steps) if len(distribution.steps) > 1 else 0):
+        shape = (distribution.vocabulary**depth, distribution.vocabulary, -1)
+        observed, expected = (
+            whole.reshape(shape).sum((0, 2)) for whole in (counts, distribution.joint)
+        )
         tallies.append(Tally(f"the tokens at position {depth}", observed, expected, tolerance))
     return tallies
 
 
-def _cells(law: SequenceLaw) -> str:
-    return f"{np.count_nonzero(law.joint)} {'sequences' if len(law.steps) > 1 else 'tokens'}"
+def _cells(distribution: SequenceDistribution) -> str:
+    cells = "sequences" if len(distribution.steps) > 1 else "tokens"
+    return f"{np.count_nonzero(distribution.joint)} {cells}"
 
 
-def _breaches(run: Run, trial: Trial, sample: Counter[Output]) -> list[Breach]:
+def _violations(run: Run, trial: Trial, sample: Counter[CheckedOutput]) -> list[Violation]:
     impossible = {output: b for output in sample if (b := _impossible(trial, output))}
     counted = too_many(run, sum(sample[output] for output in impossible), sample.total())
-    broken = [breach for output in sample for breach in output.breaches]
+    broken = [violation for output in sample for violation in output.violations]
     return [*broken, *(impossible.values() if counted else ())]
 
 
-def _impossible(trial: Trial, output: Output) -> Breach | None:
+def _impossible(trial: Trial, output: CheckedOutput) -> Violation | None:
     """The output's first token that the target rules out, whichever the order of the settings."""
-    depths = [law.first_impossible(output.tokens) for law in trial.laws.values()]
+    depths = [
+        distribution.first_impossible(output.tokens)
+        for distribution in trial.distributions.values()
+    ]
     if None in depths:
         return None
     depth = max(depth or 0 for depth in depths)

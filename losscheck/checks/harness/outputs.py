@@ -1,4 +1,4 @@
-"""What one call of a subject gave, and the rules that it can break whatever its law."""
+"""What one call of a subject gave, and the rules that it can break whatever its distribution."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,8 +17,8 @@ _KEPT = {
 
 
 @dataclass(frozen=True)
-class Breach:
-    """One output that no correct subject gives. Breaches of one check count as equal."""
+class Violation:
+    """One output that no correct subject gives. Violations of one check count as equal."""
 
     check: str
     message: str = field(compare=False)
@@ -26,9 +26,9 @@ class Breach:
     witness: Witness | None = field(default=None, compare=False)
 
 
-class Output(NamedTuple):
+class CheckedOutput(NamedTuple):
     tokens: tuple[int, ...]  # cut where the output should have ended
-    breaches: tuple[Breach, ...] = ()
+    violations: tuple[Violation, ...] = ()
 
 
 def after(prompt: Sequence[int], prefix: Sequence[int]) -> str:
@@ -47,8 +47,8 @@ def brief(ids: Sequence[int]) -> str:
 
 def impossible_token(
     prompt: Sequence[int], prefix: Sequence[int], token: int, where: str = ""
-) -> Breach:
-    return Breach(
+) -> Violation:
+    return Violation(
         "support",
         f"{after(prompt, prefix)}{where}, token {token} was emitted; the target gives it 0.",
         witness=Witness(prompt=list(prompt), prefix=list(prefix), token=token, expected=0.0),
@@ -63,33 +63,37 @@ def too_many(run: Run, impossible: int, total: int) -> bool:
     return float(binomial_at_least(impossible, total, allowed)) <= run.alpha / 2
 
 
-def breach_findings(
+def violation_findings(
     run: Run,
-    seen: Iterable[Breach],
+    seen: Iterable[Violation],
     covered: str,
-    masses: Mapping[Breach, float] | None = None,
+    masses: Mapping[Violation, float] | None = None,
     tolerance: float = 0.0,
 ) -> Iterator[Finding]:
     """A finding for each rule that the scenario watches.
 
-    A breach `seen` in a real run fails at once. One found by enumeration counts by its mass.
+    A violation `seen` in a real run fails at once. One found by enumeration counts by its mass.
     """
     masses = masses or {}
-    found = [*seen, *(breach for breach, mass in masses.items() if mass > tolerance)]
+    found = [*seen, *(violation for violation, mass in masses.items() if mass > tolerance)]
     for check in (check for check in run.scenario.checks if check in _KEPT):
-        breach = next((breach for breach in found if breach.check == check), None)
-        if breach is None and (faint := next((b for b in masses if b.check == check), None)):
+        violation = next((violation for violation in found if violation.check == check), None)
+        if violation is None and (faint := next((b for b in masses if b.check == check), None)):
             message = (
                 f"{_KEPT[check]}, but for a probability of {masses[faint]:.2g} ({covered}). "
                 f"That is within the tolerance of {tolerance:.2g}; a lower one would fail it."
             )
             yield run.finding(check, "pass", message, details={"probability": masses[faint]})
             continue
-        if breach is None:
+        if violation is None:
             allowed = check == "support" and run.options.tolerance
             beyond = ", beyond the tolerance" if allowed else ""
             yield run.finding(check, "pass", f"{_KEPT[check]}{beyond} ({covered}).")
             continue
-        chance = f" This happens with probability {masses[breach]:.3g}." if breach in masses else ""
-        message = breach.message + chance
-        yield run.finding(check, "fail", message, cause=breach.cause, witness=breach.witness)
+        chance = (
+            f" This happens with probability {masses[violation]:.3g}."
+            if violation in masses
+            else ""
+        )
+        message = violation.message + chance
+        yield run.finding(check, "fail", message, cause=violation.cause, witness=violation.witness)

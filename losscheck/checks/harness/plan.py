@@ -22,7 +22,7 @@ _EVERY_KIND = (*(item.name for item in dataclasses.fields(Options)), "max_sample
 
 
 @dataclass(frozen=True)
-class Plan:
+class CheckPlan:
     """What a check will do. Making one is cheap, and calls no subject."""
 
     kind: str
@@ -63,7 +63,7 @@ def fixed_settings(subject: Subject, greedy: bool) -> Mapping[str, Any]:
     return {name: value for name, value in fixed.items() if value is not None}
 
 
-def carry_out(plan: Plan) -> Report:
+def carry_out(plan: CheckPlan) -> Report:
     started, options = time.perf_counter(), plan.options
     device = _device_for(plan.subject, options.device)
     # The share is the same whichever scenarios are selected, so that a replay repeats the run.
@@ -82,7 +82,7 @@ def carry_out(plan: Plan) -> Report:
                 check = next(check for check in scenario.checks if run.wants(check))
                 changed = run.finding(check, "warning", run.changed_input)
     findings += [*plan.review(findings), *settle_order(findings), *([changed] if changed else [])]
-    findings += _if_no_law_was_judged(selected, options, findings)
+    findings += _if_no_distribution_was_judged(selected, options, findings)
     if len(selected) < len(plan.scenarios):
         untested.append(
             f"{len(plan.scenarios) - len(selected)} of {len(plan.scenarios)} scenarios, "
@@ -132,7 +132,7 @@ def _findings_of(run: Run) -> list[Finding]:
     return findings
 
 
-def _if_no_law_was_judged(
+def _if_no_distribution_was_judged(
     selected: Sequence[Scenario], options: RunOptions, findings: Sequence[Finding]
 ) -> list[Finding]:
     """A subject that declines every scenario that judges its tokens has not passed."""
@@ -161,7 +161,7 @@ def _device_for(subject: Subject, asked: Any) -> torch.device:
     return resolve_device("cpu" if asked == "auto" and "device" not in subject.names else asked)
 
 
-def _with_replay(plan: Plan, finding: Finding) -> Finding:
+def _with_replay(plan: CheckPlan, finding: Finding) -> Finding:
     if finding.verdict == "pass":
         return finding
     defaults = RunOptions().to_dict()
@@ -188,3 +188,6 @@ def _flags(given: Mapping[str, Any]) -> Iterator[str]:
             continue
         for item in value if isinstance(value, list) else [value]:
             yield from (f"--{name.replace('_', '-')}", str(item))
+
+
+Plan = CheckPlan  # its released name

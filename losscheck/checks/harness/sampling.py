@@ -28,8 +28,9 @@ def settle(
 ) -> Finding:
     """The `distribution` finding for a sample that `tallies_at` draws as it is asked.
 
-    `cells` is the law over which a pass must bound the TV, which sets the sample size.
-    `explain` gives the fields that locate a failure. `orders` lists the engines behind each law.
+    `cells` is the distribution over which a pass must bound the TV, which sets the sample size.
+    `explain` gives the fields that locate a failure. `orders` lists the engines behind each
+    distribution.
     """
     resolution = run.resolution
     if run.options.shard:
@@ -116,7 +117,11 @@ def conclude(
 
 def order_details(orders: Mapping[str, list[str]], fitting: Sequence[str]) -> dict[str, Any]:
     """The engines whose order fits, where the scenario can tell orders apart."""
-    return {"orders": [name for law in fitting for name in orders[law]]} if len(orders) > 1 else {}
+    return (
+        {"orders": [name for distribution in fitting for name in orders[distribution]]}
+        if len(orders) > 1
+        else {}
+    )
 
 
 def _part(
@@ -127,12 +132,12 @@ def _part(
     index, count = run.options.shard
     size = len(range(index, run.options.max_samples, count))
     tallies = {
-        law: [
+        distribution: [
             [t.name, t.counts.tolist(), t.probabilities.tolist(), t.tolerance, t.bounds]
             for t in tallies
             if t.mergeable
         ]
-        for law, tallies in tallies_at(size).items()
+        for distribution, tallies in tallies_at(size).items()
     }
     part = {
         "tallies": tallies,

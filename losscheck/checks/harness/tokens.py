@@ -14,15 +14,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from losscheck.checks.harness.distribution import Rows
 from losscheck.checks.harness.explain import expected_against_observed
 from losscheck.checks.harness.joint import with_inputs
-from losscheck.checks.harness.law import Rows
 from losscheck.checks.harness.outputs import (
-    Breach,
+    Violation,
     after,
-    breach_findings,
     impossible_token,
     too_many,
+    violation_findings,
 )
 from losscheck.checks.harness.run import Run
 from losscheck.checks.harness.sampling import order_details, settle
@@ -77,7 +77,7 @@ def row_group(row: int, rows: int) -> str:
 @dataclass(frozen=True)
 class Stream:
     # About that many more tokens, and the rules broken on the way. At least one output is drawn.
-    draw: Callable[[int], tuple[list[Draws], list[Breach]]]
+    draw: Callable[[int], tuple[list[Draws], list[Violation]]]
     orders: Mapping[str, list[str]]
     rounding: float  # the TV that rounding in this dtype can cause at one token
     inputs: str
@@ -90,7 +90,7 @@ class _Evidence:
 
     places: dict[tuple[str, str], list[NDArray]] = field(default_factory=lambda: defaultdict(list))
     repeated: dict[tuple[str, str], tuple[Rows, NDArray]] = field(default_factory=dict)
-    impossible: Breach | None = None  # the first of `impossibles`
+    impossible: Violation | None = None  # the first of `impossibles`
     impossibles: int = 0
     slack: float = 0.0
     tokens: int = 0
@@ -145,8 +145,8 @@ class _Evidence:
 
 
 def judge_tokens(run: Run, stream: Stream) -> Iterator[Finding]:
-    evidence = {law: _Evidence() for law in stream.orders}
-    breaches: list[Breach] = []
+    evidence = {distribution: _Evidence() for distribution in stream.orders}
+    violations: list[Violation] = []
     tolerance = run.tolerance(stream.rounding)
     drawn = 0
 
@@ -157,13 +157,16 @@ def judge_tokens(run: Run, stream: Stream) -> Iterator[Finding]:
             if (missing := size - min(seen.tokens for seen in evidence.values())) <= 0:
                 break
             batch, broken = stream.draw(missing)
-            breaches.extend(dict.fromkeys(broken))
+            violations.extend(dict.fromkeys(broken))
             for draws in batch:
                 drawn += len(draws.tokens)
                 jitter = run.rng.random(len(draws.tokens))
-                for law, seen in evidence.items():
-                    seen.add(draws, draws.contexts[law], jitter)
-        return {law: seen.tallies(tolerance) or [_NOTHING] for law, seen in evidence.items()}
+                for distribution, seen in evidence.items():
+                    seen.add(draws, draws.contexts[distribution], jitter)
+        return {
+            distribution: seen.tallies(tolerance) or [_NOTHING]
+            for distribution, seen in evidence.items()
+        }
 
     finding = None
     # A rare impossible token needs the full sample too, so this runs even if it is not reported.
@@ -182,20 +185,24 @@ def judge_tokens(run: Run, stream: Stream) -> Iterator[Finding]:
         tokens = max(stream.least_samples, _WITHOUT_DISTRIBUTION)
         tallies_at(min(tokens, run.options.max_samples or tokens))
     refuted = {
-        law: seen.impossible
-        for law, seen in evidence.items()
+        distribution: seen.impossible
+        for distribution, seen in evidence.items()
         if seen.impossible and too_many(run, seen.impossibles, drawn)
     }
     if len(refuted) == len(evidence):
-        breaches += refuted.values()
+        violations += refuted.values()
     elif finding and isinstance(fitting := finding.details.get("orders"), list):
         # An order under which some token was impossible does not fit, however rare the token.
-        laws = [law for law in evidence if law in fitting and law not in refuted]
-        details = finding.details | order_details(stream.orders, laws)
+        distributions = [
+            distribution
+            for distribution in evidence
+            if distribution in fitting and distribution not in refuted
+        ]
+        details = finding.details | order_details(stream.orders, distributions)
         finding = finding.model_copy(update={"details": details})
     if finding:
         yield with_inputs(finding, stream.inputs)
-    yield from breach_findings(run, breaches, f"{drawn:,} tokens")
+    yield from violation_findings(run, violations, f"{drawn:,} tokens")
 
 
 _NOTHING = Tally("no tokens", np.zeros(8, dtype=int), np.diff(_EIGHTHS), 0.0, bounds=True)
@@ -246,10 +253,10 @@ def explain_tallies(decision: Decision) -> dict[str, Any]:
 
 def judge_greedy(run: Run, stream: Stream, tokens: int) -> Iterator[Finding]:
     """Every token must be a maximiser of its row, to within rounding."""
-    batch, breaches = stream.draw(tokens)
-    misses = {law: list(_misses(batch, law)) for law in stream.orders}
+    batch, violations = stream.draw(tokens)
+    misses = {distribution: list(_misses(batch, distribution)) for distribution in stream.orders}
     total = sum(len(draws.tokens) for draws in batch)
-    fitting = [law for law in misses if not misses[law]]
+    fitting = [distribution for distribution in misses if not misses[distribution]]
     if fitting and total:
         message = f"All {total:,} tokens were the target's best."
         details = {"tokens": total} | order_details(stream.orders, fitting)
@@ -266,12 +273,12 @@ def judge_greedy(run: Run, stream: Stream, tokens: int) -> Iterator[Finding]:
         )
         finding = run.finding("greedy", "fail", message, witness=witness)
     yield with_inputs(finding, stream.inputs)
-    yield from breach_findings(run, breaches, f"{total:,} tokens")
+    yield from violation_findings(run, violations, f"{total:,} tokens")
 
 
-def _misses(batch: Sequence[Draws], law: str) -> Iterator[tuple[Witness, int, str]]:
+def _misses(batch: Sequence[Draws], distribution: str) -> Iterator[tuple[Witness, int, str]]:
     for draws in batch:
-        rows = draws.contexts[law].rows
+        rows = draws.contexts[distribution].rows
         for index in np.flatnonzero(~rows.possible[draws.rows, draws.tokens]):
             prompt, prefix, remark = draws.place(int(index))
             token = int(draws.tokens[index])

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from numpy.typing import NDArray
 
 from losscheck import strategies
-from losscheck.checks.harness.plan import Plan, carry_out, fixed_settings, read_options
+from losscheck.checks.harness.plan import CheckPlan, carry_out, fixed_settings, read_options
 from losscheck.checks.harness.run import Run, Scenario
 from losscheck.checks.harness.search import search
 from losscheck.checks.sampler import judging
@@ -39,13 +39,13 @@ def check_sampler(f: Callable[..., Any], **options: Any) -> Report:
     return carry_out(plan(f, **options))
 
 
-def plan(f: Callable[..., Any], **keywords: Any) -> Plan:
+def plan(f: Callable[..., Any], **keywords: Any) -> CheckPlan:
     options = read_options("sampler", keywords, ("order", "greedy"))
     subject = bind(f, ARGUMENTS)
     scenarios = _Scenarios(subject, fixed_settings(subject, options.greedy))
     unnamed = [name for name in SETTINGS if name not in (*scenarios.free, *scenarios.fixed)]
     untested = [f"settings that the subject does not name: {', '.join(unnamed)}"] if unnamed else []
-    return Plan("sampler", subject, options, list(scenarios), untested)
+    return CheckPlan("sampler", subject, options, list(scenarios), untested)
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,9 @@ class _Scenarios:
             logits = torch.from_numpy(row[None]).log().numpy()
             what = f"the logits of {row.round(4).tolist()}"
             sampler = Sampler(self.subject, inner, logits, self._settings(settings.active()), what)
-            on_an_edge = any(law.slack.any() for law in sampler.laws.values())
+            on_an_edge = any(
+                distribution.slack.any() for distribution in sampler.distributions.values()
+            )
             return () if on_an_edge else judging.judge_row(sampler)
 
         examples = st.integers(2, 6).flatmap(

@@ -11,11 +11,15 @@ import torch
 from numpy.typing import NDArray
 
 from losscheck.checks.harness import arrays
+from losscheck.checks.harness.distribution import (
+    Rows,
+    SequenceDistribution,
+    next_token_distribution,
+)
 from losscheck.checks.harness.enumeration import Experiment
 from losscheck.checks.harness.extremes import judge_extremes
 from losscheck.checks.harness.joint import Trial, judge_joint
-from losscheck.checks.harness.law import Rows, SequenceLaw, next_token_law
-from losscheck.checks.harness.outputs import Breach, Output, impossible_token
+from losscheck.checks.harness.outputs import CheckedOutput, Violation, impossible_token
 from losscheck.checks.harness.run import Run
 from losscheck.checks.harness.tokens import Contexts, Draws, Stream, judge_greedy, judge_tokens
 from losscheck.report import Finding
@@ -44,9 +48,10 @@ class Sampler:
         return distinct_orders(self.settings, self.run.options.orders)
 
     @functools.cached_property
-    def laws(self) -> dict[str, Rows]:
+    def distributions(self) -> dict[str, Rows]:
         return {
-            name: self.law(dataclasses.replace(self.settings, order=name)) for name in self.orders
+            name: self.distribution(dataclasses.replace(self.settings, order=name))
+            for name in self.orders
         }
 
     @property
@@ -61,11 +66,11 @@ class Sampler:
         settings = "".join(f", {name}={value}" for name, value in self.settings.active().items())
         return f"{self.what}, V={self.given.shape[-1]:,}{settings}"
 
-    def law(self, settings: Settings) -> Rows:
+    def distribution(self, settings: Settings) -> Rows:
         # The floor is for the cumulative sum of top_p, which in float32 can be off by 1e-4 at a
         # real vocabulary. Greedy sums nothing.
         error = max(torch.finfo(self.run.options.precision).eps, 1e-6 if settings.greedy else 5e-5)
-        return next_token_law(self.logits.cpu().double().numpy(), settings, (), error)
+        return next_token_distribution(self.logits.cpu().double().numpy(), settings, (), error)
 
     def __call__(self, rows: NDArray, seed: int | None = None) -> NDArray:
         """A token for each of `rows`. With `seed`, each seeded row's seed follows from it."""
@@ -95,32 +100,34 @@ class Sampler:
 
 
 def judge_row(sampler: Sampler) -> Iterator[Finding]:
-    """The law of one short row, exactly where possible."""
+    """The distribution of one short row, exactly where possible."""
 
-    def sample(count: int) -> Counter[Output]:
+    def sample(count: int) -> Counter[CheckedOutput]:
         sizes = np.diff([*range(0, count, 1024), count])
         return Counter(
-            Output((t,)) for size in sizes for t in sampler(np.zeros(size, int)).tolist()
+            CheckedOutput((t,)) for size in sizes for t in sampler(np.zeros(size, int)).tolist()
         )
 
-    def suspects(order: str) -> dict[str, list[NDArray]]:
+    def mistakes(order: str) -> dict[str, list[NDArray]]:
         settings, off = dataclasses.replace(sampler.settings, order=order), Settings().to_dict()
         return {
             f"{name} is ignored.": [
-                sampler.law(dataclasses.replace(settings, **{name: off[name]})).p
+                sampler.distribution(dataclasses.replace(settings, **{name: off[name]})).p
             ]
             for name in settings.active()
         }
 
     experiment = Experiment(sample, lambda: next(iter(sample(1))), 2048)
-    laws = {name: SequenceLaw([rows]) for name, rows in sampler.laws.items()}
+    distributions = {
+        name: SequenceDistribution([rows]) for name, rows in sampler.distributions.items()
+    }
     trial = Trial(
         experiment,
-        laws,
+        distributions,
         sampler.orders,
         sampler.rounding,
         sampler.inputs,
-        suspects,
+        mistakes,
         (),
         arrays.CHEAP_SAMPLES,
     )
@@ -130,12 +137,14 @@ def judge_row(sampler: Sampler) -> Iterator[Finding]:
 def judge_rows(sampler: Sampler, by_row: bool = False) -> Iterator[Finding]:
     """Token by token, on batches that mix the rows; `by_row`, on small ones."""
     run, vocabulary = sampler.run, sampler.given.shape[-1]
-    contexts = {name: Contexts(rows, None, "input row") for name, rows in sampler.laws.items()}
+    contexts = {
+        name: Contexts(rows, None, "input row") for name, rows in sampler.distributions.items()
+    }
 
     def place(_: int) -> tuple[Sequence[int], Sequence[int], str]:
         return (), (), f" ({sampler.inputs})"
 
-    def draw(count: int) -> tuple[list[Draws], list[Breach]]:
+    def draw(count: int) -> tuple[list[Draws], list[Violation]]:
         step = max(1, min(arrays.rows_per_call(run, vocabulary), count // 3))
         if by_row:
             step, count = arrays.SMALL_BATCH, count + -count % arrays.SMALL_BATCH
@@ -184,9 +193,9 @@ def judge_independence(sampler: Sampler) -> Iterator[Finding]:
 
 def judge_forced(sampler: Sampler) -> Iterator[Finding]:
     rows = np.arange(len(sampler.given))
-    possible = np.any([law.possible for law in sampler.laws.values()], 0)
+    possible = np.any([distribution.possible for distribution in sampler.distributions.values()], 0)
 
-    def attempt() -> list[Breach]:
+    def attempt() -> list[Violation]:
         tokens = sampler(rows)
         remark = f" ({sampler.inputs})"
         return [impossible_token((), (), int(t), remark) for t in tokens[~possible[rows, tokens]]]

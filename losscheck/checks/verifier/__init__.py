@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from losscheck.checks.harness.plan import Plan, carry_out, read_options
+from losscheck.checks.harness.plan import CheckPlan, carry_out, read_options
 from losscheck.checks.harness.run import RunOptions
 from losscheck.checks.verifier.calling import ARGUMENTS
 from losscheck.checks.verifier.cases import CHILDREN
@@ -33,23 +33,23 @@ def check_tree_verifier(f: Callable[..., Any], **options: Any) -> Report:
     return carry_out(plan_tree(f, **options))
 
 
-def plan(f: Callable[..., Any], **keywords: Any) -> Plan:
+def plan(f: Callable[..., Any], **keywords: Any) -> CheckPlan:
     options = read_options("verifier", keywords, ("greedy", "batched"))
     scenarios = _scenarios(bind(f, (*ARGUMENTS, "draft_lengths")), options)
     subject, untested = scenarios.subject, [_LOOP]
     if "draft_lengths" not in subject.names:
         untested.append("ragged drafts, because the subject does not name `draft_lengths`")
-    return Plan("verifier", subject, scenarios.options, list(scenarios.for_chains()), untested)
+    return CheckPlan("verifier", subject, scenarios.options, list(scenarios.for_chains()), untested)
 
 
-def plan_tree(f: Callable[..., Any], **keywords: Any) -> Plan:
+def plan_tree(f: Callable[..., Any], **keywords: Any) -> CheckPlan:
     options = read_options("tree verifier", keywords, ("greedy", "batched", "children"))
     scenarios = _scenarios(bind(f, (*ARGUMENTS, "parents")), options)
     if "parents" not in scenarios.subject.names:
         raise UsageError("a tree verifier must name `parents`")
     notes = [f"Siblings were chosen by {scenarios.children}."]
     chosen = list(scenarios.for_trees())
-    return Plan("tree", scenarios.subject, scenarios.options, chosen, [_LOOP], notes)
+    return CheckPlan("tree", scenarios.subject, scenarios.options, chosen, [_LOOP], notes)
 
 
 def _scenarios(subject: Subject, options: RunOptions) -> Scenarios:

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from losscheck.checks.harness.arrays import call_for_ids, generator_for, rows_per_call
-from losscheck.checks.harness.outputs import Breach
+from losscheck.checks.harness.outputs import Violation
 from losscheck.checks.harness.run import Run
-from losscheck.checks.verifier.cases import Batch, Case, Drafter
+from losscheck.checks.verifier.cases import Batch, Drafter, VerifierCase
 from losscheck.subjects.function import Subject
 
 ARGUMENTS = (
@@ -32,7 +32,7 @@ class Table:
     """All the rows of one model, in the forms that the subject names."""
 
     tensors: dict[str, Tensor]
-    laws: list[NDArray]  # for each depth, what those tensors mean, in float64
+    distributions: list[NDArray]  # for each depth, what those tensors mean, in float64
     starts: NDArray  # where each depth's rows begin
     excess: float  # how far rounding has moved a row's sum from 1
 
@@ -50,11 +50,13 @@ class Table:
             sums = flat.to(dtype).double().sum(-1, keepdim=True)
             flat, excess = flat.to(dtype).double() / sums, float((sums - 1).abs().max())
         starts = np.cumsum([0, *(d.size // d.shape[-1] for d in depths)])
-        laws = [
+        distributions = [
             flat[a:b].numpy().reshape(d.shape)
             for a, b, d in zip(starts, starts[1:], depths, strict=False)
         ]
-        return cls({name: t.to(run.device) for name, t in tensors.items()}, laws, starts, excess)
+        return cls(
+            {name: t.to(run.device) for name, t in tensors.items()}, distributions, starts, excess
+        )
 
     def gather(self, rows: NDArray) -> dict[str, Tensor]:
         index = torch.from_numpy(rows.ravel())
@@ -70,7 +72,7 @@ class Verifier:
 
     subject: Subject
     run: Run
-    case: Case
+    case: VerifierCase
     children: str
     calls: int = 0
 
@@ -84,7 +86,7 @@ class Verifier:
 
     @functools.cached_property
     def drafter(self) -> Drafter:
-        return Drafter(self.case, self.draft.laws, self.children)
+        return Drafter(self.case, self.draft.distributions, self.children)
 
     @property
     def rows_per_call(self) -> int:
@@ -118,7 +120,7 @@ class Verifier:
         )
         return output.reshape(shape)
 
-    def emitted(self, batch: Batch) -> tuple[NDArray, NDArray, tuple[Breach, ...]]:
+    def emitted(self, batch: Batch) -> tuple[NDArray, NDArray, tuple[Violation, ...]]:
         """The output, with -1 from where it stops being valid; the rows where it did; and why."""
         output, case = self(batch), self.case
         allowed = np.zeros(output.shape, bool)
@@ -134,13 +136,13 @@ class Verifier:
         return (
             tokens,
             invalid,
-            tuple(self._breach(batch, row, output[row].tolist()) for row in first),
+            tuple(self._violation(batch, row, output[row].tolist()) for row in first),
         )
 
-    def _breach(self, batch: Batch, row: int, output: list[int]) -> Breach:
+    def _violation(self, batch: Batch, row: int, output: list[int]) -> Violation:
         length = batch.lengths[row]
         padded = length < len(self.case.parents)
-        return Breach(
+        return Violation(
             "length",
             f"For the drafts {batch.drafts[row, :length].tolist()}, the output is {output}; "
             f"expected accepted drafts, one more token, then -1.\nInputs: {self.case.inputs}.",

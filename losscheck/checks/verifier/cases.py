@@ -17,7 +17,7 @@ Pair = Callable[[np.random.Generator, int], tuple[NDArray, NDArray]]
 
 
 @dataclass(frozen=True)
-class Case:
+class VerifierCase:
     """A target and a draft as tables, with a few rows for each depth, and a tree of drafts.
 
     After `token` in context `row`, the next context is `(row * V + token)` modulo the rows of
@@ -70,7 +70,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Drafter:
-    case: Case
+    case: VerifierCase
     q: Sequence[NDArray]  # the case's, as the subject sees it in its dtype
     children: str
 
@@ -142,10 +142,10 @@ def synthetic(
     rows: int | None = None,
     ragged: bool = False,
     models: int = 1,
-) -> Case:
+) -> VerifierCase:
     """A case of `rows` rows a depth; by default, of one row for every prefix."""
     rng = np.random.default_rng([vocabulary, len(parents)])
-    depth = max(Case([], [], parents, "").depths) + 1
+    depth = max(VerifierCase([], [], parents, "").depths) + 1
     p, q = [], []
     for level in range(depth + 1):
         pairs = np.array([pair(rng, vocabulary) for _ in range(rows or vocabulary**level)], float)
@@ -153,20 +153,22 @@ def synthetic(
         p.append(pairs[:, 0])
         q.append(np.stack([np.roll(pairs[:, 1], shift, -1) for shift in range(models)]))
     shape = f"K={depth}" if parents == chain(depth) else f"parents={list(parents)}"
-    return Case(p, q[:-1], parents, f"{pair.__name__} rows, V={vocabulary:,}, {shape}", ragged)
+    return VerifierCase(
+        p, q[:-1], parents, f"{pair.__name__} rows, V={vocabulary:,}, {shape}", ragged
+    )
 
 
-def real(name: str) -> Case:
+def real(name: str) -> VerifierCase:
     rows = np.exp(real_rows(name))
     rows /= rows.sum(-1, keepdims=True)
     inputs = f"rows of {name} and its draft, V={rows.shape[-1]:,}, K=1"
-    return Case([rows[:1], rows[1:2]], [rows[None, 2:]], chain(1), inputs)
+    return VerifierCase([rows[:1], rows[1:2]], [rows[None, 2:]], chain(1), inputs)
 
 
-def by_position(p: NDArray, q: NDArray) -> Case:
+def by_position(p: NDArray, q: NDArray) -> VerifierCase:
     """A case whose rows `[K+1, V]` and `[K, V]` depend on the position alone."""
     size = p.shape[-1]
-    return Case(
+    return VerifierCase(
         [np.tile(row, (size**depth, 1)) for depth, row in enumerate(p)],
         [np.tile(row, (1, size**depth, 1)) for depth, row in enumerate(q)],
         chain(len(q)),
@@ -174,7 +176,7 @@ def by_position(p: NDArray, q: NDArray) -> Case:
     )
 
 
-def faint_residual(chance: float) -> Case:
+def faint_residual(chance: float) -> VerifierCase:
     """Two drafts, each sure of a token that the target must reject with only this `chance`.
 
     Accepting too often by as much leaves no rejection at all. That shows in some 30 / `chance`

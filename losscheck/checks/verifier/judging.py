@@ -17,12 +17,16 @@ from losscheck.checks.harness.arrays import (
     judge_rows_and_calls,
     judge_streams,
 )
+from losscheck.checks.harness.distribution import (
+    Rows,
+    SequenceDistribution,
+    next_token_distribution,
+)
 from losscheck.checks.harness.enumeration import Experiment
-from losscheck.checks.harness.explain import speculation_suspects
+from losscheck.checks.harness.explain import speculation_mistakes
 from losscheck.checks.harness.extremes import judge_extremes
 from losscheck.checks.harness.joint import Trial, judge_joint
-from losscheck.checks.harness.law import Rows, SequenceLaw, next_token_law
-from losscheck.checks.harness.outputs import Breach, Output, impossible_token
+from losscheck.checks.harness.outputs import CheckedOutput, Violation, impossible_token
 from losscheck.checks.harness.tokens import Contexts, Draws, Stream, judge_greedy, judge_tokens
 from losscheck.checks.verifier.calling import Verifier
 from losscheck.checks.verifier.cases import Batch
@@ -35,39 +39,43 @@ _ONE_ORDER = {"": [""]}  # a verifier's rows are already processed
 
 
 def judge_small(verifier: Verifier) -> Iterator[Finding]:
-    """The joint law of a case that has a row for every prefix."""
+    """The joint distribution of a case that has a row for every prefix."""
     run, case = verifier.run, verifier.case
 
-    def outputs(batch: Batch) -> Counter[Output]:
-        tokens, invalid, breaches = verifier.emitted(batch)
+    def outputs(batch: Batch) -> Counter[CheckedOutput]:
+        tokens, invalid, violations = verifier.emitted(batch)
         rows = np.column_stack([invalid, tokens])
         codes = (rows + 1) @ (case.vocabulary + 1) ** np.arange(rows.shape[1])
         _, first, counts = np.unique(codes, return_index=True, return_counts=True)
         return Counter(
             {
-                Output(tuple(token for token in row if token >= 0), breaches if bad else ()): count
+                CheckedOutput(
+                    tuple(token for token in row if token >= 0), violations if bad else ()
+                ): count
                 for (bad, *row), count in zip(rows[first].tolist(), counts.tolist(), strict=True)
             }
         )
 
-    def sample(count: int) -> Counter[Output]:
+    def sample(count: int) -> Counter[CheckedOutput]:
         sizes = np.diff([*range(0, count, verifier.rows_per_call), count])
         return sum((outputs(verifier.drafter.draw(run.rng, size)) for size in sizes), Counter())
 
     chances, batches = zip(*verifier.drafter.every_draft(), strict=True)
 
-    def once() -> Output:
+    def once() -> CheckedOutput:
         index = np.random.default_rng(run.seed()).choice(len(batches), p=chances)
         return next(iter(outputs(batches[index])))
 
     experiment = Experiment(sample, once, confirmation=4096 if run.options.batched else 128)
     trial = Trial(
         experiment,
-        {"": SequenceLaw([Rows.given(p) for p in verifier.target.laws])},
+        {"": SequenceDistribution([Rows.given(p) for p in verifier.target.distributions])},
         _ONE_ORDER,
         rounding=verifier.rounding * len(case.p),
         inputs=case.inputs,
-        suspects=lambda _: speculation_suspects(verifier.target.laws, _proposals(verifier)),
+        mistakes=lambda _: speculation_mistakes(
+            verifier.target.distributions, _proposals(verifier)
+        ),
         least_samples=_least_samples(verifier),
     )
     return judge_joint(run, trial)
@@ -78,8 +86,8 @@ def judge_large(verifier: Verifier, by_row: bool = False) -> Iterator[Finding]:
     run, case = verifier.run, verifier.case
     q = [*_proposals(verifier), None]
     contexts = [
-        Contexts(_law(verifier, p), q[depth], "input row")
-        for depth, p in enumerate(verifier.target.laws)
+        Contexts(_distribution(verifier, p), q[depth], "input row")
+        for depth, p in enumerate(verifier.target.distributions)
     ]
 
     def place(before: NDArray, index: int) -> tuple[list, list, str]:
@@ -98,17 +106,17 @@ def judge_large(verifier: Verifier, by_row: bool = False) -> Iterator[Finding]:
             if depth < len(case.q):
                 rows = case.after(depth, rows, tokens[:, depth])
 
-    def draw(count: int) -> tuple[list[Draws], list[Breach]]:
+    def draw(count: int) -> tuple[list[Draws], list[Violation]]:
         batches, outputs = [], []
-        breaches: list[Breach] = []
+        violations: list[Violation] = []
         while count > 0:  # the batches shrink as the count is neared, down to a single row
             size = SMALL_BATCH if by_row else min(verifier.rows_per_call, -(-count // len(case.p)))
             batches.append(verifier.drafter.draw(run.rng, size))
             tokens, _, broken = verifier.emitted(batches[-1])
             outputs.append(tokens)
-            breaches += broken
+            violations += broken
             count -= max(size, int((tokens >= 0).sum()))
-        return list(draws_of(Batch.joined(batches), np.concatenate(outputs))), breaches
+        return list(draws_of(Batch.joined(batches), np.concatenate(outputs))), violations
 
     least = SMALL_BATCH_SAMPLES if by_row else _least_samples(verifier)
     stream = Stream(draw, _ONE_ORDER, verifier.rounding, case.inputs, least)
@@ -136,16 +144,16 @@ def judge_forced(verifier: Verifier) -> Iterator[Finding]:
     """Every draft at once, some of which the target rules out, under extreme draws."""
     batches = [batch for _, batch in verifier.drafter.every_draft()]
     whole = Batch.joined(batches)
-    law = SequenceLaw([Rows.given(p) for p in verifier.target.laws])
+    distribution = SequenceDistribution([Rows.given(p) for p in verifier.target.distributions])
 
-    def attempt() -> list[Breach]:
+    def attempt() -> list[Violation]:
         # An unbatched subject makes its first draws on the first row alone.
         outputs = verifier.emitted(whole if verifier.run.options.batched else batches[0])[0]
         emitted = [[token for token in row if token >= 0] for row in outputs.tolist()]
         return [
             impossible_token((), tokens[:depth], tokens[depth], f" ({verifier.case.inputs})")
             for tokens in emitted
-            if (depth := law.first_impossible(tokens)) is not None
+            if (depth := distribution.first_impossible(tokens)) is not None
         ]
 
     return judge_extremes(verifier.run, verifier.subject, attempt, (0, -1))
@@ -187,18 +195,20 @@ def _wrong_token(verifier: Verifier, batch: Batch) -> str | None:
     return "the subject emits token 0, which the target rules out" if (first == 0).any() else None
 
 
-def _law(verifier: Verifier, p: NDArray) -> Rows:
+def _distribution(verifier: Verifier, p: NDArray) -> Rows:
     if not verifier.run.options.greedy:
         return Rows.given(p)
     # Taking a softmax or a logarithm can merge two values that are an epsilon or two apart.
     error = 2 * torch.finfo(verifier.run.options.precision).eps
-    return next_token_law(torch.from_numpy(p).log().numpy(), Settings(temperature=0), (), error)
+    return next_token_distribution(
+        torch.from_numpy(p).log().numpy(), Settings(temperature=0), (), error
+    )
 
 
 def _proposals(verifier: Verifier) -> Sequence[NDArray]:
-    """For each depth, the law of the first draft."""
+    """For each depth, the distribution of the first draft."""
     if verifier.children != "top_k":
-        return [q[0] for q in verifier.draft.laws]
+        return [q[0] for q in verifier.draft.distributions]
     tokens = np.arange(verifier.case.vocabulary)
     return [(ranked[:, :1] == tokens).astype(float) for ranked in verifier.drafter.ranked]
 

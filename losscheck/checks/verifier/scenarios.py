@@ -17,7 +17,7 @@ from losscheck.checks.harness.sampling import plan_looks
 from losscheck.checks.harness.search import search
 from losscheck.checks.verifier import cases, judging
 from losscheck.checks.verifier.calling import Verifier
-from losscheck.checks.verifier.cases import Case, by_position, chain, synthetic
+from losscheck.checks.verifier.cases import VerifierCase, by_position, chain, synthetic
 from losscheck.models.real_rows import NAMES
 from losscheck.report import Finding
 from losscheck.subjects.function import Subject
@@ -99,7 +99,7 @@ class Scenarios:
         yield self._large("1,025 tokens", partial(synthetic, cases.zipf, 1025, _LOPSIDED, rows=3))
 
     def _randomness(self, parents: tuple[int, ...]) -> Iterator[Scenario]:
-        def case(p: Any, q: Any) -> Callable[[], Case]:
+        def case(p: Any, q: Any) -> Callable[[], VerifierCase]:
             rows = np.array([p, p]) / sum(p), np.array([q]) / sum(q)
             return lambda: dataclasses.replace(by_position(*rows), parents=parents)
 
@@ -134,10 +134,10 @@ class Scenarios:
 
         return search(run, strategies.distribution_pairs(), judge, examples=10)
 
-    def _small(self, name: str, case: Callable[[], Case]) -> Scenario:
+    def _small(self, name: str, case: Callable[[], VerifierCase]) -> Scenario:
         return self._scenario(name, _SAMPLED, case, judging.judge_small)
 
-    def _large(self, name: str, case: Callable[[], Case]) -> Scenario:
+    def _large(self, name: str, case: Callable[[], VerifierCase]) -> Scenario:
         checks = ("greedy", "length") if self.options.greedy else _SAMPLED
         return self._scenario(name, checks, case, judging.judge_large)
 
@@ -145,7 +145,7 @@ class Scenarios:
         self,
         name: str,
         checks: tuple[str, ...],
-        case: Callable[[], Case],
+        case: Callable[[], VerifierCase],
         judge: Callable[[Verifier], Iterable[Finding]],
     ) -> Scenario:
         return Scenario(

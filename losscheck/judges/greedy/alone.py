@@ -5,22 +5,22 @@ from dataclasses import replace
 
 import torch
 
-from losscheck.judges.endings import Limits, breach_of, ending_findings
+from losscheck.judges.endings import Limits, ending_findings, violation_of
 from losscheck.judges.greedy.findings import Judgement, describe_allowance, judge_side
 from losscheck.judges.greedy.outputs import output_of
 from losscheck.judges.greedy.ranking import Track
-from losscheck.judges.greedy.referee import Referee
 from losscheck.judges.greedy.rounding import Precision
+from losscheck.judges.greedy.scorer import GreedyScorer
 from losscheck.judges.greedy.texts import assess_texts
 from losscheck.models.compat import context_length
 from losscheck.models.devices import resolve_dtype
-from losscheck.models.loading import ModelPair
+from losscheck.models.loading import ModelCopies
 from losscheck.transcript import Generation
 
 
 def judge_greedy(
     generations: Iterable[Generation],
-    model: ModelPair,
+    model: ModelCopies,
     *,
     dtype: str | torch.dtype | None = None,
     logit_tolerance: float | None = None,
@@ -35,16 +35,16 @@ def judge_greedy(
     outputs = [output_of(i, one, model, "the subject") for i, one in enumerate(generations)]
     if not outputs:
         return Judgement([])
-    side, noise = assess_texts(Referee(model, progress), outputs, precision)
+    side, noise = assess_texts(GreedyScorer(model, progress), outputs, precision)
     judgement = judge_side("", side, model, precision, alpha)
     limits = Limits(model.eos_token_ids, context_length(model.config))
-    breaches = [
-        (output.index, output.generation, breach)
+    violations = [
+        (output.index, output.generation, violation)
         for output in outputs
-        if (breach := breach_of(output.generation, None, limits))
+        if (violation := violation_of(output.generation, None, limits))
     ]
     return replace(
         judgement,
-        findings=judgement.findings + ending_findings("", breaches),
+        findings=judgement.findings + ending_findings("", violations),
         notes=describe_allowance(side, noise, precision),
     )

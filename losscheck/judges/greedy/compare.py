@@ -10,7 +10,7 @@ import torch
 from losscheck.judges import endings
 from losscheck.judges.greedy.explain import (
     NEXT_STEPS,
-    Grounds,
+    Explanation,
     as_finding,
     at_fault,
     own_view,
@@ -26,12 +26,12 @@ from losscheck.judges.greedy.findings import (
 )
 from losscheck.judges.greedy.outputs import ROLES, output_of, reshapes_logits, spell
 from losscheck.judges.greedy.pairing import Pair, first_difference
-from losscheck.judges.greedy.referee import Assessed, Referee
 from losscheck.judges.greedy.rounding import Precision, cause_of
+from losscheck.judges.greedy.scorer import Assessed, GreedyScorer
 from losscheck.judges.greedy.texts import assess_texts, trust_by_witness
 from losscheck.models.compat import context_length
 from losscheck.models.devices import dtype_name
-from losscheck.models.loading import ModelPair
+from losscheck.models.loading import ModelCopies
 from losscheck.report import Divergence, Side, Table
 
 _EQUAL_STEPS = 2  # a float32 matrix product may sum two equal rows in different orders
@@ -40,20 +40,20 @@ _REST_TOKENS = 32  # shown after the divergence
 
 def compare(
     pairs: Sequence[Pair],
-    referee: Referee,
+    scorer: GreedyScorer,
     precision: Precision,
     *,
     names: Sequence[str] = ROLES,
     alpha: float = 1e-6,
 ) -> Judgement:
     """Explain where each pair parts, and judge every token of both sides on its own prefix."""
-    model = referee.model
+    model = scorer.model
     outputs = [
         output_of(index, generation, model, f"the {role}")
         for index, pair in enumerate(pairs)
         for role, generation in zip(ROLES, pair, strict=True)
     ]
-    assessed, noise = assess_texts(referee, outputs, precision)
+    assessed, noise = assess_texts(scorer, outputs, precision)
     couples = [
         (
             trust_by_witness(one, other, model.tokenizer),
@@ -82,7 +82,7 @@ def compare(
 
 @dataclass(frozen=True)
 class _Explainer:
-    model: ModelPair
+    model: ModelCopies
     precision: Precision
     limits: endings.Limits
     names: Sequence[str]
@@ -93,8 +93,8 @@ class _Explainer:
         if index is None:
             return None
         tokens = [o.tokens[index] if index < len(o.tokens) else None for o in (first, second)]
-        grounds = self._prefix(couple, index) if None in tokens else self._fork(couple, index)
-        if grounds is None:
+        explained = self._prefix(couple, index) if None in tokens else self._fork(couple, index)
+        if explained is None:
             return None
         tokenizer = self.model.tokenizer
         return Divergence(
@@ -102,33 +102,35 @@ class _Explainer:
             index=index,
             baseline_token=tokens[0],
             candidate_token=tokens[1],
-            margin=grounds.margin,
-            side_at_fault=grounds.side_at_fault,
-            cause=grounds.cause,
+            margin=explained.margin,
+            side_at_fault=explained.side_at_fault,
+            cause=explained.cause,
             prompt_text=first.generation.prompt or spell(tokenizer, first.prompt),
             shared_text=spell(tokenizer, first.tokens[:index], first.prompt),
             baseline=self._side(self.names[0], couple[0], index),
             candidate=self._side(self.names[1], couple[1], index),
-            explanation=grounds.explanation + _elsewhere(couple, index),
-            next_step=self._next_step(couple, index, grounds),
+            explanation=explained.explanation + _elsewhere(couple, index),
+            next_step=self._next_step(couple, index, explained),
             tables=[] if None in tokens else [self._table(couple, index)],
             charts=[gap_chart("Each token's gap", dict(zip(ROLES, couple, strict=True)))],
         )
 
-    def _fork(self, couple: Sequence[Assessed], index: int) -> Grounds:
+    def _fork(self, couple: Sequence[Assessed], index: int) -> Explanation:
         """Both sides chose a token, and not the same one."""
         first, second = (float(assessed.gaps[index]) for assessed in couple)
         margin = abs(first - second) if math.isfinite(first - second) else None
         causes = [assessed.cause_at(index) for assessed in couple]
         facts = self._facts(couple, index, margin)
         if "fault" in causes:
-            guilty = at_fault([cause == "fault" for cause in causes])
-            return Grounds("fault", f"{facts} That is well beyond it.", margin, guilty)
+            faulty = at_fault([cause == "fault" for cause in causes])
+            return Explanation("fault", f"{facts} That is well beyond it.", margin, faulty)
         if "unknown" in causes:
-            return Grounds("unknown", f"{facts} That is beyond it, but proves no fault.", margin)
+            return Explanation(
+                "unknown", f"{facts} That is beyond it, but proves no fault.", margin
+            )
         if tie := self._tie(couple, index):
-            return Grounds("tie", f"{tie}, so either token is right. {facts}", margin)
-        return Grounds("rounding", f"{facts} Either token is within that.", margin)
+            return Explanation("tie", f"{tie}, so either token is right. {facts}", margin)
+        return Explanation("rounding", f"{facts} Either token is within that.", margin)
 
     def _facts(self, couple: Sequence[Assessed], index: int, margin: float | None) -> str:
         worse = max(couple, key=lambda assessed: assessed.gaps[index])
@@ -137,7 +139,7 @@ class _Explainer:
         if margin is None:
             return f"{facts}, and the settings forbid a token that was chosen."
         facts += f" and the two are {margin:.3g} nats apart"
-        if self.precision.needs_twin and (step := worse.steps[index, 1]):
+        if self.precision.needs_low_precision and (step := worse.steps[index, 1]):
             facts += f" ({margin / step:,.1f} steps of {dtype_name(self.precision.assumed)})"
         return (
             f"{facts}. The worse one lies {worse.gaps[index]:.3g} below the best, and "
@@ -156,13 +158,19 @@ class _Explainer:
             if view and view.get(tokens[0]) == view.get(tokens[1]) == max(view.values()):
                 return f"The {role} itself gave the two tokens the same logit"
         for assessed in () if all(views) else couple:
-            if assessed.twin is not None:
-                twin = dict(zip(assessed.ranking.ids[index], assessed.twin[index], strict=True))
-                if twin.get(tokens[0]) == twin.get(tokens[1]) == max(twin.values()):
+            if assessed.low_precision is not None:
+                low_precision = dict(
+                    zip(assessed.ranking.ids[index], assessed.low_precision[index], strict=True)
+                )
+                if (
+                    low_precision.get(tokens[0])
+                    == low_precision.get(tokens[1])
+                    == max(low_precision.values())
+                ):
                     return f"The two logits are equal in {dtype_name(self.precision.assumed)}"
         return None
 
-    def _prefix(self, couple: Sequence[Assessed], index: int) -> Grounds | None:
+    def _prefix(self, couple: Sequence[Assessed], index: int) -> Explanation | None:
         """One side ended, and the other went on."""
         shorter, longer = sorted(couple, key=lambda assessed: len(assessed.output.tokens))
         ended = shorter.output.generation
@@ -180,20 +188,22 @@ class _Explainer:
                 f"{longer.allowances[index]:.2g} here."
             )
             if len(listed) and cause == longer.cause_at(index) == "rounding":
-                return Grounds("rounding", facts, abs(gap - float(longer.gaps[index])))
+                return Explanation("rounding", facts, abs(gap - float(longer.gaps[index])))
             if cause == "fault" and endings.stops_only_at_eos(ended) and index < longer.trusted:
-                return Grounds("fault", facts, None, at_fault([one is shorter for one in couple]))
+                return Explanation(
+                    "fault", facts, None, at_fault([one is shorter for one in couple])
+                )
         first, second = (assessed.output.generation for assessed in couple)
         return endings.explain_prefix((first, second), index, self.limits)
 
-    def _next_step(self, couple: Sequence[Assessed], index: int, grounds: Grounds) -> str:
-        if grounds.next_step:
-            return grounds.next_step
-        if grounds.cause == "unknown":
+    def _next_step(self, couple: Sequence[Assessed], index: int, explained: Explanation) -> str:
+        if explained.next_step:
+            return explained.next_step
+        if explained.cause == "unknown":
             return what_would_settle(max(couple, key=lambda one: one.gaps[index]), index)
-        if grounds.cause != "fault" and any(len(assessed.faults) for assessed in couple):
+        if explained.cause != "fault" and any(len(assessed.faults) for assessed in couple):
             return "This difference is innocent, but other tokens are not: see the findings."
-        return NEXT_STEPS[grounds.cause]
+        return NEXT_STEPS[explained.cause]
 
     def _side(self, name: str, assessed: Assessed, index: int) -> Side:
         output, tokenizer = assessed.output, self.model.tokenizer

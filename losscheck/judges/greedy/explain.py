@@ -15,13 +15,13 @@ VERDICTS: Mapping[Cause, Verdict] = {
     "fault": "fail",
     "unknown": "inconclusive",
 }
-_INNOCENT = (
+_HARMLESS = (
     "Nothing to fix: the outputs part here because each goes on from its own token. For outputs "
     "that match, run both sides in float32 or with batch-invariant kernels."
 )
 NEXT_STEPS: Mapping[Cause, str] = {
-    "tie": _INNOCENT,
-    "rounding": _INNOCENT,
+    "tie": _HARMLESS,
+    "rounding": _HARMLESS,
     "unknown": "Pass --model, or record top logprobs and the settings on both sides.",
     "fault": (
         "Look at the step that made this token: the cache after a rejection, the position ids, and "
@@ -31,7 +31,7 @@ NEXT_STEPS: Mapping[Cause, str] = {
 }
 
 
-class Grounds(NamedTuple):
+class Explanation(NamedTuple):
     cause: Cause
     explanation: str
     margin: float | None = None
@@ -39,8 +39,8 @@ class Grounds(NamedTuple):
     next_step: str = ""
 
 
-def at_fault(guilty: Sequence[bool]) -> Guilty:
-    baseline, candidate = guilty
+def at_fault(faulty: Sequence[bool]) -> Guilty:
+    baseline, candidate = faulty
     if baseline:
         return "both" if candidate else "baseline"
     return "candidate" if candidate else None

@@ -10,11 +10,11 @@ import torch
 
 from losscheck.judges.greedy import leniency
 from losscheck.judges.greedy.outputs import reshapes_logits, spell
-from losscheck.judges.greedy.referee import Assessed
 from losscheck.judges.greedy.rounding import FAULT_FACTOR, Noise, Precision
+from losscheck.judges.greedy.scorer import Assessed
 from losscheck.judges.sampled.verdicts import SUSPICION
 from losscheck.models.devices import dtype_name
-from losscheck.models.loading import ModelPair
+from losscheck.models.loading import ModelCopies
 from losscheck.report import Chart, Divergence, Finding, Series, Witness
 
 _LENIENT = "a lenient verifier, which accepts a draft that is merely close to the best token"
@@ -29,7 +29,7 @@ class Judgement:
 
 
 def judge_side(
-    role: str, side: Sequence[Assessed], model: ModelPair, precision: Precision, alpha: float
+    role: str, side: Sequence[Assessed], model: ModelCopies, precision: Precision, alpha: float
 ) -> Judgement:
     """Judge each token alone, then their rate. `role` is empty where there is only one side."""
     tokens = _tokens_finding(role, side, model, precision)
@@ -50,14 +50,15 @@ def describe_allowance(side: Sequence[Assessed], noise: Noise, precision: Precis
     if not len(allowances):
         return []
     limit = f"; a gap is a fault beyond {FAULT_FACTOR} times that."
-    if not precision.needs_twin:
+    if not precision.needs_low_precision:
         return [f"A token may lie {np.median(allowances):.3g} nats below the best{limit}"]
     if not noise.positions:
         return []
-    twin = f"a {dtype_name(precision.twin_dtype)} twin of the model"
-    twin += ", scaled to float32" if precision.assumed == torch.float32 else ""
+    low_precision = f"a {dtype_name(precision.low_precision_dtype)} twin of the model"
+    low_precision += ", scaled to float32" if precision.assumed == torch.float32 else ""
     note = (
-        f"Rounding was measured at {noise.positions:,} positions on {twin}: its layers move a "
+        f"Rounding was measured at {noise.positions:,} positions on {low_precision}: "
+        "its layers move a "
         f"margin by {noise.deviation:.2g} nats (root mean square). With one step for storing the "
         f"logits, a token may typically lie {np.median(allowances):.2g} nats below the best{limit}"
     )
@@ -65,7 +66,7 @@ def describe_allowance(side: Sequence[Assessed], noise: Noise, precision: Precis
     return [note] if precision.dtype else [note, assumed]
 
 
-def quote(model: ModelPair, token: int, before: Sequence[int] = ()) -> str:
+def quote(model: ModelCopies, token: int, before: Sequence[int] = ()) -> str:
     """A token as its id, and its text if there is a tokenizer."""
     text = f" {spell(model.tokenizer, [token], before)!r}" if model.tokenizer else ""
     return f"{token}{text}"
@@ -92,7 +93,7 @@ def gap_chart(title: str, sides: dict[str, Assessed]) -> Chart:
 
 
 def _tokens_finding(
-    role: str, side: Sequence[Assessed], model: ModelPair, precision: Precision
+    role: str, side: Sequence[Assessed], model: ModelCopies, precision: Precision
 ) -> Finding:
     gaps = np.concatenate([assessed.gaps for assessed in side])
     faults = [(assessed, int(index)) for assessed in side for index in assessed.faults]

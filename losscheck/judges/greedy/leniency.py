@@ -15,11 +15,12 @@ import numpy as np
 from scipy.special import betaincinv
 
 from losscheck.judges.greedy.ranking import Array
-from losscheck.judges.greedy.referee import Assessed
 from losscheck.judges.greedy.rounding import FAULT_FACTOR
+from losscheck.judges.greedy.scorer import Assessed
 
-# An honest engine may be noisier than our twin. The twin's own shapes and attention kernels
-# differ by about a tenth; half as much again leaves room for engines that we have not seen.
+# An honest engine may be noisier than our low-precision copy. The low-precision copy's own shapes
+# and attention kernels differ by about a tenth; half as much again leaves room for engines that we
+# have not seen.
 _NOISE_FACTOR = 1.5
 _LEAST_CHANCE = 1e-3  # no model of the noise holds further out, so one token settles nothing
 _WINDOWS = (0.5, 1, 2, 4)  # how far below the best a lenient verifier reaches, in allowances
@@ -110,6 +111,6 @@ def _flip_chance(margins: Array, steps: Array, deviations: Array) -> Array:
 
 def _log_winnings(in_reach: Array, rate: float, honest: Array, taken: Array) -> float:
     """Stake `rate` of the wealth on the runners-up in reach, wherever the odds are worth it."""
-    stakes = rate * in_reach / np.maximum(in_reach.sum(1, keepdims=True), 1)
-    stakes = np.where(stakes > honest, stakes, 0)
-    return float(np.log1p((stakes * (taken / honest - 1)).sum(1)).sum())
+    fractions = rate * in_reach / np.maximum(in_reach.sum(1, keepdims=True), 1)
+    fractions = np.where(fractions > honest, fractions, 0)
+    return float(np.log1p((fractions * (taken / honest - 1)).sum(1)).sum())

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from losscheck.errors import UsageError
-from losscheck.models.loading import ModelPair, require_fit
+from losscheck.models.loading import ModelCopies, require_fit
 from losscheck.settings import Settings
 from losscheck.subjects.token_ids import with_ids
 from losscheck.transcript import Generation
@@ -16,7 +16,7 @@ _CONTEXT_TOKENS = 4  # enough for a tokenizer to see that a token does not open 
 
 
 @dataclass(frozen=True)
-class Output:
+class GreedyOutput:
     index: int  # of its prompt
     generation: Generation
     prompt: list[int]
@@ -49,7 +49,7 @@ def has_prompt(generation: Generation) -> bool:
     return any(form is not None for form in given)
 
 
-def completed(generation: Generation, model: ModelPair) -> Generation:
+def completed(generation: Generation, model: ModelCopies) -> Generation:
     """`generation` with whatever ids the model's tokenizer can add."""
     complete = generation.prompt_token_ids is not None and has_own_tokens(generation)
     if complete and generation.token_texts is None:
@@ -57,7 +57,7 @@ def completed(generation: Generation, model: ModelPair) -> Generation:
     return with_ids(generation, model.tokenizer) if model.tokenizer else generation
 
 
-def output_of(index: int, given: Generation, model: ModelPair, name: str) -> Output:
+def output_of(index: int, given: Generation, model: ModelCopies, name: str) -> GreedyOutput:
     """`given` with the ids that it lacks filled in. `name` says whose it is, in errors."""
     what = f"prompt {index} of {name}"
     if not has_prompt(given):
@@ -72,7 +72,7 @@ def output_of(index: int, given: Generation, model: ModelPair, name: str) -> Out
     own_prompt = not guessed and generation.prompt_token_count in (None, len(prompt))
     own_tokens = not given.retokenised and generation.exact_tokens is None
     generation = generation.model_copy(update={"retokenised": not own_tokens})
-    return Output(index, generation, prompt, tokens, own_prompt, own_tokens)
+    return GreedyOutput(index, generation, prompt, tokens, own_prompt, own_tokens)
 
 
 def spell(tokenizer: Any, tokens: Sequence[int], before: Sequence[int] = ()) -> str:

@@ -12,7 +12,7 @@ from losscheck.judges.greedy.outputs import (
     reshapes_logits,
     spell,
 )
-from losscheck.models.loading import ModelPair
+from losscheck.models.loading import ModelCopies
 from losscheck.transcript import Generation
 
 Pair = tuple[Generation, Generation]
@@ -22,7 +22,7 @@ _PROMPT_FIELDS = ("prompt_token_ids", "messages", "prompt")
 
 
 def pair_up(
-    baseline: Sequence[Generation], candidate: Sequence[Generation], model: ModelPair | None
+    baseline: Sequence[Generation], candidate: Sequence[Generation], model: ModelCopies | None
 ) -> list[Pair]:
     """The generations line by line, each knowing what the other knows of their request."""
     if len(baseline) != len(candidate):
@@ -79,7 +79,7 @@ def _with_prompt_of(generation: Generation, other: Generation) -> Generation:
     return generation.model_copy(update={name: getattr(other, name) for name in lacking})
 
 
-def _same_prompt(first: Generation, second: Generation, model: ModelPair | None) -> bool:
+def _same_prompt(first: Generation, second: Generation, model: ModelCopies | None) -> bool:
     for name in _PROMPT_FIELDS:
         if getattr(first, name) is not None and getattr(second, name) is not None:
             return bool(getattr(first, name) == getattr(second, name))

@@ -1,4 +1,4 @@
-"""The best few tokens at each position of an output, by the float32 model and by a twin."""
+"""The best few tokens at each position of an output, in float32 and in low precision."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from losscheck.errors import UsageError
-from losscheck.judges.greedy.outputs import Output
+from losscheck.judges.greedy.outputs import GreedyOutput
 from losscheck.models.scoring import Chunk, score
 from losscheck.settings import Settings, contexts_along, process_logits
 
@@ -40,7 +40,7 @@ class Ranking:
         return np.maximum(self.binades, self.binades[:, :1]) * torch.finfo(dtype).eps
 
 
-def rank(model: Any, outputs: Sequence[Output], track: Track) -> list[Ranking]:
+def rank(model: Any, outputs: Sequence[GreedyOutput], track: Track) -> list[Ranking]:
     """Score each output on its own prefix, to its end."""
     width = 0
     parts: list[list[list[Array]]] = [[] for _ in outputs]
@@ -66,12 +66,14 @@ def rank(model: Any, outputs: Sequence[Output], track: Track) -> list[Ranking]:
     ]
 
 
-def twin_logits(
-    twin: Any, outputs: Sequence[Output], rankings: Sequence[Ranking], track: Track
+def low_precision_logits(
+    low_precision: Any, outputs: Sequence[GreedyOutput], rankings: Sequence[Ranking], track: Track
 ) -> list[Array]:
-    """The twin's logits for each ranking's tokens, before they are rounded to its dtype."""
+    """The low-precision logits for each ranking's tokens, before they are rounded."""
     found = [np.zeros_like(ranking.logits) for ranking in rankings]
-    for chunk, _, logits in _scored(twin, outputs, track, "Measuring rounding", unrounded=True):
+    for chunk, _, logits in _scored(
+        low_precision, outputs, track, "Measuring rounding", unrounded=True
+    ):
         rows = slice(chunk.start, chunk.start + len(logits))
         ids = torch.from_numpy(rankings[chunk.sequence].ids[rows]).to(logits.device)
         found[chunk.sequence][rows] = logits.gather(1, ids).cpu().numpy()
@@ -79,8 +81,8 @@ def twin_logits(
 
 
 def _scored(
-    model: Any, outputs: Sequence[Output], track: Track, task: str, unrounded: bool = False
-) -> Iterator[tuple[Chunk, Output, Tensor]]:
+    model: Any, outputs: Sequence[GreedyOutput], track: Track, task: str, unrounded: bool = False
+) -> Iterator[tuple[Chunk, GreedyOutput, Tensor]]:
     """Each chunk of logits, its output, and the logits after that output's settings."""
     done, total = 0, sum(len(output.tokens) for output in outputs)
     track(task, done, total)

@@ -11,7 +11,7 @@ from losscheck.judges import endings
 from losscheck.judges.greedy.explain import (
     NEXT_STEPS,
     VERDICTS,
-    Grounds,
+    Explanation,
     as_finding,
     own_view,
 )
@@ -29,7 +29,8 @@ from losscheck.transcript import Generation
 # that compute in float32 often keep a float16 cache, which moved llama.cpp's logprobs by 4e-3.
 _TYPICAL = {torch.bfloat16: 0.25, torch.float16: 0.03125, torch.float32: 4e-3}
 # Two bfloat16 shapes of GPT-2 and SmolLM2 moved a margin by up to twice the typical amount. With
-# no twin to ask, a fault needs twice that again, and three steps where logits are coarser.
+# no low-precision copy to ask, a fault needs twice that again, and three steps where logits are
+# coarser.
 _UNMEASURED_FACTOR = 4
 _GRID_STEPS = 3
 _OWN_SLACK = 1e-3  # a list printed to three decimals can misorder two tokens by this much
@@ -81,7 +82,7 @@ def _identified(pair: Pair) -> Pair:
 
 
 def _bounds(precision: Precision, control_noise: float) -> _Bounds:
-    typical = _TYPICAL[precision.assumed] if precision.needs_twin else 0.0
+    typical = _TYPICAL[precision.assumed] if precision.needs_low_precision else 0.0
     tolerance = precision.logit_tolerance or 0.0
     # A baseline that is noisier than any rounding must not excuse the candidate.
     believable = min(control_noise, _UNMEASURED_FACTOR * _TYPICAL[torch.bfloat16])
@@ -112,14 +113,16 @@ def _divergence(
     lists = [usable_lists(generation).get(index) if by_ids else None for generation in pair]
     if not by_ids:
         reason = "There is only text, so nothing to judge with; the index counts words."
-        grounds = Grounds("unknown", reason)
+        explained = Explanation("unknown", reason)
     elif len({generation.prompt_token_count for generation in pair} - {None}) > 1:
         reason = "The two sides count different numbers of prompt tokens: they read other prompts."
-        grounds = Grounds("unknown", reason, next_step="Give both the same chat template and BOS.")
+        explained = Explanation(
+            "unknown", reason, next_step="Give both the same chat template and BOS."
+        )
     elif ended:
-        grounds = endings.explain_prefix(pair, index, endings.Limits())
+        explained = endings.explain_prefix(pair, index, endings.Limits())
     else:
-        grounds = _fork([token for (token,) in tokens], lists, bounds)
+        explained = _fork([token for (token,) in tokens], lists, bounds)
     ids = [found[0] if found and found[0] < FIRST_STAND_IN else None for found in tokens]
     sides = [_side(name, spelled, index) for name, spelled in zip(names, pieces, strict=True)]
     return Divergence(
@@ -127,20 +130,20 @@ def _divergence(
         index=index,
         baseline_token=ids[0],
         candidate_token=ids[1],
-        margin=grounds.margin,
-        side_at_fault=grounds.side_at_fault,
-        cause=grounds.cause,
+        margin=explained.margin,
+        side_at_fault=explained.side_at_fault,
+        cause=explained.cause,
         prompt_text=pair[0].prompt or "",
         shared_text="".join(max(pieces, key=len)[:index]),
         baseline=sides[0],
         candidate=sides[1],
-        explanation=grounds.explanation,
-        next_step=grounds.next_step or NEXT_STEPS[grounds.cause],
+        explanation=explained.explanation,
+        next_step=explained.next_step or NEXT_STEPS[explained.cause],
         tables=[] if ended or not any(lists) else [_table([t for (t,) in tokens], lists)],
     )
 
 
-def _fork(tokens: list[int], lists: Sequence[TopList | None], bounds: _Bounds) -> Grounds:
+def _fork(tokens: list[int], lists: Sequence[TopList | None], bounds: _Bounds) -> Explanation:
     """Judge the candidate's token by the baseline's list, and check that by the candidate's."""
     (first, second), (listed, theirs) = tokens, lists
     if listed and first in listed and listed.get(second) == max(listed.values()):
@@ -149,9 +152,9 @@ def _fork(tokens: list[int], lists: Sequence[TopList | None], bounds: _Bounds) -
             facts = (
                 f"The baseline's token lies {gap:.3g} nats below the candidate's in its own list."
             )
-            return Grounds("fault", facts, gap, "baseline")
+            return Explanation("fault", facts, gap, "baseline")
     if listed is None or first not in listed or max(listed.values()) - listed[first] > _OWN_SLACK:
-        return Grounds(
+        return Explanation(
             "unknown",
             "The baseline has no top logprobs here that are consistent with its greedy choice "
             "under these settings, so there is nothing to judge with.",
@@ -165,23 +168,25 @@ def _fork(tokens: list[int], lists: Sequence[TopList | None], bounds: _Bounds) -
     )
     known = margin if exact else None
     if cause == "fault":
-        return Grounds("fault", f"{facts} That is well beyond it.", known, "candidate")
+        return Explanation("fault", f"{facts} That is well beyond it.", known, "candidate")
     if cause == "unknown" or not exact:
-        return Grounds("unknown", f"{facts} A model, or the exact --dtype, may settle that.", known)
+        return Explanation(
+            "unknown", f"{facts} A model, or the exact --dtype, may settle that.", known
+        )
     reverse = None
     if theirs and second in theirs:
         reverse = theirs[second] - theirs.get(first, min(theirs.values()))
     if reverse is not None and reverse < -_OWN_SLACK:
         doubt = "But its own logprobs prefer the baseline's token too, and that is no rounding."
         step = "Check that the candidate was greedy. If so, its verifier may be lenient."
-        return Grounds("unknown", f"{facts} {doubt}", known, next_step=step)
+        return Explanation("unknown", f"{facts} {doubt}", known, next_step=step)
     if reverse is not None and reverse + margin > bounds.limit:
         doubt = f"But the candidate puts the baseline's token {reverse:.3g} nats below its own."
-        return Grounds("unknown", f"{facts} {doubt}", known)
+        return Explanation("unknown", f"{facts} {doubt}", known)
     if margin == 0 or (reverse == 0 and first in (theirs or ())):
         role = ROLES[margin != 0]
-        return Grounds("tie", f"The {role} gave the two tokens the same logit. {facts}", known)
-    return Grounds("rounding", facts, known)
+        return Explanation("tie", f"The {role} gave the two tokens the same logit. {facts}", known)
+    return Explanation("rounding", facts, known)
 
 
 def _own_choices(pairs: Sequence[Pair], bounds: _Bounds) -> list[Finding]:

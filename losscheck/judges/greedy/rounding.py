@@ -1,4 +1,4 @@
-"""How far rounding can move the margin between two tokens, measured on an honest twin.
+"""How far rounding can move the margin between two tokens, measured on a low-precision copy.
 
 It has two parts. Storing two logits can close a gap of at most one step of the dtype. Before
 that, the layers add noise, which is measured by scoring the same tokens at the subject's dtype.
@@ -17,7 +17,8 @@ from losscheck.models.devices import dtype_name
 from losscheck.report.divergence import Cause
 
 # Noise passes 4 deviations at 1 position in 30,000 if it is normal, and the margin must be about
-# that wide for it to show. Where the tails are heavier, the twin's own 99.9th percentile rules.
+# that wide for it to show. Where the tails are heavier, the low-precision copy's own 99.9th
+# percentile rules.
 _DEVIATIONS = 4
 _PERCENTILE = 99.9
 _CONTENDERS = 4  # the leaders whose margins make up that percentile
@@ -26,13 +27,13 @@ _CONTENDERS = 4  # the leaders whose margins make up that percentile
 # at twice the allowance; between the two it is unknown.
 FAULT_FACTOR = 2
 
-# float32 is as precise as the reference, so a bfloat16 twin stands in for it. Its 16 more bits
-# shrink each error 2**16 times, but its sums round too, which over n terms costs sqrt(n): 128
-# for the widest layers.
+# float32 is as precise as the reference, so a bfloat16 low-precision copy stands in for it. Its 16
+# more bits shrink each error 2**16 times, but its sums round too, which over n terms costs sqrt(n):
+# 128 for the widest layers.
 _FLOAT32_SHARE = 128 / 2**16
 
 # Two float32 runs of GPT-2 or SmolLM2, decode against prefill, differ by up to about 15 steps.
-# Gaps of up to four times that need no twin.
+# Gaps of up to four times that need no low-precision copy.
 _FLOAT32_STEPS = 64
 
 
@@ -54,11 +55,11 @@ class Precision:
         return self.dtype or (torch.bfloat16 if self.logit_tolerance is None else torch.float32)
 
     @property
-    def needs_twin(self) -> bool:
+    def needs_low_precision(self) -> bool:
         return self.dtype is not None or self.logit_tolerance is None
 
     @property
-    def twin_dtype(self) -> torch.dtype:
+    def low_precision_dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.assumed == torch.float32 else self.assumed
 
     def __str__(self) -> str:
@@ -81,11 +82,11 @@ class Noise:
         return np.maximum(_DEVIATIONS * np.maximum(local, self.deviation), self.extreme)
 
 
-def errors_of(twin: Array, precise: Array, precision: Precision) -> np.ma.MaskedArray:
-    """The twin's error at each leader. Masked tokens and overflows measure nothing."""
+def errors_of(low_precision: Array, precise: Array, precision: Precision) -> np.ma.MaskedArray:
+    """The low-precision error at each leader. Masked tokens and overflows measure nothing."""
     share = _FLOAT32_SHARE if precision.assumed == torch.float32 else 1
     with np.errstate(invalid="ignore"):
-        return np.ma.masked_invalid((twin - precise)[:, :-1].astype(float) * share)
+        return np.ma.masked_invalid((low_precision - precise)[:, :-1].astype(float) * share)
 
 
 def local_deviations(errors: np.ma.MaskedArray) -> Array:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from losscheck.judges.greedy.outputs import Output, encode_after, spell
-from losscheck.judges.greedy.referee import Assessed, Referee
+from losscheck.judges.greedy.outputs import GreedyOutput, encode_after, spell
 from losscheck.judges.greedy.rounding import Noise, Precision
+from losscheck.judges.greedy.scorer import Assessed, GreedyScorer
 from losscheck.models.compat import context_length
 
 _RESPELLINGS = 4  # rounds; each one scores the outputs that it changed again
@@ -14,12 +14,12 @@ _PART_OF_A_CHARACTER = "\ufffd"
 
 
 def assess_texts(
-    referee: Referee, outputs: Sequence[Output], precision: Precision
+    scorer: GreedyScorer, outputs: Sequence[GreedyOutput], precision: Precision
 ) -> tuple[list[Assessed], Noise]:
     """Assess `outputs`, first giving each text the ids that the model would have spelled it by."""
     for _ in range(_RESPELLINGS):
-        assessed, noise = referee.assess(outputs, precision)
-        respelled = [_respelled(one, referee) for one in assessed]
+        assessed, noise = scorer.assess(outputs, precision)
+        respelled = [_respelled(one, scorer) for one in assessed]
         if respelled == list(outputs):
             break
         outputs = respelled
@@ -43,12 +43,12 @@ def trust_by_witness(assessed: Assessed, other: Assessed, tokenizer: Any) -> Ass
     return assessed.trusting(next(doubtful, last + 1))
 
 
-def _respelled(assessed: Assessed, referee: Referee) -> Output:
+def _respelled(assessed: Assessed, scorer: GreedyScorer) -> GreedyOutput:
     """The output, with its first unexplained token replaced by a best one that spells as well."""
     output = assessed.output
     if output.own_tokens or not len(assessed.beyond):
         return output
-    index, tokenizer = assessed.beyond[0], referee.model.tokenizer
+    index, tokenizer = assessed.beyond[0], scorer.model.tokenizer
     before = output.prompt + output.tokens[:index]
     rest = spell(tokenizer, output.tokens[index:], before)
     for token, piece in _rivals(assessed, index, tokenizer):
@@ -56,7 +56,7 @@ def _respelled(assessed: Assessed, referee: Referee) -> Output:
         if piece and _PART_OF_A_CHARACTER not in piece and rest.startswith(piece):
             after = encode_after(tokenizer, [*before, token], rest[len(piece) :])
             tokens = [*output.tokens[:index], token, *after]
-            limit = context_length(referee.model.config)
+            limit = context_length(scorer.model.config)
             if not limit or len(output.prompt) + len(tokens) <= limit:
                 return replace(output, tokens=tokens)
     return output

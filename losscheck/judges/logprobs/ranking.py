@@ -7,7 +7,7 @@ import torch
 
 from losscheck.judges.logprobs.structure import entry_at, logprob_at
 from losscheck.judges.sampled.blocks import to_numpy
-from losscheck.judges.sampled.laws import Laws
+from losscheck.judges.sampled.distributions import TargetDistributions
 from losscheck.judges.sampled.ledger import Ledger
 from losscheck.judges.sampled.lines import Line, Listing, listings
 
@@ -64,19 +64,21 @@ def _keeps_its_place(token: int, entry: Listing) -> bool:
     return inside and next(iter(entry)) != token and values == sorted(values, reverse=True)
 
 
-def record_model_ranks(ledger: Ledger, laws: Laws) -> None:
+def record_model_ranks(ledger: Ledger, distributions: TargetDistributions) -> None:
     """Hold each rank to the range that the model's logits allow, before or after the penalties."""
-    block, page = laws.block, ledger.page("ranks")
+    block, page = distributions.block, ledger.page("ranks")
     said = [entry_at(line.generation.ranks, index) for line, index in block.places]
     ranks = np.array([np.nan if rank is None else rank for rank in said])
     known = ~np.isnan(ranks)
     if not known.any() or block.places[0][0].trust == "text":
         return
     counts = []
-    for rows in (block.target, laws.logits):
+    for rows in (block.target, distributions.logits):
         gaps = rows - rows.gather(-1, block.tokens)
         counts.append(
-            torch.stack([(gaps > laws.margin).sum(-1), (gaps >= -laws.margin).sum(-1) - 1])
+            torch.stack(
+                [(gaps > distributions.margin).sum(-1), (gaps >= -distributions.margin).sum(-1) - 1]
+            )
         )
     lowest, highest = to_numpy(torch.minimum(*counts)[0]), to_numpy(torch.maximum(*counts)[1])
     page.add("scored", known.sum())

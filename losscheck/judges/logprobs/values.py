@@ -10,7 +10,7 @@ from torch import Tensor
 
 from losscheck.judges.logprobs.structure import entry_at, logprob_at
 from losscheck.judges.sampled.blocks import Block, to_numpy
-from losscheck.judges.sampled.laws import FLOAT32_MARGIN, Laws
+from losscheck.judges.sampled.distributions import FLOAT32_MARGIN, TargetDistributions
 from losscheck.judges.sampled.ledger import Ledger
 from losscheck.judges.sampled.lines import NO_TEMPERATURE, PROMPT, Line, Listing
 from losscheck.stats.betting import Floats
@@ -21,13 +21,14 @@ CONVENTIONS = {
     "processed": "taken after every setting",
 }
 # At temperature 0, processed logprobs are those of temperature 1 in some engines (vLLM), and in
-# others those of a law that has one token left. This marks the readings of the second kind.
+# others those of a distribution that has one token left. This marks the readings of the second
+# kind.
 ONE_HOT = ", one-hot when greedy"
 
 # An error this many times its allowance is proof by itself; smaller ones count by their rate.
 GROSS = 3
-# The mean error may be this many times the twin's. It is twice the factor allowed to the bets,
-# because a few uncertain tokens make up most of the sum.
+# The mean error may be this many times the low-precision copy's. It is twice the factor allowed to
+# the bets, because a few uncertain tokens make up most of the sum.
 _MEAN_FACTOR = 4
 _LOWEST = -80.0  # below this a float32 probability underflows, and engines report anything
 _MOST_ALTERNATIVES = 32
@@ -53,12 +54,14 @@ def reports_values(line: Line) -> bool:
 def page_of(line: Line) -> str:
     if line.trust == "text":
         return "text"
-    return {PROMPT: "prompt", NO_TEMPERATURE: "unstated"}.get(line.excuse or "", "output")
+    return {PROMPT: "prompt", NO_TEMPERATURE: "unstated"}.get(line.skip_reason or "", "output")
 
 
-def record_values(ledger: Ledger, laws: Mapping[str, Laws], misfits: Misfits) -> None:
-    """`laws` holds one block's, by order."""
-    first = next(iter(laws.values()))
+def record_values(
+    ledger: Ledger, distributions: Mapping[str, TargetDistributions], misfits: Misfits
+) -> None:
+    """`distributions` holds one block's, by order."""
+    first = next(iter(distributions.values()))
     block = first.block
     tokens, reported = _reported(block)
     rows = np.asarray(~np.isnan(reported).all(-1))
@@ -68,12 +71,14 @@ def record_values(ledger: Ledger, laws: Mapping[str, Laws], misfits: Misfits) ->
     fresh = rows & block.fresh
     page.add("tokens", rows.sum())
     page.add("distinct", fresh.sum())
-    raw = _Reading.of(block.target, block.twin, 1.0, tokens, first)
+    raw = _Reading.of(block.target, block.low_precision, 1.0, tokens, first)
     readings = {"raw": raw}
-    for order, each in laws.items():
+    for order, each in distributions.items():
         tempered = raw
         if block.settings.active():
-            tempered = _Reading.of(each.logits, each.twin_logits, each.temperature, tokens, each)
+            tempered = _Reading.of(
+                each.logits, each.low_precision_logits, each.temperature, tokens, each
+            )
         readings[f"tempered/{order}"] = tempered
         readings[f"processed/{order}"] = processed = tempered.filtered(each, tokens, reported)
         if block.settings.greedy:
@@ -86,8 +91,10 @@ def record_values(ledger: Ledger, laws: Mapping[str, Laws], misfits: Misfits) ->
     page.add("zeros", (unexplained & (reported[:, 0] == 0)).sum())
     for row in np.flatnonzero(rows).tolist():
         line = block.places[row][0]
-        misfits.rows[line.number] += [] if line.excuse == PROMPT else [raw.chosen(row, reported)]
-        if unexplained[row] and line.excuse != PROMPT and not misfits.first:
+        misfits.rows[line.number] += (
+            [] if line.skip_reason == PROMPT else [raw.chosen(row, reported)]
+        )
+        if unexplained[row] and line.skip_reason != PROMPT and not misfits.first:
             misfits.first.append(line)
 
 
@@ -102,31 +109,38 @@ class _Reading:
 
     @classmethod
     def of(
-        cls, logits: Tensor, twin: Tensor | None, temperature: float, tokens: Tensor, laws: Laws
+        cls,
+        logits: Tensor,
+        low_precision: Tensor | None,
+        temperature: float,
+        tokens: Tensor,
+        distributions: TargetDistributions,
     ) -> "_Reading":
         def values(rows: Tensor) -> Floats:
             picked = (rows / temperature).log_softmax(-1).gather(-1, tokens)
             return to_numpy(picked.clamp(min=_LOWEST))
 
         exact = values(logits)
-        dtype = laws.allowance.dtype or torch.float32
+        dtype = distributions.allowance.dtype or torch.float32
         stored = torch.finfo(dtype).eps * np.abs(exact)  # the logprob itself may be held in it
-        allowed = to_numpy(laws.margin) / temperature + stored
-        if twin is None:
+        allowed = to_numpy(distributions.margin) / temperature + stored
+        if low_precision is None:
             return cls(exact, exact, allowed, None)
-        error = np.abs(values(twin) - exact)
+        error = np.abs(values(low_precision) - exact)
         return cls(
             exact, exact, allowed + 2 * error, _MEAN_FACTOR * error + stored + FLOAT32_MARGIN
         )
 
-    def filtered(self, laws: Laws, tokens: Tensor, reported: Floats) -> "_Reading":
+    def filtered(
+        self, distributions: TargetDistributions, tokens: Tensor, reported: Floats
+    ) -> "_Reading":
         """Renormalised over the kept tokens, whichever of them rounding lets in."""
-        if laws.shaky is None:
+        if distributions.near_cutoff is None:
             return self
         least, _, most = (
-            np.log(to_numpy(mass).clip(min=1e-30))[:, None] for mass in laws.mass_range
+            np.log(to_numpy(mass).clip(min=1e-30))[:, None] for mass in distributions.mass_range
         )
-        sure = to_numpy((laws.p - laws.shaky).gather(-1, tokens)) > 0
+        sure = to_numpy((distributions.p - distributions.near_cutoff).gather(-1, tokens)) > 0
         low = np.where(~sure & (reported <= _LOWEST), _LOWEST, self.low - most)
         return _Reading(low, np.minimum(self.high - least, 0), self.allowed, self.usual)
 

@@ -8,10 +8,10 @@ from typing import Any
 from losscheck.judges.logprobs import ranking
 from losscheck.judges.logprobs.structure import FAULTS, WARNINGS
 from losscheck.judges.logprobs.values import CONVENTIONS, ONE_HOT
+from losscheck.judges.sampled.config import LOGPROBS_SHARE, RANKS_SHARE, JudgeConfig
 from losscheck.judges.sampled.ledger import Example, Ledger
-from losscheck.judges.sampled.terms import LOGPROBS_SHARE, RANKS_SHARE, Terms
 from losscheck.report import Finding
-from losscheck.stats.betting import excess_wealth
+from losscheck.stats.betting import excess_log_e_value
 
 # Rounding's errors have a long tail: this share of them may pass even a generous allowance.
 STRAY_RATE = 2e-3
@@ -21,18 +21,18 @@ _SEVERITY = ("pass", "inconclusive", "fail")
 
 def by_rate(strays: int, total: int, alpha: float) -> str:
     """The verdict on `strays` of `total` independent values lying beyond their allowance."""
-    wealth = excess_wealth(strays, STRAY_RATE * total)
-    if wealth >= -math.log(alpha):
+    log_e_values = excess_log_e_value(strays, STRAY_RATE * total)
+    if log_e_values >= -math.log(alpha):
         return "fail"
-    return "inconclusive" if wealth > math.log(10) else "pass"
+    return "inconclusive" if log_e_values > math.log(10) else "pass"
 
 
-def logprob_findings(ledger: Ledger, terms: Terms) -> list[Finding]:
-    compared = [*_values(ledger, terms)]
+def logprob_findings(ledger: Ledger, config: JudgeConfig) -> list[Finding]:
+    compared = [*_values(ledger, config)]
     return [
         *_structure(ledger.page("structure"), bool(compared)),
         *compared,
-        *_ranks(ledger, terms),
+        *_ranks(ledger, config),
     ]
 
 
@@ -91,16 +91,16 @@ def _fit(page: Ledger, name: str, alpha: float) -> _Fit:
     return _Fit(name.partition("/")[0], verdict, *counts, mean_error, example)
 
 
-def _values(ledger: Ledger, terms: Terms) -> list[Finding]:
+def _values(ledger: Ledger, config: JudgeConfig) -> list[Finding]:
     values, findings = ledger.page("values"), []
     for kind in ("output", "unstated", "text", "prompt"):
         page = values.page(kind)
         if not page.count("tokens"):
             continue
-        names = ["raw"] if kind == "prompt" else _names(terms.conventions, terms.laws)
-        fits = [_fit(page, name, terms.alpha * LOGPROBS_SHARE / 4) for name in names]
+        names = ["raw"] if kind == "prompt" else _names(config.conventions, config.distributions)
+        fits = [_fit(page, name, config.alpha * LOGPROBS_SHARE / 4) for name in names]
         best = min(fits, key=lambda fit: (_SEVERITY.index(fit.verdict), fit.misfits))
-        findings.append(_value_finding(ledger, terms, kind, best, fits))
+        findings.append(_value_finding(ledger, config, kind, best, fits))
     return findings
 
 
@@ -114,7 +114,7 @@ def _names(conventions: Sequence[str], orders: Sequence[str]) -> list[str]:
 
 
 def _value_finding(
-    ledger: Ledger, terms: Terms, kind: str, best: _Fit, fits: list[_Fit]
+    ledger: Ledger, config: JudgeConfig, kind: str, best: _Fit, fits: list[_Fit]
 ) -> Finding:
     page = ledger.page("values").page(kind)
     tokens = page.count("tokens")
@@ -133,7 +133,7 @@ def _value_finding(
             f"The {what} of {best.misfits:,} of {tokens:,} tokens are beyond rounding, and the "
             f"mean error is {best.mean_error:.2g}, if they are {CONVENTIONS[best.convention]}."
         )
-        if len(terms.conventions) > 1 and kind != "prompt":
+        if len(config.conventions) > 1 and kind != "prompt":
             message += " No other convention fits better."
         if best.example:
             message += f" In {best.example}."
@@ -179,7 +179,7 @@ def _value_cause(ledger: Ledger, page: Ledger, kind: str, best: _Fit) -> str | N
     return None
 
 
-def _ranks(ledger: Ledger, terms: Terms) -> list[Finding]:
+def _ranks(ledger: Ledger, config: JudgeConfig) -> list[Finding]:
     page = ledger.page("ranks")
     checked = max(page.count("listed"), page.count("scored"))
     if not checked:
@@ -189,13 +189,13 @@ def _ranks(ledger: Ledger, terms: Terms) -> list[Finding]:
         scored = page.page(f"from {convention.base}")
         strays, misfits = scored.count("distinct misfits"), scored.count("misfits")
         contradicted = page.count(f"{convention}/contradicted")
-        verdict = by_rate(strays, page.count("distinct"), terms.alpha * RANKS_SHARE)
-        if contradicted or (terms.exact and misfits):
+        verdict = by_rate(strays, page.count("distinct"), config.alpha * RANKS_SHARE)
+        if contradicted or (config.exact and misfits):
             verdict = "fail"
         example = page.example(f"{convention}/contradicted") or scored.example("misfits")
         standings.append((verdict, contradicted + misfits, str(convention), example))
     verdict, wrong, name, example = min(standings, key=lambda s: (_SEVERITY.index(s[0]), s[1]))
-    fitting = [standing[2] for standing in standings if standing[0] == "pass"]
+    fitting = [evidence[2] for evidence in standings if evidence[0] == "pass"]
     fields: dict[str, Any] = {
         "verdict": verdict,
         "details": {"tokens": checked, "conventions": fitting},

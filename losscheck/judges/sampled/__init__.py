@@ -1,1 +1,1 @@
-"""Every sampled token as evidence on the law that it was drawn from."""
+"""Every sampled token as evidence on the distribution that it was drawn from."""

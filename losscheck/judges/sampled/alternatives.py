@@ -1,7 +1,7 @@
-"""The laws that are bet on: known faults by name, and general shapes for the faults that have none.
+"""The alternatives to the target: known faults by name, and general shapes for the rest.
 
-Each is a weight for every cell. A bet stakes part of its wealth on that law and the rest on p, so
-it also fits a fault that strikes only some of the tokens.
+Each is a weight for every cell. A bet stakes part of its wealth on that distribution and the rest
+on p, so it also fits a fault that strikes only some of the tokens.
 """
 
 from collections.abc import Callable, Iterator
@@ -31,7 +31,7 @@ class Alternative:
 
 
 def _tempered(factor: Callable[[float], float]) -> Weights:
-    """The law at `factor(stated)` times the stated temperature."""
+    """The distribution at `factor(stated)` times the stated temperature."""
     return lambda c: c.p * np.exp(np.clip((1 / factor(c.temperature) - 1) * _level(c), -200, 200))
 
 
@@ -77,9 +77,13 @@ def _truncations() -> Iterator[Alternative]:
     )
 
 
-def _from_draft(law: Callable[[Tensor, Tensor], Tensor]) -> Weights:
+def _from_draft(distribution: Callable[[Tensor, Tensor], Tensor]) -> Weights:
     def weights(c: Cells) -> NDArray[np.floating]:
-        return c.p if c.q is None else law(torch.from_numpy(c.p), torch.from_numpy(c.q)).numpy()
+        return (
+            c.p
+            if c.q is None
+            else distribution(torch.from_numpy(c.p), torch.from_numpy(c.q)).numpy()
+        )
 
     return weights
 
@@ -110,8 +114,8 @@ def _drafts() -> Iterator[Alternative]:
         ("lenient acceptance", "drafts are accepted more often than min(1, p/q)", _lenient),
         ("needless rejection", "drafts are rejected too often", mechanisms.residual),
     ]
-    for name, cause, law in others:
-        yield Alternative("draft", name, cause, _from_draft(law))
+    for name, cause, distribution in others:
+        yield Alternative("draft", name, cause, _from_draft(distribution))
 
 
 def _ranks() -> Iterator[Alternative]:

@@ -1,4 +1,4 @@
-"""Scoring lines with the target, its twin and the draft, in blocks that share their settings."""
+"""Scoring lines with the target, its low-precision copy and the draft, in blocks."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -28,7 +28,7 @@ Place = tuple[Line, int]
 @dataclass(frozen=True)
 class Models:
     target: Any
-    twin: Any = None  # the target in the subject's precision
+    low_precision: Any = None  # the target in the subject's precision
     draft: Any = None
 
 
@@ -38,7 +38,7 @@ class Block:
 
     places: Sequence[Place]
     target: Tensor
-    twin: Tensor | None = None
+    low_precision: Tensor | None = None
     draft: Tensor | None = None
 
     @property
@@ -70,7 +70,7 @@ def scored_blocks(models: Models, lines: Sequence[Line]) -> Iterator[Block]:
     for line in lines:
         for model in present.values():
             require_fit(model.config, line.prompt, line.tokens, f"generation {line.number + 1}")
-    kinds = {id(line): (line.trust, line.excuse or "", repr(line.settings)) for line in lines}
+    kinds = {id(line): (line.trust, line.skip_reason or "", repr(line.settings)) for line in lines}
     lines = sorted(lines, key=lambda line: kinds[id(line)])
     width = vocabulary_size(models.target.config)
     budget = _CPU_BLOCK_LOGITS if models.target.device.type == "cpu" else _CHUNK_LOGITS

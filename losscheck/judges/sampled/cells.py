@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from losscheck.judges.sampled.blocks import Block, to_numpy
-from losscheck.judges.sampled.laws import Laws
+from losscheck.judges.sampled.distributions import TargetDistributions
 from losscheck.stats.betting import Floats
 
 # Past the best tokens, a cell spans a factor of 2 in p and, with a draft, a factor of 2 in q / p.
@@ -30,12 +30,12 @@ UNSEEN, IN_PROMPT, IN_OUTPUT, REPEATS_PAIR, REPEATS_TRIPLE, REPEATS_LAST = range
 
 @dataclass(frozen=True)
 class Cells:
-    """Laws `[T, C]` over one set of cells, given that the token is one that p allows."""
+    """Distributions `[T, C]` over one set of cells, given that the token is one that p allows."""
 
     p: Floats
     chosen: NDArray[Any]  # [T]
-    twins: tuple[Floats, ...] = ()
-    shaky: Floats | None = None  # the part of p that rounding could filter out
+    low_precision_ps: tuple[Floats, ...] = ()
+    near_cutoff: Floats | None = None  # the part of p that rounding could filter out
     q: Floats | None = None
     level: Floats | None = None  # by rank: a token's log odds against the best one
     temperature: float = 1.0
@@ -60,36 +60,38 @@ def normalised(weights: Floats, otherwise: Floats | float = 0.0) -> Floats:
     return np.where(total > 0, weights / np.where(total > 0, total, 1), otherwise)
 
 
-def by_rank(laws: Laws, twins: list[Tensor]) -> Cells:
+def by_rank(distributions: TargetDistributions, low_precision_ps: list[Tensor]) -> Cells:
     """The best tokens one by one, then the rest by level."""
-    values, tokens = laws.best
-    head, scale = tokens.shape[-1], 1 / (laws.temperature * _LEVEL_NATS)
+    values, tokens = distributions.best
+    head, scale = tokens.shape[-1], 1 / (distributions.temperature * _LEVEL_NATS)
     lowest = values[:, -1:].clamp(min=-1e30)
-    cell = (lowest - laws.logits).mul_(scale).clamp_(0, _LEVELS - 1).floor_()
+    cell = (lowest - distributions.logits).mul_(scale).clamp_(0, _LEVELS - 1).floor_()
     ratios = 1
-    if laws.draft_logits is not None:
+    if distributions.draft_logits is not None:
         ratios = _RATIOS
-        gap = (laws.draft_logits / laws.temperature).log_softmax(-1)
-        gap -= (laws.logits / laws.temperature).log_softmax(-1)
+        gap = (distributions.draft_logits / distributions.temperature).log_softmax(-1)
+        gap -= (distributions.logits / distributions.temperature).log_softmax(-1)
         gap.div_(_RATIO_NATS).add_(_RATIOS_BELOW_1).nan_to_num_(0).clamp_(0, ratios - 1)
         cell = cell.mul_(ratios).add_(gap.floor_())
     tail = _LEVELS * ratios if head < cell.shape[-1] else 0
     index = cell.add_(head).long()
     index.scatter_(-1, tokens, torch.arange(head, device=index.device).expand_as(tokens))
 
-    def pool(law: Tensor) -> Tensor:
-        return law.new_zeros(len(law), head + tail).scatter_add_(-1, index, law)
+    def pool(distribution: Tensor) -> Tensor:
+        return distribution.new_zeros(len(distribution), head + tail).scatter_add_(
+            -1, index, distribution
+        )
 
-    level = np.maximum(to_numpy(values - values[:, :1]) / laws.temperature, -100)
+    level = np.maximum(to_numpy(values - values[:, :1]) / distributions.temperature, -100)
     below = (np.arange(tail) // ratios + 0.5) * _LEVEL_NATS
     cells = _cells(
-        laws,
-        twins,
+        distributions,
+        low_precision_ps,
         pool,
-        index.gather(-1, laws.block.tokens),
-        q=None if laws.q is None else normalised(to_numpy(pool(laws.q))),
+        index.gather(-1, distributions.block.tokens),
+        q=None if distributions.q is None else normalised(to_numpy(pool(distributions.q))),
         level=np.concatenate([level, level[:, -1:] - below], -1),
-        temperature=laws.temperature,
+        temperature=distributions.temperature,
     )
     return _trimmed(cells)
 
@@ -104,48 +106,55 @@ def _trimmed(cells: Cells) -> Cells:
         return None if rows is None else np.column_stack([rows[:, :end], rows[:, end:].sum(-1)])
 
     assert cells.level is not None
-    laws = {name: cut(getattr(cells, name)) for name in ("p", "q", "shaky")}
-    chosen, twins = cells.chosen.clip(max=end), tuple(map(cut, cells.twins))
-    return replace(cells, chosen=chosen, twins=twins, level=cells.level[:, : end + 1], **laws)
-
-
-def by_id(laws: Laws, twins: list[Tensor]) -> Cells:
-    """Runs of neighbouring ids: the order in which a cumulative sum meets the tokens."""
-    width = -(-laws.p.shape[-1] // _ID_RANGES)
-    whole = laws.p.shape[-1] // width * width
-
-    def pool(law: Tensor) -> Tensor:
-        runs = law[:, :whole].unflatten(-1, (-1, width)).sum(-1)
-        return torch.cat([runs, law[:, whole:].sum(-1, keepdim=True)], -1)
-
-    return _cells(laws, twins, pool, laws.block.tokens // width)
-
-
-def by_parity(laws: Laws, twins: list[Tensor]) -> Cells:
-    """Even ids and odd ones, which a kernel's lanes or a wrong stride can treat differently."""
-
-    def pool(law: Tensor) -> Tensor:
-        return torch.stack([law[:, 0::2].sum(-1), law[:, 1::2].sum(-1)], -1)
-
-    return _cells(laws, twins, pool, laws.block.tokens % 2)
-
-
-def by_history(laws: Laws, twins: list[Tensor]) -> Cells:
-    """Whether a token would repeat something from its context."""
-    tokens, kinds, shares = (
-        torch.from_numpy(array).to(laws.p.device) for array in _history(laws.block)
+    distributions = {name: cut(getattr(cells, name)) for name in ("p", "q", "near_cutoff")}
+    chosen, low_precision_ps = cells.chosen.clip(max=end), tuple(map(cut, cells.low_precision_ps))
+    return replace(
+        cells,
+        chosen=chosen,
+        low_precision_ps=low_precision_ps,
+        level=cells.level[:, : end + 1],
+        **distributions,
     )
 
-    def pool(law: Tensor) -> Tensor:
-        pooled = law.new_zeros(len(law), REPEATS_LAST + 1)
-        pooled.scatter_add_(-1, kinds, law.gather(-1, tokens) * shares)
+
+def by_id(distributions: TargetDistributions, low_precision_ps: list[Tensor]) -> Cells:
+    """Runs of neighbouring ids: the order in which a cumulative sum meets the tokens."""
+    width = -(-distributions.p.shape[-1] // _ID_RANGES)
+    whole = distributions.p.shape[-1] // width * width
+
+    def pool(distribution: Tensor) -> Tensor:
+        runs = distribution[:, :whole].unflatten(-1, (-1, width)).sum(-1)
+        return torch.cat([runs, distribution[:, whole:].sum(-1, keepdim=True)], -1)
+
+    return _cells(distributions, low_precision_ps, pool, distributions.block.tokens // width)
+
+
+def by_parity(distributions: TargetDistributions, low_precision_ps: list[Tensor]) -> Cells:
+    """Even ids and odd ones, which a kernel's lanes or a wrong stride can treat differently."""
+
+    def pool(distribution: Tensor) -> Tensor:
+        return torch.stack([distribution[:, 0::2].sum(-1), distribution[:, 1::2].sum(-1)], -1)
+
+    return _cells(distributions, low_precision_ps, pool, distributions.block.tokens % 2)
+
+
+def by_history(distributions: TargetDistributions, low_precision_ps: list[Tensor]) -> Cells:
+    """Whether a token would repeat something from its context."""
+    tokens, kinds, shares = (
+        torch.from_numpy(array).to(distributions.p.device)
+        for array in _history(distributions.block)
+    )
+
+    def pool(distribution: Tensor) -> Tensor:
+        pooled = distribution.new_zeros(len(distribution), REPEATS_LAST + 1)
+        pooled.scatter_add_(-1, kinds, distribution.gather(-1, tokens) * shares)
         # Never less than the error of the subtraction, so that the cell cannot seem impossible.
-        total = law.sum(-1)
+        total = distribution.sum(-1)
         pooled[:, UNSEEN] = torch.maximum(total - pooled.sum(-1), total * 1e-6)
         return pooled
 
-    chosen = (kinds * (tokens == laws.block.tokens)).amax(-1, keepdim=True)
-    return _cells(laws, twins, pool, chosen)
+    chosen = (kinds * (tokens == distributions.block.tokens)).amax(-1, keepdim=True)
+    return _cells(distributions, low_precision_ps, pool, chosen)
 
 
 def _history(block: Block) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
@@ -168,14 +177,20 @@ def _history(block: Block) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
 
 
 def _cells(
-    laws: Laws, twins: list[Tensor], pool: Callable[[Tensor], Tensor], chosen: Tensor, **rest: Any
+    distributions: TargetDistributions,
+    low_precision_ps: list[Tensor],
+    pool: Callable[[Tensor], Tensor],
+    chosen: Tensor,
+    **rest: Any,
 ) -> Cells:
-    p = normalised(to_numpy(pool(laws.p)))
+    p = normalised(to_numpy(pool(distributions.p)))
     return Cells(
         p,
         to_numpy(chosen[:, 0]),
-        tuple(normalised(to_numpy(pool(twin)), p) for twin in twins),
-        None if laws.shaky is None else np.minimum(to_numpy(pool(laws.shaky)), p),
+        tuple(normalised(to_numpy(pool(low_precision)), p) for low_precision in low_precision_ps),
+        None
+        if distributions.near_cutoff is None
+        else np.minimum(to_numpy(pool(distributions.near_cutoff)), p),
         **rest,
     )
 

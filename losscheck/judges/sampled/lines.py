@@ -27,13 +27,13 @@ class Line:
     prompt: list[int]
     tokens: list[int]  # cut at the budget or the first stop
     fresh: list[bool]  # whether each token is the first drawn after its prefix
-    excuse: str | None = None
+    skip_reason: str | None = None
     duplicate: bool = False
     echo: "Line | None" = None  # its prompt, where that comes with logprobs
 
     @property
     def counted(self) -> bool:
-        return self.excuse is None
+        return self.skip_reason is None
 
     @property
     def trust(self) -> str:
@@ -85,7 +85,7 @@ def _made_up_id(text: str) -> int:
 
 
 @dataclass
-class Intake:
+class LineFilter:
     """Numbers the lines, and remembers the seeds, prefixes and outputs that have gone by.
 
     Whether a token counts depends only on what came before it, never on the token itself.
@@ -111,16 +111,18 @@ class Intake:
         prompt = generation.prompt_token_ids or []
         tokens = (generation.token_ids or []) if self.by_ids else listings(generation)[0]
         tokens = settings.cut(tokens, generation.settings.get("max_new_tokens"))
-        excuse = self._excuse(generation, settings)
-        start = hash((excuse, tuple(prompt) or (generation.prompt, repr(generation.messages))))
+        skip_reason = self._skip_reason(generation, settings)
+        start = hash((skip_reason, tuple(prompt) or (generation.prompt, repr(generation.messages))))
         fresh, end = self._walk(start, tokens)
         duplicate = False
-        if excuse is None and tokens:
+        if skip_reason is None and tokens:
             output = hash((end, repr(settings)))
             duplicate = output in self.outputs
             self.outputs[output] += 1
         echo = self._echo(number, generation)
-        return Line(number, generation, settings, prompt, tokens, fresh, excuse, duplicate, echo)
+        return Line(
+            number, generation, settings, prompt, tokens, fresh, skip_reason, duplicate, echo
+        )
 
     def _echo(self, number: int, generation: Generation) -> Line | None:
         """The prompt as an output of its own first token, if it comes with logprobs."""
@@ -137,7 +139,7 @@ class Intake:
         fresh, _ = self._walk(hash((PROMPT, ids[0])), ids[1:])
         return Line(number, scored, Settings(), ids[:1], ids[1:], fresh, PROMPT)
 
-    def _excuse(self, generation: Generation, settings: Settings) -> str | None:
+    def _skip_reason(self, generation: Generation, settings: Settings) -> str | None:
         if generation.settings.get("temperature") is None:
             return NO_TEMPERATURE
         if settings.greedy:

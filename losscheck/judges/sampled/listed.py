@@ -1,16 +1,16 @@
-"""Evidence without a model: the law that top logprobs give, with the unlisted tokens pooled."""
+"""Evidence without a model: the distribution that top logprobs give, the unlisted pooled."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
+from losscheck.judges.sampled.bets import Mask, Trail, record_filtered_out, score_bets
 from losscheck.judges.sampled.blocks import Place
 from losscheck.judges.sampled.cells import Cells, normalised
-from losscheck.judges.sampled.laws import MOST_NATS, Allowance, filters
+from losscheck.judges.sampled.distributions import MOST_NATS, Allowance, filters
 from losscheck.judges.sampled.ledger import Ledger
 from losscheck.judges.sampled.lines import Line, Listing
-from losscheck.judges.sampled.wagers import Mask, Trail, record_outsiders, settle_bets
 from losscheck.settings import Settings
 from losscheck.stats.betting import Floats
 
@@ -30,7 +30,7 @@ def usable_width(longest: int, longest_so_far: int) -> int:
     return min(_MOST_LISTED, longest if longest == longest_so_far - 1 else longest - 1)
 
 
-def settle_listed(
+def score_listed(
     line: Line, lists: Sequence[Listing | None], width: int, reading: str, allowance: Allowance
 ) -> tuple[Ledger, Trail]:
     """All that one line says, if `lists` are true and are of the kind that `reading` names."""
@@ -52,13 +52,13 @@ def settle_listed(
     chances = cells.at_chosen(cells.p)
     nats = min(margin * allowance.systematic / settings.temperature, MOST_NATS)
     odds = np.full((len(places), 1), math.exp(nats))
-    settle_bets(ledger, {"rank": cells}, places, chances > 0, odds, trail)
+    score_bets(ledger, {"rank": cells}, places, chances > 0, odds, trail)
     trail.weigh(places, np.where(chances > 0, chances, 1))
     ledger.add("positions", len(places))
     ledger.add("listed", ((chances > 0) & (chosen < width)).sum())
     if filters(settings):
         beyond = cells.at_chosen(_surely_dropped(values, settings, margin)) > 0
-        record_outsiders(ledger, places, beyond, beyond, np.zeros(len(places)))
+        record_filtered_out(ledger, places, beyond, beyond, np.zeros(len(places)))
     return ledger, trail
 
 
@@ -92,8 +92,8 @@ def _surely_kept(values: Floats, settings: Settings, margin: float) -> Mask:
     passes = survivors.copy()
     if settings.top_p < 1:
         for temperature in (1, settings.temperature):
-            law = normalised(np.exp(level / temperature) * survivors)
-            passes &= (law.cumsum(-1) - law) * math.exp(
+            distribution = normalised(np.exp(level / temperature) * survivors)
+            passes &= (distribution.cumsum(-1) - distribution) * math.exp(
                 min(margin / temperature, MOST_NATS)
             ) < settings.top_p
     # A token that ties with the first one out, or with the end of the list, may lose its place.

@@ -9,7 +9,7 @@ from collections import Counter
 import numpy as np
 
 from losscheck.judges.sampled.alternatives import ALTERNATIVES
-from losscheck.stats.betting import STAKES
+from losscheck.stats.betting import FRACTIONS
 
 # The families that engines ship most often, against 1 for any other. Beside equal shares, a weight
 # of 3 saves 0.6 nats, and the others lose 0.5: under 3% of the tokens that they need.
@@ -24,10 +24,10 @@ def _prior() -> np.ndarray:
     totals: Counter[str] = Counter()
     for each in ALTERNATIVES:
         totals[each.family] += _COMMON if each.common else 1
-    even = np.full(len(STAKES), 1 / len(STAKES))
+    even = np.full(len(FRACTIONS), 1 / len(FRACTIONS))
     shares = np.array(
         [
-            ((even + (STAKES == 1)) / 2 if each.family in _ON_EVERY_TOKEN else even)
+            ((even + (FRACTIONS == 1)) / 2 if each.family in _ON_EVERY_TOKEN else even)
             * _FAMILIES.get(each.family, 1)
             * (_COMMON if each.common else 1)
             / totals[each.family]
@@ -42,5 +42,5 @@ _JOINT = _prior()
 PRIOR = _JOINT.sum(-1)
 """`[J]`: each alternative's share."""
 
-STAKE_PRIOR = _JOINT / PRIOR[:, None]
-"""`[J, STAKES]`: how each alternative's share is split among its stakes."""
+FRACTION_PRIOR = _JOINT / PRIOR[:, None]
+"""`[J, FRACTIONS]`: how each alternative's share is split among its stakes."""

@@ -18,7 +18,7 @@ NEGLIGIBLE = 1e-25
 
 @dataclass(frozen=True)
 class Rows:
-    """The law of the next token in each of several contexts."""
+    """The distribution of the next token in each of several contexts."""
 
     p: NDArray  # [R, V], in float64
     possible: NDArray  # [R, V]: whether a correct subject, with its rounding, can emit the token
@@ -29,7 +29,7 @@ class Rows:
         return cls(p, p > NEGLIGIBLE, np.zeros(len(p)))
 
 
-def next_token_law(
+def next_token_distribution(
     logits: NDArray, settings: Settings, contexts: Iterable[Context], error: float
 ) -> Rows:
     """Apply `settings` to logits `[R, V]` that the subject may have off by `error` each."""
@@ -85,8 +85,8 @@ def _filter_edges(scores: torch.Tensor, filters: Settings, gap: float) -> tuple[
 
 
 @dataclass(frozen=True)
-class SequenceLaw:
-    """A law over short sequences. Step d has a row for each prefix of length d, in base V."""
+class SequenceDistribution:
+    """Over short sequences. Step d has a row for each prefix of length d, in base V."""
 
     steps: Sequence[Rows]
 
@@ -112,7 +112,7 @@ class SequenceLaw:
         ]
 
     def completed(self, prefix: Sequence[int]) -> NDArray:
-        """The law of the whole sequences that begin with `prefix`, given that they do."""
+        """The distribution of the whole sequences that begin with `prefix`, given that they do."""
         first, mass = self.row_of(prefix), np.ones(1)
         for step in self.steps[len(prefix) :]:
             mass = (mass[:, None] * step.p[first : first + len(mass)]).ravel()

@@ -3,15 +3,17 @@
 from losscheck.report.exhibits import Record
 
 
-class Terms(Record):
+class JudgeConfig(Record):
     alpha: float
     resolution: float
-    laws: list[str]  # the candidates, of which one must fit: orders, or readings of logprobs
+    distributions: list[
+        str
+    ]  # the candidates, of which one must fit: orders, or readings of logprobs
     conventions: list[str]  # likewise for logprobs
     checks: list[str]
     basis: str  # "model", "own logprobs" or "second server"
     rounding: str  # the allowance, in words
-    twin: bool
+    low_precision: bool
     exact: bool
     draft: bool
     copied: bool = False

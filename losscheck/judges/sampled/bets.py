@@ -11,19 +11,19 @@ from torch import Tensor
 from losscheck.judges.sampled.alternatives import ALTERNATIVES
 from losscheck.judges.sampled.blocks import Place, to_numpy
 from losscheck.judges.sampled.cells import VIEWS, Cells
-from losscheck.judges.sampled.laws import Laws
+from losscheck.judges.sampled.distributions import TargetDistributions
 from losscheck.judges.sampled.ledger import Ledger
 from losscheck.stats.betting import Floats, log_payoffs
 
 Mask = NDArray[np.bool_]
 
-# The subject may round this many times worse than the twin before it is blamed.
-TWIN_FACTOR = 2
+# The subject may round this many times worse than the low-precision copy before it is blamed.
+LOW_PRECISION_FACTOR = 2
 
 
 @dataclass(frozen=True)
 class Trail:
-    """What carries over from one block of a line to the next, under one candidate law."""
+    """What carries over from one block of a line to the next, under one candidate distribution."""
 
     quantiles: dict[tuple[str, int], float] = field(default_factory=dict)
     log_chances: dict[int, float] = field(default_factory=dict)  # of each line so far
@@ -41,28 +41,39 @@ class Trail:
             self.log_chances[line.number] = self.log_chances.get(line.number, 0.0) + value
 
 
-def settle_block(laws: Laws, trail: Trail) -> Ledger:
+def score_block(distributions: TargetDistributions, trail: Trail) -> Ledger:
     """All that a scored block says about the distribution and the support."""
-    block, ledger = laws.block, Ledger()
-    chances = to_numpy(laws.p.gather(-1, block.tokens)[:, 0])
+    block, ledger = distributions.block, Ledger()
+    chances = to_numpy(distributions.p.gather(-1, block.tokens)[:, 0])
     inside = chances > 0
-    twins = [twin * laws.kept for twin in laws.twins] if laws.filtered else laws.twins
-    views = {name: pool(laws, twins) for name, pool in VIEWS.items()}
-    settle_bets(ledger, views, block.places, inside, to_numpy(laws.odds), trail)
-    counts = _count_tokens(laws, twins, inside & block.fresh)
+    low_precision_ps = (
+        [low_precision * distributions.kept for low_precision in distributions.low_precision_ps]
+        if distributions.filtered
+        else distributions.low_precision_ps
+    )
+    views = {name: pool(distributions, low_precision_ps) for name, pool in VIEWS.items()}
+    score_bets(ledger, views, block.places, inside, to_numpy(distributions.odds), trail)
+    counts = _count_tokens(distributions, low_precision_ps, inside & block.fresh)
     ledger.add("distinct/by token", counts)
-    if not twins:  # the slack is then the worst case, which holds for a repeated prefix too
-        ledger.add("all/by token", counts if block.fresh.all() else _count_tokens(laws, [], inside))
+    if (
+        not low_precision_ps
+    ):  # the slack is then the worst case, which holds for a repeated prefix too
+        ledger.add(
+            "all/by token",
+            counts if block.fresh.all() else _count_tokens(distributions, [], inside),
+        )
     trail.weigh(block.places, chances)
-    if laws.filtered or not inside.all():
-        count_outsiders(ledger, laws)
-    if laws.filtered and twins:
-        escapes = torch.stack([1 - twin.sum(-1) for twin in twins]).amax(0)
+    if distributions.filtered or not inside.all():
+        count_filtered_out(ledger, distributions)
+    if distributions.filtered and low_precision_ps:
+        escapes = torch.stack(
+            [1 - low_precision.sum(-1) for low_precision in low_precision_ps]
+        ).amax(0)
         ledger.add("distinct/twin outside", to_numpy(escapes).clip(min=0)[block.fresh].sum())
     return ledger
 
 
-def settle_bets(
+def score_bets(
     ledger: Ledger,
     views: Mapping[str, Cells],
     places: Sequence[Place],
@@ -72,8 +83,8 @@ def settle_bets(
 ) -> None:
     """Add each bet's winnings on the rows `inside`, over all of them and over distinct prefixes.
 
-    "bounded" is the winnings less the most that any law within `odds` of p could expect. "drift"
-    is what the twin would expect, for each unit of stake.
+    "bounded" is the winnings less the most that any distribution within `odds` of p could expect.
+    "drift" is what the low-precision copy would expect, for each unit of stake.
     """
     excess, distance, bound = np.zeros((3, len(places), len(ALTERNATIVES)))
     drift = np.zeros((2, *excess.shape))
@@ -82,7 +93,7 @@ def settle_bets(
         cells = trail.follow(view, cells, places)
         terms = _terms(cells, columns, odds)
         excess[:, columns], distance[:, columns], bound[:, columns] = terms[:3]
-        if cells.twins:
+        if cells.low_precision_ps:
             drift[:, :, columns] = terms[3:]
     plain = log_payoffs(excess)
     bounded = plain - log_payoffs(bound)
@@ -99,13 +110,13 @@ def settle_bets(
 
 
 def _terms(cells: Cells, columns: Sequence[int], odds: Floats) -> Floats:
-    """`[3 + twins, T, J]`. For each alternative r, kept to the cells that p allows: r / p - 1 at
-    the chosen cell, the total variation, and the mean of r / p - 1 at worst and for each twin."""
+    """`[3 + copies, T, J]`. For each alternative r, kept to the cells that p allows: r / p - 1 at
+    the chosen cell, the total variation, and the mean of r / p - 1 at worst and for each copy."""
     allowed = (cells.p > 0).astype(np.float64)
     inverse = allowed / np.where(cells.p > 0, cells.p, 1)
-    shaky = np.zeros_like(cells.p) if cells.shaky is None else cells.shaky
-    sure = np.maximum(1 - shaky.sum(-1), 1e-12)
-    terms = np.zeros((3 + len(cells.twins), len(cells.p), len(columns)))
+    near_cutoff = np.zeros_like(cells.p) if cells.near_cutoff is None else cells.near_cutoff
+    sure = np.maximum(1 - near_cutoff.sum(-1), 1e-12)
+    terms = np.zeros((3 + len(cells.low_precision_ps), len(cells.p), len(columns)))
     for column, j in enumerate(columns):
         weights = ALTERNATIVES[j].weights(cells)
         if weights is cells.p:  # it does not apply here
@@ -117,8 +128,8 @@ def _terms(cells: Cells, columns: Sequence[int], odds: Floats) -> Floats:
         losses = np.minimum(gains, 0)
         distance = -_dot(losses, cells.p)
         # Rounding can raise the winning cells by `odds`, and filter out the shaky losing ones.
-        worst = ((odds[:, 0] - 1) * distance - _dot(losses, shaky)) / sure
-        drifts = [_dot(gains, twin) for twin in cells.twins]
+        worst = ((odds[:, 0] - 1) * distance - _dot(losses, near_cutoff)) / sure
+        drifts = [_dot(gains, low_precision) for low_precision in cells.low_precision_ps]
         found = [cells.at_chosen(gains), distance, np.minimum(worst, gains.max(-1)), *drifts]
         terms[..., column] = np.where(total > 0, found, 0)
     return terms
@@ -128,32 +139,39 @@ def _dot(first: NDArray[np.floating], second: NDArray[np.floating]) -> Floats:
     return np.einsum("tc,tc->t", first, second)
 
 
-def _count_tokens(laws: Laws, twins: list[Tensor], rows: Mask) -> Floats:
+def _count_tokens(
+    distributions: TargetDistributions, low_precision_ps: list[Tensor], rows: Mask
+) -> Floats:
     """For each id: how often it came, how often it should have, and what rounding may add."""
-    weights = torch.from_numpy(rows).to(laws.p)
-    if twins:
-        errors = (twin / twin.sum(-1, keepdim=True).clamp(min=1e-30) - laws.p for twin in twins)
-        slack = TWIN_FACTOR * weights @ torch.stack([error.abs_() for error in errors]).amax(0)
-    elif laws.shaky is None:
-        slack = (weights * (laws.odds[:, 0] - 1)) @ laws.p
+    weights = torch.from_numpy(rows).to(distributions.p)
+    if low_precision_ps:
+        errors = (
+            low_precision / low_precision.sum(-1, keepdim=True).clamp(min=1e-30) - distributions.p
+            for low_precision in low_precision_ps
+        )
+        slack = (
+            LOW_PRECISION_FACTOR * weights @ torch.stack([error.abs_() for error in errors]).amax(0)
+        )
+    elif distributions.near_cutoff is None:
+        slack = (weights * (distributions.odds[:, 0] - 1)) @ distributions.p
     else:
-        growth = laws.odds[:, 0] / (1 - laws.shaky.sum(-1)).clamp(min=1e-3)
-        slack = (weights * (growth - 1)) @ laws.p + weights @ laws.shaky
-    seen = torch.zeros_like(slack).index_add_(0, laws.block.tokens[:, 0], weights)
-    return to_numpy(torch.stack([seen, weights @ laws.p, slack]))
+        growth = distributions.odds[:, 0] / (1 - distributions.near_cutoff.sum(-1)).clamp(min=1e-3)
+        slack = (weights * (growth - 1)) @ distributions.p + weights @ distributions.near_cutoff
+    seen = torch.zeros_like(slack).index_add_(0, distributions.block.tokens[:, 0], weights)
+    return to_numpy(torch.stack([seen, weights @ distributions.p, slack]))
 
 
-def count_outsiders(ledger: Ledger, laws: Laws) -> None:
+def count_filtered_out(ledger: Ledger, distributions: TargetDistributions) -> None:
     """Tokens that the settings forbid: all of them, and those that rounding cannot explain."""
-    block = laws.block
-    outside = to_numpy(laws.kept.gather(-1, block.tokens)[:, 0]) == 0
-    beyond = to_numpy((laws.logits.gather(-1, block.tokens) < laws.floor)[:, 0])
-    least, kept, most = (to_numpy(mass) for mass in laws.mass_range)
-    allowed = to_numpy(laws.odds[:, 0]) * (most - kept).clip(min=0) / least.clip(min=1e-12)
-    record_outsiders(ledger, block.places, outside, beyond, allowed.clip(max=1))
+    block = distributions.block
+    outside = to_numpy(distributions.kept.gather(-1, block.tokens)[:, 0]) == 0
+    beyond = to_numpy((distributions.logits.gather(-1, block.tokens) < distributions.floor)[:, 0])
+    least, kept, most = (to_numpy(mass) for mass in distributions.mass_range)
+    allowed = to_numpy(distributions.odds[:, 0]) * (most - kept).clip(min=0) / least.clip(min=1e-12)
+    record_filtered_out(ledger, block.places, outside, beyond, allowed.clip(max=1))
 
 
-def record_outsiders(
+def record_filtered_out(
     ledger: Ledger, places: Sequence[Place], outside: Mask, beyond: Mask, allowed: Floats
 ) -> None:
     counted = np.array([line.counted for line, _ in places])

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from losscheck.judges.greedy import rounding, second_look
-from losscheck.judges.greedy.outputs import Output
-from losscheck.judges.greedy.ranking import Array, Ranking, Track, rank, twin_logits
+from losscheck.judges.greedy.outputs import GreedyOutput
+from losscheck.judges.greedy.ranking import Array, Ranking, Track, low_precision_logits, rank
 from losscheck.judges.greedy.rounding import FAULT_FACTOR, Noise, Precision
-from losscheck.models.loading import ModelPair
+from losscheck.models.loading import ModelCopies
 from losscheck.report.divergence import Cause
 
 
@@ -18,12 +18,14 @@ from losscheck.report.divergence import Cause
 class Assessed:
     """An output, with one entry in each array for each of its tokens."""
 
-    output: Output
+    output: GreedyOutput
     ranking: Ranking
     steps: Array  # of the subject's dtype, for each column of the ranking
     deviations: Array  # of the noise in a margin
     allowances: Array  # the gap below the best token that is put down to rounding
-    twin: Array | None  # the twin's logits, as it would store them; None if it was not needed
+    low_precision: (
+        Array | None
+    )  # the low-precision copy's logits, as it would store them; None if it was not needed
     trusted: int = 0  # so many leading tokens are known well enough to be called a fault
 
     @property
@@ -47,30 +49,30 @@ class Assessed:
         return replace(self, trusted=count)
 
 
-class Referee:
-    """Scores each distinct output once, and runs a twin only where a gap needs explaining."""
+class GreedyScorer:
+    """Scores each distinct output once, and in low precision only where a gap needs it."""
 
-    def __init__(self, model: ModelPair, track: Track | None = None) -> None:
+    def __init__(self, model: ModelCopies, track: Track | None = None) -> None:
         self.model = model
         self.track: Track = track or (lambda task, done, total: None)
         self._rankings: dict[Hashable, Ranking] = {}
         self._twins: dict[tuple[torch.dtype, Hashable], Array] = {}
 
     def assess(
-        self, outputs: Sequence[Output], precision: Precision
+        self, outputs: Sequence[GreedyOutput], precision: Precision
     ) -> tuple[list[Assessed], Noise]:
         distinct = {_key(output): output for output in outputs}
         if new := {key: o for key, o in distinct.items() if key not in self._rankings}:
             rankings = rank(self.model.precise, list(new.values()), self.track)
             self._rankings.update(zip(new, rankings, strict=True))
-        twins = self._measure(distinct, precision)
+        low_precision_ps = self._measure(distinct, precision)
         errors = {
-            key: rounding.errors_of(twin, self._rankings[key].logits, precision)
-            for key, twin in twins.items()
+            key: rounding.errors_of(low_precision, self._rankings[key].logits, precision)
+            for key, low_precision in low_precision_ps.items()
         }
         noise = rounding.pooled(list(errors.values()))
 
-        def assessed(output: Output) -> Assessed:
+        def assessed(output: GreedyOutput) -> Assessed:
             key, count = _key(output), len(output.tokens)
             ranking = self._rankings[key]
             local = rounding.local_deviations(errors[key]) if key in errors else np.zeros(count)
@@ -82,48 +84,53 @@ class Referee:
                 steps=steps,
                 deviations=np.maximum(local, noise.deviation),
                 allowances=np.maximum(measured, _least(ranking, precision)),
-                twin=_stored(twins.get(key), precision),
+                low_precision=_stored(low_precision_ps.get(key), precision),
             )
 
         found = {key: assessed(output) for key, output in distinct.items()}
-        if precision.needs_twin and precision.assumed != torch.float32:
+        if precision.needs_low_precision and precision.assumed != torch.float32:
             self._look_again(list(found.values()), precision)
         return [_for(output, found[_key(output)]) for output in outputs], noise
 
     def _look_again(self, found: Sequence[Assessed], precision: Precision) -> None:
-        """Widen the allowance of a few lone tokens to what further twins do at their position."""
+        """Widen the allowance of a few lone tokens to what further copies do at their position."""
         lone = [(one, index) for one in found if one.output.own_tokens for index in one.beyond]
         for one, index in lone if len(lone) <= second_look.MOST_LOOKS else ():
             gap, allowance = one.gaps[index], one.allowances[index]
             if second_look.deserves_a_look(self.model.config, gap, allowance):
-                twin = self.model.at(precision.twin_dtype)
-                error = second_look.largest_error(twin, one.output, one.ranking, index, self.track)
+                low_precision = self.model.at(precision.low_precision_dtype)
+                error = second_look.largest_error(
+                    low_precision, one.output, one.ranking, index, self.track
+                )
                 one.allowances[index] = max(allowance, one.steps[index, 1] + error)
 
     def _measure(
-        self, outputs: dict[Hashable, Output], precision: Precision
+        self, outputs: dict[Hashable, GreedyOutput], precision: Precision
     ) -> dict[Hashable, Array]:
-        """The twin's logits for the outputs that stray from the best token."""
-        if not precision.needs_twin:
+        """The low-precision copy's logits for the outputs that stray from the best token."""
+        if not precision.needs_low_precision:
             return {}
-        dtype, rankings = precision.twin_dtype, self._rankings
+        dtype, rankings = precision.low_precision_dtype, self._rankings
         keys = [k for k in outputs if (rankings[k].gaps > _least(rankings[k], precision)).any()]
         if new := [key for key in keys if (dtype, key) not in self._twins]:
-            twin = self.model.at(dtype)
-            found = twin_logits(
-                twin, [outputs[key] for key in new], [rankings[key] for key in new], self.track
+            low_precision = self.model.at(dtype)
+            found = low_precision_logits(
+                low_precision,
+                [outputs[key] for key in new],
+                [rankings[key] for key in new],
+                self.track,
             )
             self._twins.update(zip([(dtype, key) for key in new], found, strict=True))
         return {key: self._twins[dtype, key] for key in keys}
 
 
-def _for(output: Output, equal: Assessed) -> Assessed:
+def _for(output: GreedyOutput, equal: Assessed) -> Assessed:
     """The assessment of an output with the same ids, as that of `output`."""
     own = output.own_prompt and output.own_tokens
     return replace(equal, output=output, trusted=len(output.tokens) if own else 0)
 
 
-def _key(output: Output) -> Hashable:
+def _key(output: GreedyOutput) -> Hashable:
     return tuple(output.prompt), tuple(output.tokens), repr(output.settings)
 
 
@@ -136,7 +143,7 @@ def _least(ranking: Ranking, precision: Precision) -> Array:
     return rounding.least_allowance(_at_the_top(ranking.steps(torch.float32)), precision)
 
 
-def _stored(twin: Array | None, precision: Precision) -> Array | None:
-    if twin is None or precision.dtype != precision.twin_dtype:
+def _stored(low_precision: Array | None, precision: Precision) -> Array | None:
+    if low_precision is None or precision.dtype != precision.low_precision_dtype:
         return None
-    return torch.from_numpy(twin).to(precision.twin_dtype).float().numpy()
+    return torch.from_numpy(low_precision).to(precision.low_precision_dtype).float().numpy()

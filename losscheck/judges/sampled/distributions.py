@@ -1,4 +1,4 @@
-"""The law that each token should follow, and how far rounding can move it."""
+"""The distribution that each token should follow, and how far rounding can move it."""
 
 import math
 from dataclasses import dataclass, replace
@@ -16,14 +16,14 @@ FLOAT32_MARGIN = 0.01
 
 # The gap between two logits errs by 1.4 times what one does, so this is 5.7 of its deviations.
 _DEVIATIONS = 8
-_MEASURED_TOKENS = 16  # the best ones, on which the twin's error is measured
+_MEASURED_TOKENS = 16  # the best ones, on which the low-precision copy's error is measured
 _LEAST_MASS = 1e-30  # of an allowed token, where float32 would underflow
 MOST_NATS = 30.0  # a margin that allows anything, and whose exponential is still finite
 
 
 @dataclass(frozen=True)
 class Allowance:
-    """The rounding that is not a fault: what a twin in `dtype` does, or else a fixed margin."""
+    """The rounding that is not a fault: what a copy in `dtype` does, or else a fixed margin."""
 
     margin: float  # on the gap between two logits
     dtype: torch.dtype | None = None
@@ -36,7 +36,7 @@ def filters(settings: Settings) -> bool:
 
 
 @dataclass(frozen=True)
-class Laws:
+class TargetDistributions:
     """A block's rows `[T, V]` under one order of settings. Each is computed on first use."""
 
     block: Block
@@ -57,8 +57,10 @@ class Laws:
         return self._penalised(self.block.target)
 
     @cached_property
-    def twin_logits(self) -> Tensor | None:
-        return None if self.block.twin is None else self._penalised(self.block.twin)
+    def low_precision_logits(self) -> Tensor | None:
+        return (
+            None if self.block.low_precision is None else self._penalised(self.block.low_precision)
+        )
 
     @cached_property
     def draft_logits(self) -> Tensor | None:
@@ -76,12 +78,12 @@ class Laws:
         penalty = self.block.settings.repetition_penalty
         margin = self.allowance.margin * max(penalty, 1 / penalty)
         fixed = self.logits.new_full((len(self.logits), 1), margin)
-        if self.twin_logits is None or self.allowance.dtype is None:
+        if self.low_precision_logits is None or self.allowance.dtype is None:
             return fixed
         values, tokens = (part[:, :_MEASURED_TOKENS] for part in self.best)
-        errors = self.twin_logits.gather(-1, tokens) - values
+        errors = self.low_precision_logits.gather(-1, tokens) - values
         spread = (errors - errors.nanmean(-1, keepdim=True)).square().nanmean(-1, keepdim=True)
-        # A row where the twin was lucky still gets about a unit in the last place.
+        # A row where the low-precision copy was lucky still gets about a unit in the last place.
         last_place = torch.finfo(self.allowance.dtype).eps * (values[:, :1].abs() / 2 + 4)
         measured = _DEVIATIONS * spread.sqrt().nan_to_num(MOST_NATS) + last_place
         return fixed + measured.clamp(max=MOST_NATS)
@@ -110,15 +112,18 @@ class Laws:
         return (self.logits / self.temperature).softmax(-1)
 
     @cached_property
-    def twins(self) -> list[Tensor]:
-        """The twin's law. Rounding makes ties, and a filter may keep them all or cut through."""
-        if self.twin_logits is None:
+    def low_precision_ps(self) -> list[Tensor]:
+        """`p` in low precision. Rounding makes ties, which a filter may keep or cut through."""
+        if self.low_precision_logits is None:
             return []
-        rows = [self.twin_logits, *([_untied(self.twin_logits)] if self.filtered else [])]
+        rows = [
+            self.low_precision_logits,
+            *([_untied(self.low_precision_logits)] if self.filtered else []),
+        ]
         return [self._shaped(each).softmax(-1).nan_to_num_(0) for each in rows]
 
     @cached_property
-    def shaky(self) -> Tensor | None:
+    def near_cutoff(self) -> Tensor | None:
         """`p` on the tokens that rounding could push out of the filter, and 0 on the rest."""
         if not self.filtered:
             return None
@@ -140,11 +145,11 @@ class Laws:
     @cached_property
     def mass_range(self) -> tuple[Tensor, Tensor, Tensor]:
         """`[T]` each: the unfiltered mass that is surely kept, is kept, and may be kept."""
-        if self.shaky is None:
+        if self.near_cutoff is None:
             return (torch.ones_like(self.margin[:, 0]),) * 3
         kept = (self.unfiltered * self.kept).sum(-1)
         most = (self.unfiltered * (self.logits >= self.floor)).sum(-1)
-        return kept * (1 - self.shaky.sum(-1)).clamp(min=0), kept, most
+        return kept * (1 - self.near_cutoff.sum(-1)).clamp(min=0), kept, most
 
     @property
     def _edge_moves(self) -> bool:
@@ -178,6 +183,6 @@ def _finite(rows: Tensor) -> Tensor:
 
 
 def _untied(rows: Tensor) -> Tensor:
-    """Ties broken by id, with a nudge too small to move the law."""
+    """Ties broken by id, with a nudge too small to move the distribution."""
     nudge = torch.linspace(0, 1e-3, rows.shape[-1], device=rows.device)
     return (rows - rows.amax(-1, keepdim=True)).add_(nudge)

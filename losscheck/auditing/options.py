@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from losscheck.errors import UsageError
-from losscheck.judges.judge import Judge
+from losscheck.judges.judge import SampledJudge
 from losscheck.judges.logprobs.paths import path_tolerance
 from losscheck.judges.logprobs.values import CONVENTIONS
 from losscheck.judges.options import Options
 from losscheck.models.devices import dtype_name, resolve_device, resolve_dtype
-from losscheck.models.loading import ModelPair, is_causal_model
+from losscheck.models.loading import ModelCopies, is_causal_model
 from losscheck.report import Divergence, Finding
 from losscheck.settings import SETTING_NAMES
 from losscheck.subjects.server import ServerOptions
@@ -33,7 +33,7 @@ SHARES = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class AuditOptions:
     model: Any = None  # a hub name, a folder, a `transformers` model or a ModelPair
     draft: Any = None
     tokenizer: Any = None  # for a model that is in memory
@@ -79,18 +79,18 @@ class Job:
             raise UsageError("--resume needs --record FILE")
 
     @classmethod
-    def from_keywords(cls, keywords: Mapping[str, Any]) -> "Job":
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> "AuditOptions":
         known = [item.name for item in fields(cls)]
         if unknown := keywords.keys() - set(known):
             raise UsageError(f"unknown option {min(unknown)!r}; audit takes {', '.join(known)}")
         return cls(**keywords)
 
     @cached_property
-    def target(self) -> ModelPair | None:
+    def target(self) -> ModelCopies | None:
         return self._pair(self.model)
 
     @cached_property
-    def drafter(self) -> ModelPair | None:
+    def drafter(self) -> ModelCopies | None:
         draft = self._pair(self.draft)
         if draft and self.target and draft.vocabulary != self.target.vocabulary:
             raise UsageError(f"the draft {draft.name} has another vocabulary than the target")
@@ -103,12 +103,12 @@ class Job:
     def share(self, part: str) -> float:
         return self.alpha * SHARES[part]
 
-    def judge(self, logit_tolerance: float | None, shard: tuple[int, int]) -> Judge:
+    def judge(self, logit_tolerance: float | None, shard: tuple[int, int]) -> SampledJudge:
         tolerance = self.logit_tolerance if logit_tolerance is None else logit_tolerance
         dtype, target = resolve_dtype(self.dtype or "bfloat16"), self.target
-        return Judge(
+        return SampledJudge(
             target=target.precise if target else None,
-            twin=target.at(dtype) if target and tolerance is None else None,
+            low_precision=target.at(dtype) if target and tolerance is None else None,
             draft=self.drafter.precise if self.drafter else None,
             options=Options(
                 alpha=self.share("tokens"), dtype=self.dtype, resolution=self.resolution
@@ -130,19 +130,19 @@ class Job:
             "settings": {name: str(value) for name, value in self.settings.items()},
         }
 
-    def _pair(self, model: Any) -> ModelPair | None:
-        if model is None or isinstance(model, ModelPair):
+    def _pair(self, model: Any) -> ModelCopies | None:
+        if model is None or isinstance(model, ModelCopies):
             return model
         if isinstance(model, str | Path):
-            return ModelPair(str(model), self.device)
+            return ModelCopies(str(model), self.device)
         if not is_causal_model(model):
             kind = type(model).__name__
             raise UsageError(f"a model is a hub name, a folder or a transformers model, not {kind}")
-        return ModelPair.of(model, self.tokenizer, type(model).__name__)
+        return ModelCopies.of(model, self.tokenizer, type(model).__name__)
 
 
 @dataclass
-class Found:
+class Results:
     """The parts of a report, which each step adds to."""
 
     findings: list[Finding] = field(default_factory=list)

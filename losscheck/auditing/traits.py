@@ -8,8 +8,8 @@ from itertools import islice
 from typing import Any
 
 from losscheck.auditing import seeds
-from losscheck.auditing.job import Found
-from losscheck.auditing.plan import Plan
+from losscheck.auditing.options import Results
+from losscheck.auditing.plan import AuditPlan
 from losscheck.errors import SubjectError, UsageError
 from losscheck.subjects import dialects
 from losscheck.subjects.server import Server
@@ -34,30 +34,30 @@ _STOP_TOKENS = 14
 
 
 @dataclass
-class Survey:
-    found: Found
+class ServerTraits:
+    results: Results
     ignored: set[str] = field(default_factory=set)  # filters that are no use to test further
     stopped: list[Generation] = field(default_factory=list)  # for the `stopping` check
     echoed: list[Generation] = field(default_factory=list)  # with prompt logprobs
     ids_without_logprobs: bool = False
 
 
-def survey_server(server: Server, plan: Plan, survey: Survey, alpha: float) -> None:
+def find_traits(server: Server, plan: AuditPlan, traits: ServerTraits, alpha: float) -> None:
     server.settle(plan.request())
-    survey.found.notes.append(_wording(server))
-    probes: dict[str, Callable[[Server, Plan, Survey], None]] = {
+    traits.results.notes.append(_wording(server))
+    trials: dict[str, Callable[[Server, AuditPlan, ServerTraits], None]] = {
         "seeds and the server's defaults": partial(_seeds, alpha=alpha),
         **{name: partial(_narrowing, name=name) for name in _NARROWING},
         "requests without logprobs": _without_logprobs,
         "stop strings and prompt logprobs": _stops_and_echo,
         "the server's BOS and chat template": _prompts,
     }
-    for name, probe in probes.items():
+    for name, trial in trials.items():
         try:
-            probe(server, plan, survey)
+            trial(server, plan, traits)
         except (SubjectError, UsageError) as error:  # a probe asks for what a server may lack
-            survey.found.untested.append(f"{name}: {error}")
-            survey.ignored |= {name} & _NARROWING.keys() - {"temperature"}
+            traits.results.untested.append(f"{name}: {error}")
+            traits.ignored |= {name} & _NARROWING.keys() - {"temperature"}
 
 
 def _wording(server: Server) -> str:
@@ -72,16 +72,16 @@ def _wording(server: Server) -> str:
     return note
 
 
-def _seeds(server: Server, plan: Plan, survey: Survey, alpha: float) -> None:
+def _seeds(server: Server, plan: AuditPlan, traits: ServerTraits, alpha: float) -> None:
     findings, seeded = seeds.check_seeds(server, plan, alpha)
-    survey.found.findings += findings
+    traits.results.findings += findings
     if seeded is None:
-        survey.found.untested.append("the server's defaults: they show only where a seed repeats")
+        traits.results.untested.append("the server's defaults: they show only where a seed repeats")
         return
     server.replays_seeds = True
     request = plan.request(0, seeds.TOKENS, seed=seeded.settings.get("seed"))
     if seeds.output_of(server.ask(request, omit=_DEFAULTED)) != seeds.output_of(seeded):
-        survey.found.notes.append(
+        traits.results.notes.append(
             f"A request that leaves out its settings gets hidden defaults{_defaults(server)}, "
             "and does not sample from the model as it is."
         )
@@ -96,7 +96,7 @@ def _defaults(server: Server) -> str:
     return f" ({', '.join(listed)})" if listed else ""
 
 
-def _narrowing(server: Server, plan: Plan, survey: Survey, name: str) -> None:
+def _narrowing(server: Server, plan: AuditPlan, traits: ServerTraits, name: str) -> None:
     """Only first tokens count. A setting lost later, in verification, is for the judges to fail."""
     fresh = plan.seeds(name)
     drawn: Counter[str] = Counter()
@@ -114,36 +114,38 @@ def _narrowing(server: Server, plan: Plan, survey: Survey, name: str) -> None:
         f"The server silently ignores {name}: with {asked}, which leaves one token, 6 requests "
         f"began in {len(drawn)} ways."
     )
-    survey.found.add("support", "warning", message, scenario=name)
-    survey.ignored |= {name} - {"temperature"}
+    traits.results.add("support", "warning", message, scenario=name)
+    traits.ignored |= {name} - {"temperature"}
 
 
-def _without_logprobs(server: Server, plan: Plan, survey: Survey) -> None:
+def _without_logprobs(server: Server, plan: AuditPlan, traits: ServerTraits) -> None:
     reply = server.ask(replace(plan.request(0, 2, temperature=0), top_logprobs=None))
-    survey.ids_without_logprobs = reply.output_is_exact
+    traits.ids_without_logprobs = reply.output_is_exact
 
 
-def _stops_and_echo(server: Server, plan: Plan, survey: Survey) -> None:
+def _stops_and_echo(server: Server, plan: AuditPlan, traits: ServerTraits) -> None:
     request = plan.request(1, _STOP_TOKENS, temperature=0)
     plain = server.ask(request)
     if plain.logprobs is None:
-        survey.found.notes.append("The server gives no logprobs, though it was asked for them.")
+        traits.results.notes.append("The server gives no logprobs, though it was asked for them.")
     stopped = [server.ask(replace(request, stop=(stop,))) for stop in _stops_in(plain.text or "")]
     if any(each.text != plain.text and each.finish_reason != "length" for each in stopped):
-        survey.stopped += stopped
+        traits.stopped += stopped
     elif stopped:
         message = (
             f"The server silently ignores stop strings, such as {stopped[0].settings['stop']}."
         )
-        survey.found.add("stopping", "warning", message, scenario="stop")
+        traits.results.add("stopping", "warning", message, scenario="stop")
     if request.prompt_token_ids and plain.output_is_exact and server.form.takes_ids:
         whole = [*request.prompt_token_ids, *(plain.token_ids or ())[:-1]]
         request = replace(request, prompt_token_ids=whole, prompt=None)
     echoed = server.ask(replace(request, max_new_tokens=1, prompt_logprobs=True))
     if echoed.prompt_logprobs:
-        survey.echoed.append(echoed.head(0))
+        traits.echoed.append(echoed.head(0))
     else:
-        survey.found.untested.append("prompt logprobs: the server ignores echo and prompt_logprobs")
+        traits.results.untested.append(
+            "prompt logprobs: the server ignores echo and prompt_logprobs"
+        )
 
 
 def _stops_in(text: str) -> list[str]:
@@ -153,24 +155,24 @@ def _stops_in(text: str) -> list[str]:
     return [piece for piece in dict.fromkeys(usable) if text.partition(piece)[2].strip()]
 
 
-def _prompts(server: Server, plan: Plan, survey: Survey) -> None:
+def _prompts(server: Server, plan: AuditPlan, traits: ServerTraits) -> None:
     """The audit sends ids, but users send text, which the server may read in another way."""
     tokenizer, text = server.tokenizer, plan.prompts[0].text
     if tokenizer is None or text is None or not server.form.takes_ids:
         return
     request = replace(plan.request(0, 1, temperature=0), prompt_token_ids=None)
-    _compare_prompts("a text prompt", server.ask(request), tokenizer.encode(text), survey)
+    _compare_prompts("a text prompt", server.ask(request), tokenizer.encode(text), traits)
     templated = chat_text(tokenizer, [{"role": "user", "content": text}])
     if templated is not None:
         ours = tokenizer.encode(templated, add_special_tokens=False)
-        _compare_prompts("a chat", server.ask(request, route=dialects.CHAT), ours, survey)
+        _compare_prompts("a chat", server.ask(request, route=dialects.CHAT), ours, traits)
 
 
-def _compare_prompts(kind: str, reply: Generation, ours: list[int], survey: Survey) -> None:
+def _compare_prompts(kind: str, reply: Generation, ours: list[int], traits: ServerTraits) -> None:
     count = reply.prompt_token_count
     if count not in (None, len(ours)) or reply.prompt_token_ids != ours:
         what = "chat template" if reply.messages else "BOS or tokenizer"
-        survey.found.notes.append(
+        traits.results.notes.append(
             f"The server's {what} differs from the reference's: it reads {kind} as {count} tokens, "
             f"and the reference as {len(ours)}{', other ones' if count == len(ours) else ''}. That "
             "is no bias in sampling, and the audit avoids it by sending ids."
