@@ -92,7 +92,8 @@ def main():
         "Exact checks of transformers",
         "Each row is a scenario of `check_decoder` on the unmodified `generate`, with toy models "
         "of 3 or 4 tokens, 3 new tokens and up to 2 drafts a round. TV is the total variation "
-        "between the enumerated law of whole outputs and the target's; 1e-5 is allowed. The time "
+        "between the enumerated distribution of whole outputs and the target's; 1e-5 is "
+        "allowed. The time "
         "is that of the whole scenario, its confirming sample included.",
         f"## Release {current['release']}",
         current_release(current),

@@ -68,7 +68,8 @@ def row(run: Run) -> list[str]:
 METHOD = """\
 Each transcript holds lines of 100 tokens at a stated temperature of 1, from ten model-written
 prompts. The sampler runs in bfloat16, a token at a time, with a cache and eager attention; the
-judge's twin makes one pass with fused attention. The judge has alpha 1e-6, reads every few hundred
+judge's low-precision copy makes one pass with fused attention. The judge has alpha 1e-6,
+reads every few hundred
 tokens, and stops at a fail. It is given the draft only for resampling from p: DistilGPT-2, or
 SmolLM2-360M. Proof takes odds of 10^6.1.
 

@@ -192,7 +192,8 @@ def measure(real: Rows, trials: int, name: str, fault: Fault) -> list[str]:
 
 
 METHOD = f"""\
-Tokens are drawn from each fault's law at {CONTEXTS:,} contexts of GPT-2's own text, picked at
+Tokens are drawn from each fault's distribution at {CONTEXTS:,} contexts of GPT-2's own text,
+picked at
 random, with DistilGPT-2 as the draft. Every test has alpha {ALPHA:g}.
 
 - **losscheck** is the judge's code for a float32 subject, with all of its bets and its share of
@@ -202,7 +203,8 @@ random, with DistilGPT-2 as the draft. Every test has alpha {ALPHA:g}.
 - **Rank uniformity** gets exact randomised quantiles, and the better of the Cramér-von Mises test
   and chi-square on 16 bins. The figure is the fixed sample size with a power of a half.
 - **Hamming MMD** compares two samples of equal size, of which only the subject's is counted. It
-  gets single tokens at repeated contexts in place of whole completions, and a normal null law; both
+  gets single tokens at repeated contexts in place of whole completions, and a normal null;
+  both
   favour it. Given the exact p in place of its second sample, it would need half as many tokens. The
   figure is computed, not simulated."""
 

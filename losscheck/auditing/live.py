@@ -28,11 +28,11 @@ _SILENT_PROMPTS, _SILENT_TOKENS = 4, 16
 def audit_live(
     source: Source, baseline: Source | Saved | None, options: AuditOptions, results: Results
 ) -> tuple[list[Generation], list[Generation]]:
-    """Draw until the verdict is settled. Returns what was drawn, and the probes of stop strings."""
+    """Draw until the verdict is settled. Returns what was drawn, and the trials of stop strings."""
     recorded = Recorded(source, options.record, resume=options.resume) if options.record else source
     plan, traits = make_plan(options, source), ServerTraits(results)
     if isinstance(source, Server):
-        options.progress("Probing the server", 0, None)
+        options.progress("Sending trial requests", 0, None)
         find_traits(source, plan, traits, options.share("seeds"))
     elif isinstance(source, Local):
         traits.ignored |= _lacking(source, options)
@@ -109,10 +109,10 @@ def _try_paths(
     tolerance = max(options.path_tolerance, 2 * coarsest_grid(drawn[:8]))
     seeds = plan.seeds("paths")
     requests = [plan.request(number, seed=next(seeds)) for number in range(_TRIAL_PROMPTS)]
-    options.progress("Probing the logprobs", 0, None)
+    options.progress("Comparing logprobs", 0, None)
     try:
         findings = compare_paths(
-            server, requests, tolerance=tolerance, alpha=options.share("probes")
+            server, requests, tolerance=tolerance, alpha=options.share("trials")
         )
     except (SubjectError, UsageError) as error:
         results.untested.append(f"logprobs by other paths: {error}")

@@ -12,7 +12,7 @@ from losscheck.transcript import Generation
 
 _ALTERNATIVES = 5
 _TRIAL_TOKENS = 12
-_PREFILLS = (2, 5, 9)  # how many of a probe's tokens are sent again as part of the prompt
+_PREFILLS = (2, 5, 9)  # how many of a trial's tokens are sent again as part of the prompt
 
 
 def compare_paths(

@@ -26,7 +26,7 @@ SHARES = {
     "tokens": 0.4,
     "tokens after losses": 0.15,
     "greedy": 0.25,
-    "probes": 0.1,
+    "trials": 0.1,
     "seeds": 0.05,
     "baseline": 0.05,
 }

@@ -55,7 +55,7 @@ def find_traits(server: Server, plan: AuditPlan, traits: ServerTraits, alpha: fl
     for name, trial in trials.items():
         try:
             trial(server, plan, traits)
-        except (SubjectError, UsageError) as error:  # a probe asks for what a server may lack
+        except (SubjectError, UsageError) as error:  # a trial asks for what a server may lack
             traits.results.untested.append(f"{name}: {error}")
             traits.ignored |= {name} & _NARROWING.keys() - {"temperature"}
 

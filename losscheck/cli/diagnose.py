@@ -34,7 +34,7 @@ def diagnose(
     num_draft_tokens: Annotated[int, option("K", "The length of each draft.")] = 4,
     chat: Annotated[bool, Option("--chat", help="Make each prompt a user's message.")] = False,
     explain: Annotated[
-        int, option("N", "Reproduce this many innocent flips by dtype and shape.")
+        int, option("N", "Reproduce this many harmless flips by dtype and shape.")
     ] = 1,
     layers: Annotated[
         bool, Option("--layers", help="Name the first layer where decode and prefill part.")

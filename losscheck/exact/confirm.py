@@ -44,7 +44,7 @@ def exact_distribution(
     )
     if p_value < _ALPHA:
         raise NotEnumerable(
-            f"{samples} calls of the untouched function disagree with the enumerated law "
+            f"{samples} calls of the untouched function disagree with the enumerated distribution "
             f"(p = {p_value:.1e})"
         )
     return distribution

@@ -108,5 +108,5 @@ def _review(place: Place, group: list[Record]) -> Judgement:
 
 def _judged(test: str, report: Report, place: Place) -> Judgement:
     outcome, text = outcome_of(report, place.label, place.expected_failures)
-    record = Record(report.to_dict(), place, skip_reason=text if outcome == "xfailed" else None)
+    record = Record(report.to_dict(), place, xfail_reason=text if outcome == "xfailed" else None)
     return Judgement(test, record, outcome, text)

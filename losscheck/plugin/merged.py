@@ -59,9 +59,9 @@ def _findings(test: str, record: Record, report: Report) -> Iterator[Finding]:
         verdict, message = finding.verdict, finding.message
         if verdict == "warning" and report.strict:
             verdict = "fail"
-        if record.skip_reason is not None and verdict not in ("pass", "warning"):
+        if record.xfail_reason is not None and verdict not in ("pass", "warning"):
             verdict = "warning"
-            message = f"Expected failure ({record.skip_reason}). {message}"
+            message = f"Expected failure ({record.xfail_reason}). {message}"
         details = finding.details | {"subject": report.subject, "test": test}
         yield finding.model_copy(
             update={"verdict": verdict, "message": message, "details": details}

@@ -31,7 +31,7 @@ class Record:
     body: dict[str, Any]  # a report as `to_dict` gives it, or a shard's evidence
     place: Place | None = None
     shard: tuple[int, int] | None = None
-    skip_reason: str | None = None  # the reason, if its test failed as expected
+    xfail_reason: str | None = None  # the reason, if its test failed as expected
 
 
 PENDING = pytest.StashKey[list[Record]]()
@@ -48,7 +48,7 @@ def attach(item: pytest.Item, result: pytest.TestReport) -> None:
     """Move the records that `item` has gathered to the report of its latest phase."""
     pending, item.stash[PENDING] = item.stash.get(PENDING, []), []
     if result.skipped and hasattr(result, "wasxfail"):
-        pending = [replace(record, skip_reason=result.wasxfail) for record in pending]
+        pending = [replace(record, xfail_reason=result.wasxfail) for record in pending]
     setattr(result, _ATTRIBUTE, json.dumps([asdict(record) for record in pending]))
 
 
@@ -58,8 +58,8 @@ def carried_by(result: pytest.TestReport) -> list[Record] | None:
     return None if text is None else [_record(**fields) for fields in json.loads(text)]
 
 
-def _record(body: dict[str, Any], place: Any, shard: Any, skip_reason: str | None) -> Record:
-    return Record(body, place and Place(**place), shard and tuple(shard), skip_reason)
+def _record(body: dict[str, Any], place: Any, shard: Any, xfail_reason: str | None) -> Record:
+    return Record(body, place and Place(**place), shard and tuple(shard), xfail_reason)
 
 
 def junit_properties(body: dict[str, Any]) -> list[tuple[str, object]]:

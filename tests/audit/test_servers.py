@@ -12,7 +12,7 @@ from tests.subjects.stand_in import StandIn, serving, skip_pauses
 from tests.subjects.toy_language import draft_pair, pair
 
 CHAT_ONLY = ("/v1/chat/completions",)
-SHORT = {"max_tokens": 60}  # for a test of the probes alone
+SHORT = {"max_tokens": 60}  # for a test of the trial requests alone
 
 
 @pytest.fixture(autouse=True)

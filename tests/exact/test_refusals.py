@@ -107,7 +107,9 @@ SHARED_STREAMS = {
     "reseeds": lambda s: tuple((torch.manual_seed(s), coin())[1] for _ in range(2)),
     "reseeds on exit": lambda s: (coin(), torch.manual_seed(3))[0],
     "twins": lambda s: (coin(seeded(s)), coin(seeded(s))),
-    "twin of the global": lambda s: (torch.manual_seed(s), coin(), coin(seeded(s)))[1:],
+    "low-precision copy of the global": lambda s: (torch.manual_seed(s), coin(), coin(seeded(s)))[
+        1:
+    ],
     "torch and numpy": lambda s: (coin(seeded(s)), np.random.RandomState(s).rand() < 0.3),
     "Python and numpy": lambda s: (
         random.Random(s).random() < 0.3,

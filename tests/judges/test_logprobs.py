@@ -1,4 +1,4 @@
-"""Logprobs: awkward but correct reports, broken ones, and the live probes."""
+"""Logprobs: awkward but correct reports, broken ones, and the live trials."""
 
 import math
 from dataclasses import dataclass, replace

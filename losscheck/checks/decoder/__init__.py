@@ -47,7 +47,9 @@ def plan(f: Callable[..., Any], **keywords: Any) -> CheckPlan:
     ]
     untested = [f"settings that the subject does not name: {', '.join(unnamed)}"] if unnamed else []
     if baseline:
-        untested.append("long sampled outputs and impossible tokens, which need the target's law")
+        untested.append(
+            "long sampled outputs and impossible tokens, which need the target's distribution"
+        )
     if "prompts" not in subject.names:
         untested.append("batches, because the subject does not name `prompts`")
     return CheckPlan("decoder", subject, options, list(scenarios), untested, review=review)

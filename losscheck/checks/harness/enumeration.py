@@ -49,7 +49,9 @@ def enumerate_confirmed(
         sum(counts) < sample.total()
         or fit_p_value(counts, list(distribution.values()), 1e-6) < _AGREEMENT
     ):
-        raise NotEnumerable("the enumerated law does not fit a sample from the untouched subject")
+        raise NotEnumerable(
+            "the enumerated distribution does not fit a sample from the untouched subject"
+        )
     return Enumerated(distribution, exact.paths, exact.crashed)
 
 

@@ -202,7 +202,7 @@ class _Explainer:
         if explained.cause == "unknown":
             return what_would_settle(max(couple, key=lambda one: one.gaps[index]), index)
         if explained.cause != "fault" and any(len(assessed.faults) for assessed in couple):
-            return "This difference is innocent, but other tokens are not: see the findings."
+            return "This difference is harmless, but other tokens are not: see the findings."
         return NEXT_STEPS[explained.cause]
 
     def _side(self, name: str, assessed: Assessed, index: int) -> Side:

@@ -54,7 +54,7 @@ def describe_allowance(side: Sequence[Assessed], noise: Noise, precision: Precis
         return [f"A token may lie {np.median(allowances):.3g} nats below the best{limit}"]
     if not noise.positions:
         return []
-    low_precision = f"a {dtype_name(precision.low_precision_dtype)} twin of the model"
+    low_precision = f"a {dtype_name(precision.low_precision_dtype)} low-precision copy of the model"
     low_precision += ", scaled to float32" if precision.assumed == torch.float32 else ""
     note = (
         f"Rounding was measured at {noise.positions:,} positions on {low_precision}: "

@@ -170,7 +170,8 @@ def _obstacle(candidate: Candidate) -> str | None:
         positions, listed = evidence.page.count("positions"), evidence.page.count("listed")
         if not positions or listed < _LEAST_LISTED * positions:
             return (
-                f"Top logprobs give the law of only {listed:,} tokens, under half of them. Give a "
+                f"Top logprobs give the distribution of only {listed:,} tokens, "
+                "under half of them. Give a "
                 "model, or ask for 20 top logprobs at temperature 1, with no filter or penalty."
             )
         if candidate.distribution == "processed":
@@ -265,7 +266,8 @@ def _subject(candidate: Candidate) -> str:
 
 def _unstated(ledger: Ledger) -> str:
     return (
-        f"{ledger.count(NO_TEMPERATURE):,} lines state no temperature, so the law that they should "
+        f"{ledger.count(NO_TEMPERATURE):,} lines state no temperature, so the distribution "
+        "that they should "
         'follow is unknown. Add "temperature" to their settings.'
     )
 
@@ -346,7 +348,7 @@ def _charts(candidate: Candidate, history: History) -> list[Chart]:
         Series(name="evidence", y=[points[count] / math.log(10) for count in tokens]),
         Series(name="proof", y=[candidate.needed / math.log(10)] * len(tokens), style="limit"),
     ]
-    title, x = "Evidence against the stated law", [float(count) for count in tokens]
+    title, x = "Evidence against the stated distribution", [float(count) for count in tokens]
     return [Chart(title=title, x_label="tokens", y_label="log10 of the odds", x=x, series=series)]
 
 
