@@ -6,8 +6,8 @@ from benchmarks.common import table, write_report
 from benchmarks.greedy_runs import LARGE, SMALL, greedy_run
 from losscheck.faults import greedy
 from losscheck.judges.greedy.compare import compare
-from losscheck.judges.greedy.rounding import Precision
 from losscheck.judges.greedy.scorer import GreedyScorer
+from losscheck.judges.rounding import Precision
 from losscheck.models.devices import resolve_dtype
 from losscheck.models.loading import ModelCopies
 from losscheck.report import worst

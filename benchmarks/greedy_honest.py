@@ -9,8 +9,8 @@ from benchmarks.greedy_runs import PROMPTS, SMALL, greedy_run, short
 from losscheck.judges.greedy.compare import compare
 from losscheck.judges.greedy.explain import VERDICTS
 from losscheck.judges.greedy.outputs import output_of
-from losscheck.judges.greedy.rounding import Precision
 from losscheck.judges.greedy.scorer import GreedyScorer
+from losscheck.judges.rounding import Precision
 from losscheck.models.devices import resolve_dtype
 from losscheck.models.loading import ModelCopies
 from losscheck.report import worst

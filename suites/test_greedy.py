@@ -12,8 +12,8 @@ import torch
 from losscheck import Report, Settings, reference
 from losscheck.faults import greedy
 from losscheck.judges.greedy.compare import compare
-from losscheck.judges.greedy.rounding import Precision
 from losscheck.judges.greedy.scorer import GreedyScorer
+from losscheck.judges.rounding import Precision
 from losscheck.models.devices import resolve_device, resolve_dtype
 from losscheck.models.loading import ModelCopies, encode_prompt
 from losscheck.models.toy import toy_model

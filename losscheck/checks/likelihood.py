@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from losscheck.errors import UsageError
-from losscheck.judges.sampled.distributions import FLOAT32_MARGIN
+from losscheck.judges.rounding import FLOAT32_MARGIN
 from losscheck.models.scoring import Scored, score
 from losscheck.report import Finding, Report
 from losscheck.subjects.function import bind, describe_exception

@@ -6,28 +6,21 @@ from dataclasses import replace
 from itertools import repeat
 from typing import Any
 
-import torch
-
 from losscheck.errors import UsageError
 from losscheck.judges.logprobs import values
 from losscheck.judges.logprobs.ranking import record_listed_ranks, record_model_ranks
 from losscheck.judges.logprobs.structure import record_structure
 from losscheck.judges.logprobs.verdicts import logprob_findings
 from losscheck.judges.options import Options
+from losscheck.judges.rounding import Precision
 from losscheck.judges.sampled.bets import Trail, count_filtered_out, score_block
 from losscheck.judges.sampled.blocks import Block, Models, scored_blocks
 from losscheck.judges.sampled.config import JudgeConfig
-from losscheck.judges.sampled.distributions import (
-    FLOAT32_MARGIN,
-    Allowance,
-    TargetDistributions,
-    filters,
-)
+from losscheck.judges.sampled.distributions import TargetDistributions, filters
 from losscheck.judges.sampled.ledger import Ledger
 from losscheck.judges.sampled.lines import SHARED_SEED, Line, LineFilter, listings
 from losscheck.judges.sampled.listed import READINGS, score_listed, usable_width
 from losscheck.judges.sampled.verdicts import History, best_candidate, sampling_findings
-from losscheck.models.devices import dtype_name, resolve_dtype
 from losscheck.models.precision import rounded_copy
 from losscheck.report import Finding, Verdict, worst
 from losscheck.settings import ORDERS, distinct_orders
@@ -36,12 +29,6 @@ from losscheck.transcript import Generation
 PARTIAL_VERSION = 1
 _CHECKS = ("distribution", "support", "logprobs", "ranks")
 _BATCH_TOKENS = 1024
-
-# Without a model there is no low-precision copy to measure. Between two servers these are about the
-# largest errors seen in a gap between logits; a server's own logprobs are at worst held in
-# bfloat16.
-_SECOND_SERVER_MARGINS = {torch.float32: FLOAT32_MARGIN, torch.float16: 0.07, torch.bfloat16: 0.4}
-_OWN_MARGIN = 0.03
 
 # An honest line n repeats an earlier one of probability under this / n^2 about once in a thousand
 # transcripts, and all that follows is that repeated prefixes are left out.
@@ -72,7 +59,10 @@ class SampledJudge:
         if not 0 <= shard[0] < shard[1]:
             raise UsageError(f"shard must be (i, n) with 0 <= i < n, not {shard!r}")
         orders = _candidates("order", order, ORDERS)
-        self._allowance = _allowance(options.dtype, logit_tolerance, target is not None)
+        self._precision = Precision.of(options.dtype, logit_tolerance)
+        self._allowance = self._precision.for_sampling(
+            "own logprobs" if target is None else "model"
+        )
         if self._allowance.dtype is None:
             low_precision = None
         elif low_precision is None:
@@ -85,13 +75,11 @@ class SampledJudge:
             conventions=_candidates("convention", convention, values.CONVENTIONS),
             checks=[check for check in _CHECKS if options.selects(check)],
             basis="model" if self._models else "own logprobs",
-            rounding=_described(self._allowance),
+            rounding=str(self._allowance),
             low_precision=low_precision is not None,
             exact=self._allowance.exact,
             draft=draft is not None and target is not None,
         )
-        self._tolerant = logit_tolerance is not None
-        self._dtype = resolve_dtype(options.dtype or "bfloat16")
         self._shard = shard
         self._filter = LineFilter(by_ids=self._models is not None)
         self._ledger = Ledger()
@@ -147,9 +135,8 @@ class SampledJudge:
         return self._config.model_copy(update=seen)
 
     def _use_second_server(self) -> None:
-        if not self._tolerant:
-            self._allowance = Allowance(_SECOND_SERVER_MARGINS[self._dtype])
-        update = {"basis": "second server", "rounding": _described(self._allowance)}
+        self._allowance = self._precision.for_sampling("second server")
+        update = {"basis": "second server", "rounding": str(self._allowance)}
         self._config = self._config.model_copy(update=update)
 
     def _batches(
@@ -305,27 +292,3 @@ def _candidates(name: str, choice: str, known: Iterable[str]) -> list[str]:
     if choice != "auto" and choice not in known:
         raise UsageError(f"unknown {name} {choice!r}; known: auto, {', '.join(known)}")
     return list(known) if choice == "auto" else [choice]
-
-
-def _allowance(dtype: Any, logit_tolerance: float | None, has_model: bool) -> Allowance:
-    if logit_tolerance is not None:
-        if not 0 <= logit_tolerance < math.inf:
-            raise UsageError(f"the logit tolerance must be 0 or more, not {logit_tolerance!r}")
-        # Now and then both logits of a gap are off by the tolerance, in opposite directions.
-        return Allowance(2 * (logit_tolerance + FLOAT32_MARGIN), systematic=0.5)
-    if not has_model:
-        return Allowance(_OWN_MARGIN)
-    precision = resolve_dtype(dtype or "bfloat16")
-    if precision == torch.float32:
-        return Allowance(FLOAT32_MARGIN, exact=True)
-    return Allowance(FLOAT32_MARGIN, precision)
-
-
-def _described(allowance: Allowance) -> str:
-    if allowance.dtype is None:
-        margin = allowance.margin * allowance.systematic
-        return f"Rounding may move the gap between any two logits by {margin:.2g}."
-    return (
-        f"Rounding is allowed for by a floor of twice what it does to an honest "
-        f"{dtype_name(allowance.dtype)} copy of the model on the same tokens."
-    )

@@ -9,9 +9,9 @@ from losscheck.judges.endings import Limits, ending_findings, violation_of
 from losscheck.judges.greedy.findings import Judgement, describe_allowance, judge_side
 from losscheck.judges.greedy.outputs import output_of
 from losscheck.judges.greedy.ranking import Track
-from losscheck.judges.greedy.rounding import Precision
 from losscheck.judges.greedy.scorer import GreedyScorer
 from losscheck.judges.greedy.texts import assess_texts
+from losscheck.judges.rounding import Precision
 from losscheck.models.compat import context_length
 from losscheck.models.devices import resolve_dtype
 from losscheck.models.loading import ModelCopies

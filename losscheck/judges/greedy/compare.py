@@ -26,9 +26,9 @@ from losscheck.judges.greedy.findings import (
 )
 from losscheck.judges.greedy.outputs import ROLES, output_of, reshapes_logits, spell
 from losscheck.judges.greedy.pairing import Pair, first_difference
-from losscheck.judges.greedy.rounding import Precision, cause_of
 from losscheck.judges.greedy.scorer import Assessed, GreedyScorer
 from losscheck.judges.greedy.texts import assess_texts, trust_by_witness
+from losscheck.judges.rounding import Precision, cause_of
 from losscheck.models.compat import context_length
 from losscheck.models.devices import dtype_name
 from losscheck.models.loading import ModelCopies

@@ -10,8 +10,8 @@ import torch
 
 from losscheck.judges.greedy import leniency
 from losscheck.judges.greedy.outputs import reshapes_logits, spell
-from losscheck.judges.greedy.rounding import FAULT_FACTOR, Noise, Precision
 from losscheck.judges.greedy.scorer import Assessed
+from losscheck.judges.rounding import FAULT_FACTOR, Noise, Precision
 from losscheck.judges.sampled.verdicts import SUSPICION
 from losscheck.models.devices import dtype_name
 from losscheck.models.loading import ModelCopies

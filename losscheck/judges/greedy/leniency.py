@@ -15,8 +15,8 @@ import numpy as np
 from scipy.special import betaincinv
 
 from losscheck.judges.greedy.ranking import Array
-from losscheck.judges.greedy.rounding import FAULT_FACTOR
 from losscheck.judges.greedy.scorer import Assessed
+from losscheck.judges.rounding import FAULT_FACTOR
 
 # An honest engine may be noisier than our low-precision copy. The low-precision copy's own shapes
 # and attention kernels differ by about a tenth; half as much again leaves room for engines that we

@@ -19,7 +19,7 @@ from losscheck.judges.greedy.findings import Judgement
 from losscheck.judges.greedy.lists import TopList, grid_of, margin_shifts, usable_lists
 from losscheck.judges.greedy.outputs import ROLES, has_own_tokens
 from losscheck.judges.greedy.pairing import Pair, first_difference
-from losscheck.judges.greedy.rounding import FAULT_FACTOR, Precision
+from losscheck.judges.rounding import FAULT_FACTOR, Precision
 from losscheck.report import Divergence, Finding, Side, Table
 from losscheck.report.divergence import Cause
 from losscheck.subjects.token_ids import FIRST_STAND_IN, with_ids

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from losscheck.judges.greedy import rounding, second_look
+from losscheck.judges import rounding
+from losscheck.judges.greedy import second_look
 from losscheck.judges.greedy.outputs import GreedyOutput
 from losscheck.judges.greedy.ranking import Array, Ranking, Track, low_precision_logits, rank
-from losscheck.judges.greedy.rounding import FAULT_FACTOR, Noise, Precision
+from losscheck.judges.rounding import FAULT_FACTOR, Noise, Precision
 from losscheck.models.loading import ModelCopies
 from losscheck.report.divergence import Cause
 

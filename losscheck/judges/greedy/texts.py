@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from losscheck.judges.greedy.outputs import GreedyOutput, encode_after, spell
-from losscheck.judges.greedy.rounding import Noise, Precision
 from losscheck.judges.greedy.scorer import Assessed, GreedyScorer
+from losscheck.judges.rounding import Noise, Precision
 from losscheck.models.compat import context_length
 
 _RESPELLINGS = 4  # rounds; each one scores the outputs that it changed again

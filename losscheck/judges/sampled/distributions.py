@@ -7,28 +7,15 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from losscheck.judges.rounding import FLOAT32_MARGIN, Allowance
 from losscheck.judges.sampled.blocks import Block
 from losscheck.settings import Settings, process_logits
-
-# Two float32 engines differ by about 1e-4 in a logit, and llama.cpp, whose cache is float16 even
-# then, by 4e-3.
-FLOAT32_MARGIN = 0.01
 
 # The gap between two logits errs by 1.4 times what one does, so this is 5.7 of its deviations.
 _DEVIATIONS = 8
 _MEASURED_TOKENS = 16  # the best ones, on which the low-precision copy's error is measured
 _LEAST_MASS = 1e-30  # of an allowed token, where float32 would underflow
 MOST_NATS = 30.0  # a margin that allows anything, and whose exponential is still finite
-
-
-@dataclass(frozen=True)
-class Allowance:
-    """The rounding that is not a fault: what a copy in `dtype` does, or else a fixed margin."""
-
-    margin: float  # on the gap between two logits
-    dtype: torch.dtype | None = None
-    exact: bool = False  # float32, where one impossible token is proof
-    systematic: float = 1.0  # the share of the margin that may lean one way on every token
 
 
 def filters(settings: Settings) -> bool:
@@ -75,23 +62,32 @@ class TargetDistributions:
     @cached_property
     def margin(self) -> Tensor:
         """`[T, 1]`: how far rounding may move the gap between two of `logits`."""
+        return self._measured.clamp(min=self.allowance.margin * self._stretch)
+
+    @property
+    def _stretch(self) -> float:
+        """The most that the repetition penalty multiplies an error by."""
         penalty = self.block.settings.repetition_penalty
-        margin = self.allowance.margin * max(penalty, 1 / penalty)
-        fixed = self.logits.new_full((len(self.logits), 1), margin)
+        return max(penalty, 1 / penalty)
+
+    @cached_property
+    def _measured(self) -> Tensor:
+        """`[T, 1]`: the margin by the low-precision copy, and 0 without one."""
         if self.low_precision_logits is None or self.allowance.dtype is None:
-            return fixed
+            return self.logits.new_zeros((len(self.logits), 1))
         values, tokens = (part[:, :_MEASURED_TOKENS] for part in self.best)
         errors = self.low_precision_logits.gather(-1, tokens) - values
         spread = (errors - errors.nanmean(-1, keepdim=True)).square().nanmean(-1, keepdim=True)
         # A row where the low-precision copy was lucky still gets about a unit in the last place.
         last_place = torch.finfo(self.allowance.dtype).eps * (values[:, :1].abs() / 2 + 4)
         measured = _DEVIATIONS * spread.sqrt().nan_to_num(MOST_NATS) + last_place
-        return fixed + measured.clamp(max=MOST_NATS)
+        return FLOAT32_MARGIN * self._stretch + measured.clamp(max=MOST_NATS)
 
     @cached_property
     def odds(self) -> Tensor:
         """`[T, 1]`: the most that rounding multiplies the odds between two tokens by."""
-        nats = self.margin * self.allowance.systematic / self.temperature
+        fixed = self.allowance.margin * self.allowance.systematic * self._stretch
+        nats = self._measured.clamp(min=fixed) / self.temperature
         return nats.clamp(max=MOST_NATS).exp()
 
     @cached_property
