@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
-# Install llama.cpp under .engines/, convert SmolLM2-135M for it, and audit its real server.
+# Install llama.cpp under $LOSSCHECK_ENGINES (.engines), convert SmolLM2-135M, and audit its server.
 # With --install-only, stop before the tests. Run it with the project's environment on PATH.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-home=.engines/llamacpp
+home=$(realpath -m "${LOSSCHECK_ENGINES:-.engines}")/llamacpp
 model=HuggingFaceTB/SmolLM2-135M-Instruct
 
 if [ ! -x "$home/env/bin/llama-server" ]; then
@@ -12,7 +12,7 @@ if [ ! -x "$home/env/bin/llama-server" ]; then
     echo "engines/llamacpp.sh installs llama.cpp from conda-forge, and needs micromamba on PATH." >&2
     exit 2
   fi
-  micromamba create --quiet --yes --prefix "$PWD/$home/env" --override-channels \
+  micromamba create --quiet --yes --prefix "$home/env" --override-channels \
     --channel conda-forge 'llama.cpp=9222=cpu*'
 fi
 if [ ! -d "$home/python/gguf" ]; then

@@ -45,6 +45,6 @@ beside() { PYTHONPATH="$home-$1" "$home/bin/python" "${@:2}"; }
 if [ "${1:-}" = --run ]; then
   beside "${@:2}"
 else
-  beside 0.35.0 -m pytest engines/test_vllm*.py
+  beside 0.35.0 -m pytest engines/test_vllm.py engines/test_vllm_schema.py
   beside 0.33.0 -m pytest engines/test_vllm.py -k legacy
 fi
