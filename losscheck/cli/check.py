@@ -1,13 +1,22 @@
 """`losscheck check`: check a function, whose kind follows from its parameters."""
 
-import sys
-from contextlib import redirect_stdout
 from typing import Annotated, Any
 
 import typer
 from typer import Option
 
-from losscheck.cli.common import Alpha, Device, Html, Json, Seed, Strict, finish, option, progress
+from losscheck.cli.common import (
+    Alpha,
+    Device,
+    Html,
+    Json,
+    Seed,
+    Strict,
+    emit,
+    finish,
+    option,
+    progress,
+)
 
 _ADDRESS = "FILE.py:FUNCTION"
 
@@ -65,8 +74,7 @@ def check(
     """
     from losscheck.subjects.function import load_function
 
-    # What the subject prints goes to stderr: stdout holds the report alone.
-    with redirect_stdout(sys.stderr), progress() as track:
+    with progress() as track:
         function = load_function(subject)
         flags: dict[str, Any] = {
             "only": only or None,
@@ -91,6 +99,6 @@ def check(
         report = None if list_scenarios else kinds.check(function, progress=track, **given)
     if report is None:
         given.pop("against", None)
-        print(*kinds.scenario_labels(function, **given), sep="\n")
+        emit("".join(f"{label}\n" for label in kinds.scenario_labels(function, **given)))
     else:
         finish(report, json, html)

@@ -5,8 +5,10 @@ Nothing slow is imported at the top of a module in this package: `--help` loads 
 
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TextIO
 
@@ -18,6 +20,11 @@ if TYPE_CHECKING:
     from losscheck.report import Report
 
 STDOUT = Path("-")
+
+# Seconds between two lines of progress in a log: for a new step, and within one.
+_NEW_STEP_PAUSE, _SAME_STEP_PAUSE = 1.0, 10.0
+
+_stdout: ContextVar[TextIO] = ContextVar("stdout")
 
 Json = Annotated[
     Path | None,
@@ -48,10 +55,21 @@ def option(metavar: str, help: str, *names: str) -> Any:
 
 
 @contextmanager
+def reserved_stdout() -> Iterator[None]:
+    """Send whatever is printed to stderr. Only `emit` reaches stdout."""
+    token = _stdout.set(sys.stdout)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        _stdout.reset(token)
+
+
+@contextmanager
 def progress() -> Iterator[Track]:
-    """Yield `track(description, done, total)`, which draws one bar if stderr is a terminal."""
+    """Yield `track(description, done, total)`: one bar on a terminal, and plain lines in a log."""
     if not sys.stderr.isatty():
-        yield lambda description, done, total: None
+        yield _plain_lines()
         return
 
     from rich.console import Console
@@ -65,7 +83,6 @@ def progress() -> Iterator[Track]:
         TimeElapsedColumn(),
         console=Console(stderr=True),
         transient=True,
-        redirect_stdout=sys.stdout.isatty(),
     ) as bar:
         task = bar.add_task("Starting", total=None)
 
@@ -75,6 +92,22 @@ def progress() -> Iterator[Track]:
         yield track
 
 
+def _plain_lines() -> Track:
+    from losscheck.report import printable
+
+    shown, shown_at = "", time.monotonic()
+
+    def track(description: str, done: int, total: int | None) -> None:
+        nonlocal shown, shown_at
+        pause = _SAME_STEP_PAUSE if description == shown else _NEW_STEP_PAUSE
+        if time.monotonic() - shown_at >= pause:
+            shown, shown_at = description, time.monotonic()
+            count = f": {min(done, total):,} of {total:,}" if total else ""
+            emit(f"{printable(description)}{count}\n", sys.stderr)
+
+    return track
+
+
 def finish(
     report: "Report",
     json: Path | None = None,
@@ -82,24 +115,32 @@ def finish(
     markdown: Path | None = None,
 ) -> NoReturn:
     """Print the report, save it where asked, and exit with the code of its verdict."""
+    show(report, json, html, markdown)
+    raise typer.Exit(report.exit_code)
+
+
+def show(
+    report: "Report", json: Path | None, html: Path | None, markdown: Path | None = None
+) -> None:
     from losscheck import render
 
     # Printed first, so that a full disk does not lose it.
-    screen = sys.stderr if STDOUT in (json, html, markdown) else sys.stdout
-    _emit(render.to_terminal(report, screen), screen)
+    screen = sys.stderr if STDOUT in (json, html, markdown) else _stdout.get()
+    emit(render.to_terminal(report, screen), screen)
     for path, to_text in (
         (json, render.to_json),
         (html, render.to_html),
         (markdown, render.to_markdown),
     ):
         if path == STDOUT:
-            _emit(to_text(report), sys.stdout)
+            emit(to_text(report))
         elif path:
             write_atomically(path, to_text(report))
-    raise typer.Exit(report.exit_code)
 
 
-def _emit(text: str, stream: TextIO) -> None:
+def emit(text: str, stream: TextIO | None = None) -> None:
+    """Write to `stream`, or to the real stdout."""
+    stream = stream or _stdout.get()
     encoding = stream.encoding or "utf-8"
     try:
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -1,6 +1,7 @@
 """The `losscheck` command: its subcommands, and how an error ends one."""
 
 import os
+import sys
 import traceback
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
@@ -11,8 +12,9 @@ from typer.core import TyperCommand
 from losscheck import __version__
 from losscheck.cli.audit import audit
 from losscheck.cli.check import check
+from losscheck.cli.common import reserved_stdout, show
 from losscheck.cli.diagnose import diagnose
-from losscheck.cli.outputs import check_outputs
+from losscheck.cli.outputs import anchored, check_outputs
 from losscheck.cli.report import report
 from losscheck.errors import SubjectError, UsageError
 
@@ -29,7 +31,9 @@ class _Command(TyperCommand):
             outputs = {flag: values.pop(flag, None) for flag in _OUTPUT_FLAGS}
             named = {flag: Path(path) for flag, path in outputs.items() if path is not None}
             check_outputs(named, values.values())
-            return super().invoke(ctx)
+            ctx.params |= {flag.removeprefix("--"): anchored(path) for flag, path in named.items()}
+            with reserved_stdout():
+                return self._showing_what_is_interrupted(ctx)
         except (typer.Exit, typer.BadParameter):
             raise
         except KeyboardInterrupt:
@@ -43,13 +47,22 @@ class _Command(TyperCommand):
                 "(set LOSSCHECK_TRACEBACK=1 to see where)"
             )
 
+    def _showing_what_is_interrupted(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt as interrupt:
+            if so_far := getattr(interrupt, "report", None):
+                show(so_far, ctx.params["json"], ctx.params["html"])
+            raise
+
 
 def _stop(message: str, code: int = 2) -> NoReturn:
     from losscheck.report import printable
+    from losscheck.subjects.redaction import without_credentials
 
     if os.environ.get("LOSSCHECK_TRACEBACK", "0") not in ("", "0"):
-        typer.echo(printable(traceback.format_exc()), err=True)
-    typer.echo(f"error: {printable(message)}", err=True)
+        typer.echo(printable(without_credentials(traceback.format_exc())), err=True)
+    typer.echo(f"error: {printable(without_credentials(message))}", err=True)
     raise typer.Exit(code)
 
 
@@ -84,4 +97,16 @@ for _command in (diagnose, audit, check, report):
 
 
 def main() -> None:
-    app(prog_name="losscheck")
+    # A subject's C code and child processes write to descriptor 1, as late as at exit. So that
+    # descriptor leads to stderr for good, and our own output goes through a copy of it.
+    with open(os.dup(1), "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors) as stdout:
+        os.dup2(2, 1)
+        sys.stdout = stdout
+        try:
+            app(prog_name="losscheck")
+        except SystemExit as end:
+            if end.code == _INTERRUPTED:  # a plain exit waits for every thread, and unloads torch
+                os._exit(_INTERRUPTED)
+            raise
+        finally:
+            sys.stdout = sys.stderr

@@ -28,6 +28,11 @@ def check_outputs(outputs: Mapping[str, Path], arguments: Iterable[object]) -> N
             raise UsageError(f"cannot write {flag} {path}: {problem}")
 
 
+def anchored(path: Path) -> Path:
+    """The same file, whichever folder a subject moves to and wherever descriptor 1 leads."""
+    return STDOUT if path in (STDOUT, Path("/dev/stdout"), Path("/dev/fd/1")) else path.absolute()
+
+
 def _files_named(arguments: Iterable[object]) -> Iterator[Path]:
     for value in arguments:
         if isinstance(value, list | tuple):

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 def with_replay(report: "Report", context: typer.Context, leave_out: Collection[str]) -> "Report":
     """Give each failure the command that was run, without its output files or any key."""
-    from losscheck.subjects.http import is_url, public_url
+    from losscheck.subjects.urls import is_url, public_url
 
     words = ["losscheck", context.info_name or ""]
     for parameter in context.command.params:

@@ -3,31 +3,35 @@
 import json
 import os
 import re
+import socket
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from threading import Event
 from typing import Any
-from urllib.parse import unquote
 
 import httpx
 
 from losscheck.errors import SubjectError, UsageError
+from losscheck.subjects.redaction import Redactor
 from losscheck.subjects.replies import error_in
+from losscheck.subjects.urls import bases_of, parse_url, public_url, secrets_in
+from losscheck.subjects.urls import is_url as is_url
 from losscheck.transcript.records import MAX_RECORD_CHARACTERS
 
 OWN_KEY = "LOSSCHECK_API_KEY"
 # These were set for other programs, so they go only to a server that has asked for a key.
 OTHER_KEYS = ("VLLM_API_KEY", "LLAMA_API_KEY", "OPENAI_API_KEY")
 
-_ROUTE = re.compile(r"(/v1)?(/chat/completions|/completions?|/models)?/*$")
-_KEY_IN_PATH = re.compile(r"sk-[\w-]+|(?=[\w-]*\d)[\w-]{20,}")
-_BUSY = (429, 503)  # turned away at the door, so that trying again cannot depend on an output
+_BUSY = (429, 503, 529)  # turned away at the door, so that trying again cannot depend on an output
+_NOT_HERE = (404, 405)
 _BROKEN = (408, 500, 502, 504)
 _BROKEN_BY_OUTPUT = "Failed to parse input"  # llama.cpp, on invalid UTF-8: a retry is a redraw
 _LONGEST_WAIT = 120.0  # seconds; a server that asks for more is out of quota, not busy
 _LOOKUP_TIMEOUT = 10.0
+_NO_WORD = 16  # characters; a shorter key, such as "anything", may be a model's honest output
 _LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1|0\.0\.0\.0")
 
 
@@ -43,6 +47,10 @@ class Failed(SubjectError):
     """The server took the request and broke on every attempt."""
 
 
+class Unreachable(SubjectError):
+    """Nothing listens at the server's address."""
+
+
 class TimedOut(Failed):
     """The server took the request and did not finish in time."""
 
@@ -53,33 +61,28 @@ class Answer:
     redraws: int  # earlier attempts that failed after the server may have begun to generate
 
 
-def is_url(spec: str) -> bool:
-    return bool(re.match(r"https?://|(localhost|\d+(\.\d+){3}):\d+(/|$)", spec.strip(), re.I))
-
-
-def public_url(spec: str) -> str:
-    """The URL without the parts that may hold a key."""
-    url = _parsed(spec)
-    path = _KEY_IN_PATH.sub("***", url.path).rstrip("/")
-    return f"{url.scheme}://{url.netloc.decode()}{path}"
-
-
 class Client:
+    """Any number of threads may share one.
+
+    A path that starts with `/v1/` is one of OpenAI's routes, and goes under the base that the
+    user gave. Any other, such as `/tokenize` or `/api/generate`, goes beside that `/v1`.
+    """
+
     def __init__(self, spec: str, *, key_variable: str | None, timeout: float, retries: int):
-        url = _parsed(spec)
+        url = parse_url(spec)
         self.name = public_url(spec)
         self.wants_chat = url.path.rstrip("/").endswith("/chat/completions")
-        self.root = _ROUTE.sub("", url.path, count=1)
+        self.root, self._bases = bases_of(url)
         self._url = url.copy_with(username="", password="", fragment=None)
         self._timeout, self._retries = timeout, retries
         self._keys = _keys(key_variable)
         self._key = self._keys[0]
         self._key_variable = key_variable or f"{OWN_KEY} or OPENAI_API_KEY"
         self._basic = (url.username, url.password) if url.userinfo else None
-        inside = [url.password or url.username, *url.params.values()]
-        inside += _KEY_IN_PATH.findall(url.path)
-        self._secrets = {secret for secret in (*self._keys, *inside) if secret}
-        self._secrets |= {unquote(secret) for secret in self._secrets}
+        secrets = [*filter(None, self._keys), *secrets_in(url)]
+        self.redact = Redactor(secrets)
+        self._redact_reply = Redactor(secret for secret in secrets if len(secret) >= _NO_WORD)
+        self._sockets: dict[object, socket.socket] = {}
         self._reached = False
         self._closed = Event()
         self._http = httpx.Client(
@@ -89,14 +92,12 @@ class Client:
         )
 
     def close(self) -> None:
+        """Also ends the requests in flight, whose threads would wait out the timeout."""
         self._closed.set()
+        for open_socket in list(self._sockets.values()):
+            with suppress(OSError):
+                open_socket.shutdown(socket.SHUT_RDWR)
         self._http.close()
-
-    def redact(self, text: str) -> str:
-        for secret in sorted(self._secrets, key=len, reverse=True):
-            whole_word = rf"(?<!\w){re.escape(secret)}(?!\w)"
-            text = re.sub(whole_word if len(secret) < 8 else re.escape(secret), "***", text)
-        return text
 
     def look_up(self, path: str) -> Any:
         """What a GET returns, as JSON or else as text; None where the server has no such page."""
@@ -107,28 +108,28 @@ class Client:
         try:
             return json.loads(content)
         except (ValueError, RecursionError):
-            return content.decode(errors="replace")
+            return content
 
     def post(self, path: str, body: dict[str, Any]) -> Answer:
         content, redraws = self._send(path, body, self._retries)
         try:
-            return Answer(json.loads(content.decode(errors="replace")), redraws)
+            return Answer(json.loads(content), redraws)
         except (ValueError, RecursionError):
-            shown = self._excerpt(content.decode(errors="replace"))
+            shown = self._excerpt(content)
             raise SubjectError(f"{self.name} answered {path} with no JSON: {shown}") from None
 
-    def _send(self, path: str, body: dict[str, Any] | None, retries: int) -> tuple[bytes, int]:
+    def _send(self, path: str, body: dict[str, Any] | None, retries: int) -> tuple[str, int]:
         """Send the same body, seed and all, until it is served or the retries are spent."""
         redraws = waits = 0
         while True:
             pause = 0.1 * 2 ** min(redraws + waits, 6)
             try:
-                status, headers, content = self._with_key(path, body)
+                status, headers, content = self._routed(path, body)
             except (httpx.ConnectError, httpx.ConnectTimeout) as error:
                 waits += 1
                 if not self._reached or waits > retries:
                     reason = self._excerpt(str(error))
-                    raise SubjectError(f"cannot connect to {self.name}: {reason}") from None
+                    raise Unreachable(f"cannot connect to {self.name}: {reason}") from None
             except httpx.TimeoutException:
                 redraws += 1
                 problem = f"gave no answer to {path} in time; --timeout allows more"
@@ -139,7 +140,7 @@ class Client:
                 problem = f"broke off {path}: {self._excerpt(str(error))}"
             else:
                 if status == 200:
-                    return content, redraws
+                    return self._redact_reply(content.decode(errors="replace")), redraws
                 reason = self._reason(content)
                 problem = f"answered {path} with HTTP {status}: {reason}"
                 if status not in (*_BUSY, *_BROKEN):
@@ -155,6 +156,18 @@ class Client:
             if self._closed.wait(pause):
                 raise SubjectError(f"the connection to {self.name} was closed")
 
+    def _routed(self, path: str, body: dict[str, Any] | None) -> tuple[int, httpx.Headers, bytes]:
+        if not path.startswith("/v1/"):
+            return self._with_key(self.root + path, body)
+        answers = []
+        for base in self._bases:
+            answers.append(answer := self._with_key(base + path.removeprefix("/v1"), body))
+            if answer[0] == 200 and body is not None:
+                self._bases = [base]
+            if answer[0] not in _NOT_HERE:
+                return answer
+        return answers[0]
+
     def _with_key(self, path: str, body: dict[str, Any] | None) -> tuple[int, httpx.Headers, bytes]:
         for key in dict.fromkeys([self._key, *self._keys]):
             status, headers, content = self._once(path, body, key)
@@ -166,20 +179,24 @@ class Client:
     def _once(
         self, path: str, body: dict[str, Any] | None, key: str | None
     ) -> tuple[int, httpx.Headers, bytes]:
-        url = self._url.copy_with(path=self.root + path)
+        url = self._url.copy_with(path=path)
         timeout = min(self._timeout, _LOOKUP_TIMEOUT) if body is None else self._timeout
         deadline = time.monotonic() + timeout
         headers = {"Content-Type": "application/json"}
         headers |= {"Authorization": f"Bearer {key}"} if key else {}
         for _ in range(4):
-            with self._http.stream(
-                "GET" if body is None else "POST",
-                url,
-                content=None if body is None else json.dumps(body),
-                headers=headers,
-                auth=None if key else self._basic,
-                timeout=httpx.Timeout(timeout, connect=min(timeout, _LOOKUP_TIMEOUT)),
-            ) as response:
+            with (
+                self._watching() as trace,
+                self._http.stream(
+                    "GET" if body is None else "POST",
+                    url,
+                    content=None if body is None else json.dumps(body),
+                    headers=headers,
+                    auth=None if key else self._basic,
+                    timeout=httpx.Timeout(timeout, connect=min(timeout, _LOOKUP_TIMEOUT)),
+                    extensions={"trace": trace},
+                ) as response,
+            ):
                 self._reached = True
                 content = self._read(response, deadline)
             target = response.next_request.url if response.next_request else None
@@ -187,6 +204,19 @@ class Client:
                 break
             url = target
         return response.status_code, response.headers, content
+
+    @contextmanager
+    def _watching(self) -> Iterator[Callable[[str, dict[str, Any]], None]]:
+        """Yield an httpx trace that keeps one request's socket where `close` finds it."""
+
+        def trace(event: str, info: dict[str, Any]) -> None:
+            if event.endswith(("connect_tcp.complete", "start_tls.complete")):
+                self._sockets[trace] = info["return_value"].get_extra_info("socket")
+
+        try:
+            yield trace
+        finally:
+            self._sockets.pop(trace, None)
 
     def _read(self, response: httpx.Response, deadline: float) -> bytes:
         content = bytearray()
@@ -214,17 +244,6 @@ class Client:
         if 300 <= status < 400:
             return ". A redirect to another host is never followed; give that URL itself"
         return ""
-
-
-def _parsed(spec: str) -> httpx.URL:
-    spec = spec.strip()
-    try:
-        url = httpx.URL(spec if "://" in spec else f"http://{spec}")
-    except (httpx.InvalidURL, UnicodeError):
-        raise UsageError("the server's URL is malformed") from None  # it may hold a key
-    if not url.host or (url.port or 0) > 65535:
-        raise UsageError("the server's URL needs a host and a valid port")
-    return url
 
 
 def _keys(variable: str | None) -> list[str | None]:

@@ -107,6 +107,6 @@ def causes(report):
 
 def assert_refused(result, *phrases):
     assert result.exit_code == 2, result.stderr
-    (line,) = result.stderr.splitlines()
+    (line,) = [line for line in result.stderr.splitlines() if line.startswith("error: ")]
     assert "unexpected" not in line
     assert all(phrase in line for phrase in phrases), line
