@@ -5,26 +5,25 @@ is shadowed only in a module that is seen to call it on noise, and the enumerati
 """
 
 import builtins
+import inspect
 import math
-import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
-from losscheck.exact import hooks
+from losscheck.exact import compat, hooks
 from losscheck.exact.patches import Patches
 from losscheck.exact.path import Path
 
 _MATH = ("log", "log1p", "log2", "log10", "exp", "sqrt", "isnan")
-_OURS = ("losscheck.exact.", "torch.overrides", "torch.utils._device")
+_OURS = ("losscheck.exact.", *compat.DISPATCH_MODULES)
 
 
 def refuse_float(path: Path) -> NoReturn:
     """Refuse a conversion of noise to a plain float, noting the module that asked for it."""
-    frame: FrameType | None = sys._getframe(1)
+    frame = inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__", "").startswith(_OURS):
         frame = frame.f_back
     if frame is not None:

@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from losscheck.errors import UsageError
-from losscheck.exact import hooks, reach
+from losscheck.exact import compat, hooks, reach
 from losscheck.exact.patches import Patches
 
 Extreme = Literal["zero_coin", "top_coin", "zero_noise"]
@@ -100,13 +100,17 @@ def forced(
     `zero_noise` makes exponentials exactly 0. `column` forces only that index of each draw's last
     dimension, and `call` only the draw of that kind with that number, counted from 0. With
     `subject`, the generators and random functions that it bound early are forced too. Noise
-    inside one call, such as `torch.multinomial`, is out of reach.
+    inside one call, such as `torch.multinomial`, is out of reach. Raises `NotEnumerable` if this
+    release of torch, numpy or Python cannot be followed.
     """
     if extreme not in get_args(Extreme):
         raise UsageError(f"unknown extreme {extreme!r}; choose from {', '.join(get_args(Extreme))}")
+    compat.require()
     forcer = _Forcer(Forced(extreme), column, call)
     with hooks.exclusive, Patches() as patches:
         reach.rebind_and_collect(patches, subject)
         hooks.install(patches)
+        if compat.compiler_is_loaded():
+            patches.enter_context(torch.compiler.set_stance("force_eager"))
         with hooks.listening(forcer), forcer:
             yield forcer.record

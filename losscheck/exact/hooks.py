@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from losscheck.exact import compat
 from losscheck.exact.patches import Patches
 from losscheck.exact.path import Path
 
@@ -115,10 +116,11 @@ def _default_rng(seed: Any = None) -> Any:
 
 
 _PYTHON_METHODS = {
-    name: _report(name, getattr(random.Random, name))
-    for name in ("random", "getrandbits", "_randbelow")
+    "random": _report("random", random.Random.random),
+    "getrandbits": _report("getrandbits", random.Random.getrandbits),
+    compat.RANDBELOW: _report(compat.RANDBELOW, compat.randbelow),
 }
-_python, _numpy = random._inst, np.random.mtrand._rand  # type: ignore[attr-defined]
+_python, _numpy = compat.python_generator, compat.numpy_generator
 _MODULE_NAMES: list[tuple[Any, str, Any]] = [
     *(
         (random, name, partial(_PYTHON_METHODS[name], _python))
@@ -149,5 +151,5 @@ def replacement(value: Any) -> Any:
     if type(value) is RealGenerator:
         return Generator(value.bit_generator)
     if type(value) is RealRandomState:
-        return RandomState(value._bit_generator)
+        return RandomState(compat.bit_generator(value))
     return _REPLACEMENTS.get(id(value))

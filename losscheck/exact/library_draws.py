@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from losscheck.exact import cells, noise
+from losscheck.exact import cells, compat, noise
 from losscheck.exact.cells import Cell
 from losscheck.exact.path import Path
 from losscheck.exact.proxies import lend
@@ -27,7 +27,7 @@ def model(path: Path, generator: Any, name: str, result: Any, args: Any, kwargs:
         if name == "random":
             return lend(path, result, [noise.uniform(path, np.float64)])
         return path.draw_below(1 << args[0] if name == "getrandbits" else args[0])
-    if not isinstance(generator._bit_generator, _SEQUENTIAL):
+    if not isinstance(compat.bit_generator(generator), _SEQUENTIAL):
         path.refuse("a counter-based numpy generator is not modelled: its streams can overlap")
     if np.size(result) > cells.MAX_CELLS:
         path.refuse(f"a random array has more than {cells.MAX_CELLS} elements")

@@ -9,13 +9,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch._C import _functorch
 
-from losscheck.exact import cells, lazy
+from losscheck.exact import cells, compat, lazy
 from losscheck.exact.cells import SYMBOLIC, Cell
 from losscheck.exact.path import Path
 
-_storage_id = torch._C._storage_id  # type: ignore[attr-defined]
 _PLAIN = frozenset({int, float, bool, type(None), torch.dtype, torch.device, torch.Size})
 _SEQUENCES = (list, tuple)
 
@@ -25,7 +23,10 @@ class _Shadow:
 
     def __init__(self, tensor: torch.Tensor) -> None:
         # Holding the storage keeps its address, which is our key, from being used again.
-        self.flat = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(tensor.untyped_storage())
+        # A tensor made in inference mode could not be written once the subject has left that mode.
+        with torch.inference_mode(False):
+            self.flat = torch.empty(0, dtype=tensor.dtype, device="cpu")
+            self.flat.set_(tensor.untyped_storage())
         self.cells: dict[int, Cell] = {}
 
 
@@ -52,8 +53,7 @@ class Memory:
 
     def _inherit(self, previous: "Memory") -> None:
         for key, shadow in previous.shadows.items():
-            # Our own references are `flat` and the storage's Python object.
-            if torch._C._storage_Use_Count(key) > 2:
+            if compat.storage_is_shared(key):  # by more than our own `flat`
                 shadow.cells = dict.fromkeys(shadow.cells, self._inherited)
                 self.shadows[key] = shadow
 
@@ -74,10 +74,10 @@ class Memory:
 
     def _shadow(self, tensor: torch.Tensor) -> _Shadow | None:
         try:
-            return self.shadows.get(_storage_id(tensor))
+            return self.shadows.get(compat.storage_id(tensor))
         except RuntimeError:  # it has no storage of its own: it is sparse, or under vmap
-            wrapped = _functorch.is_functorch_wrapped_tensor(tensor)
-            if wrapped and self._shadow(_functorch.get_unwrapped(tensor)) is not None:
+            inner = compat.under_wrapper(tensor)
+            if inner is not None and self._shadow(inner) is not None:
                 self.path.refuse("random values under `vmap` are not modelled")
             return None
 
@@ -122,7 +122,7 @@ class Memory:
             values = [lazy.force(value) for value in values]
             if not shared and any(isinstance(value, SYMBOLIC) for value in values):
                 self.path.refuse("noise is written to a tensor that shares memory with numpy")
-        key = _storage_id(tensor)
+        key = compat.storage_id(tensor)
         shadow = self.shadows.get(key) or _Shadow(tensor)
         for offset, value in zip(_offsets(tensor), values, strict=True):
             if isinstance(value, SYMBOLIC):
@@ -164,4 +164,4 @@ class Memory:
         return [lazy.force(cell) for cell in self.load(tensor)]
 
     def aliases(self, left: torch.Tensor, right: torch.Tensor) -> bool:
-        return bool(_storage_id(left) == _storage_id(right))
+        return bool(compat.storage_id(left) == compat.storage_id(right))

@@ -1,21 +1,18 @@
 """Runs the subject along one path, with every source of randomness watched."""
 
 import concurrent.futures
-import dis
 import os
 import random
 import subprocess
-import sys
 import threading
 import traceback
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from losscheck.errors import UsageError
-from losscheck.exact import escapes, hooks, library_draws, reach, streams
+from losscheck.exact import compat, escapes, hooks, library_draws, reach, streams
 from losscheck.exact.memory import Memory
 from losscheck.exact.patches import Patches
 from losscheck.exact.path import REPLAYS_DISAGREE, Abandon, Choice, NotEnumerable, Path
@@ -23,7 +20,7 @@ from losscheck.exact.torch_mode import EnumeratingMode
 
 _OUT_OF_SIGHT: list[tuple[Any, str, str]] = [
     (os, "urandom", "`os.urandom`"),
-    (random, "_urandom", "`os.urandom`"),
+    (*compat.PYTHON_ENTROPY, "`os.urandom`"),
     (threading.Thread, "start", "a thread"),
     (concurrent.futures.ThreadPoolExecutor, "submit", "a thread pool"),
     (subprocess.Popen, "__init__", "a subprocess"),
@@ -34,6 +31,13 @@ _PASS_THROUGH = frozenset({"call_real", "__torch_function__", "unheard", "method
 
 class FloatWanted(NotEnumerable):
     """The run ended at a `float(u)` that will be followed if the enumeration starts again."""
+
+
+class Raised(Exception):
+    """The function raised `error` on `path`. With `suspect`, there is a sign that we caused it."""
+
+    def __init__(self, error: Exception, path: Path, suspect: bool) -> None:
+        self.error, self.path, self.suspect = error, path, suspect
 
 
 class Runner(hooks.Listener):
@@ -58,19 +62,16 @@ class Runner(hooks.Listener):
         patch = self._patches.attribute
         for owner, name, what in _OUT_OF_SIGHT:
             patch(owner, name, _alarm(getattr(owner, name), what))
-        for scripted in (torch.jit.ScriptFunction, torch._C.ScriptMethod):
+        for scripted in (torch.jit.ScriptFunction, compat.ScriptMethod):
             patch(scripted, "__call__", self._settling(scripted.__call__))
-        if "torch._dynamo" in sys.modules:
+        if compat.compiler_is_loaded():
             self._patches.enter_context(torch.compiler.set_stance("force_eager"))
         # Every numpy bit generator makes a lock, and an unseeded one asks for entropy.
-        module = sys.modules[np.random.BitGenerator.__module__]
-        for name in ("Lock", "RLock"):
-            if hasattr(module, name):
-                patch(module, name, self._counting(getattr(module, name)))
-        patch(module, "randbits", _unheard(module.randbits))
+        for module, name in compat.numpy_locks():
+            patch(module, name, self._counting(getattr(module, name)))
         # A refusal must not unwind an import half way, and some modules draw as they load.
-        importer = sys.modules["importlib._bootstrap"]
-        patch(importer, "_find_and_load", _unheard(importer._find_and_load))
+        for module, name in (compat.NUMPY_ENTROPY, compat.IMPORTER):
+            patch(module, name, _unheard(getattr(module, name)))
 
     def _counting(self, make_lock: Callable[[], Any]) -> Callable[[], Any]:
         def wrapper() -> Any:
@@ -83,7 +84,7 @@ class Runner(hooks.Listener):
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if hooks.current_path() is not None and self._memory is not None:
                 values = [*args, *kwargs.values()]
-                with torch._C.DisableTorchFunction():
+                with compat.without_torch_modes():
                     self._memory.settle(values, "TorchScript")
                     for value in values:
                         if isinstance(value, torch.Generator):
@@ -102,7 +103,7 @@ class Runner(hooks.Listener):
             if self.path.live:
                 self.path.refuse("randomness comes from `os.urandom`, out of sight")
             return real(*args, **kwargs)
-        if name == "_randbelow" and type(generator).random is not random.Random.random:
+        if name == compat.RANDBELOW and type(generator).random is not random.Random.random:
             self.path.refuse("a subclass of `random.Random` with its own source is not modelled")
         before = self._streams.before_draw(self.path, generator)
         result = real(*args, **kwargs)
@@ -126,12 +127,9 @@ class Runner(hooks.Listener):
                 raise
         except Exception as error:
             if path.refusal is None:
-                if not self._may_be_ours(error):
+                if isinstance(error, UsageError):
                     raise
-                raise NotEnumerable(
-                    f"the function raised {type(error).__name__} ({error}), "
-                    "perhaps only because its random values were being followed"
-                ) from error
+                raise Raised(error, path, self._may_be_ours(error)) from error
         finally:
             path.live = False
         if path.refusal is None:
@@ -152,24 +150,15 @@ class Runner(hooks.Listener):
 
     def _may_be_ours(self, error: Exception) -> bool:
         """Whether the untouched subject might not have raised `error` on this path."""
-        if isinstance(error, UsageError | NotImplementedError):
-            return False
+        if compat.crossed_transform(error):
+            return True
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
         module = frame.f_globals.get("__name__", "")
         if module.startswith("losscheck.exact.") and frame.f_code.co_name not in _PASS_THROUGH:
             return True
         if not (self.path.lent_proxies or self._shadowed):
             return isinstance(error, RecursionError)
-        return isinstance(error, TypeError | AttributeError) or not _raised_on_purpose(error)
-
-
-def _raised_on_purpose(error: Exception) -> bool:
-    last = error.__traceback__
-    while last is not None and last.tb_next is not None:
-        last = last.tb_next
-    if last is None:
-        return False
-    return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+        return isinstance(error, TypeError | AttributeError) or not compat.raise_statement(error)
 
 
 def _check_outcome(path: Path, outcome: Any) -> None:
@@ -201,7 +190,7 @@ def _alarm(original: Callable[..., Any], what: str) -> Callable[..., Any]:
 
 def _unheard(original: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(*args: Any) -> Any:
-        with hooks.listening(None), torch._C.DisableTorchFunction():
+        with hooks.listening(None), compat.without_torch_modes():
             return original(*args)
 
     return wrapper

@@ -1,5 +1,6 @@
 """The search over a function's tree of random choices, heaviest paths first."""
 
+import contextlib
 import heapq
 import itertools
 import math
@@ -9,10 +10,10 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from losscheck.errors import UsageError
-from losscheck.exact import hooks
+from losscheck.exact import compat, hooks
 from losscheck.exact.patches import Patches
 from losscheck.exact.path import REPLAYS_DISAGREE, Choice, NotEnumerable, Path, over_budget
-from losscheck.exact.runner import FloatWanted, Runner
+from losscheck.exact.runner import FloatWanted, Raised, Runner
 from losscheck.generators import preserved_generators
 
 MAX_PATHS = 10_000
@@ -20,6 +21,9 @@ MAX_PATHS = 10_000
 # rejection where p equals q. Sampling never meets it, and a crash there is a matter for `forced`.
 _SLIVER = 1e-6
 _MAX_CRASHED = 3e-6
+# An exception that the untouched function should have raised this often, and never did, was caused
+# by following it: chance explains that once in a million. Rarer ones are judged by their traceback.
+_EXPECTED_CRASHES, _MOST_UNTOUCHED_CALLS = 14, 1000
 _MIN_REPLAYS = 10
 _PATHS_PER_REPLAY = 16
 
@@ -53,6 +57,7 @@ def enumerate_distribution(f: Callable[[], Hashable], *, max_paths: int = MAX_PA
         raise UsageError(f"max_paths must be at least 1, got {max_paths}")
     if hooks.current() is not None:
         raise NotEnumerable("an enumeration cannot start inside another, or inside `forced`")
+    compat.require()
     with hooks.exclusive, preserved_generators():
         for last_try in (False, True):
             modules = len(sys.modules)
@@ -66,13 +71,25 @@ def enumerate_distribution(f: Callable[[], Hashable], *, max_paths: int = MAX_PA
 
 
 def _enumerate(f: Callable[[], Hashable], max_paths: int) -> Enumeration:
-    with Patches() as patches:
-        runner = Runner(f, patches, max_paths)
-        while True:
-            try:
-                return _search(runner, max_paths)
-            except FloatWanted:
-                continue
+    try:
+        with Patches() as patches:
+            runner = Runner(f, patches, max_paths)
+            while True:
+                with contextlib.suppress(FloatWanted):
+                    return _search(runner, max_paths)
+    except Raised as raised:
+        error, mass, suspect = raised.error, raised.path.mass, raised.suspect
+    if isinstance(error, NotEnumerable):
+        raise error
+    conclusive = mass * _MOST_UNTOUCHED_CALLS >= _EXPECTED_CRASHES
+    for _ in range(math.ceil(_EXPECTED_CRASHES / mass) if conclusive else _MOST_UNTOUCHED_CALLS):
+        f()  # an exception here is beyond doubt its own
+    if not (suspect or conclusive):
+        raise error
+    raise NotEnumerable(
+        f"the function raised {type(error).__name__} ({error}), "
+        "but only while its random values were being followed"
+    ) from error
 
 
 def _search(runner: Runner, max_paths: int) -> Enumeration:
@@ -82,13 +99,11 @@ def _search(runner: Runner, max_paths: int) -> Enumeration:
     while frontier.heap:
         try:
             path, outcome = runner.run(frontier.pop())
-        except (NotEnumerable, UsageError):
-            raise
-        except Exception:
-            path = runner.path
+        except Raised as raised:
+            path = raised.path
             crashed += path.mass
             sliver = any(c.probabilities[c.taken] < _SLIVER for c in path.choices)
-            if not sliver or crashed > _MAX_CRASHED:
+            if raised.suspect or not sliver or crashed > _MAX_CRASHED:
                 raise
         else:
             leaves.append((path, outcome))

@@ -6,7 +6,6 @@ changes between modelled draws was reseeded or used out of sight. No seeding cal
 """
 
 import random
-import struct
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from losscheck.exact import compat
 from losscheck.exact.path import Path
 
 _TWISTER_WORDS = 624
-_TORCH_HEADER = struct.Struct("8xi4xQ8x3Q")  # words left, next word, and words 1 to 3 of the key
 _get_python_state = random.Random.getstate
 _RandomState, _Generator = np.random.RandomState, np.random.Generator
 
@@ -32,21 +31,21 @@ class State(NamedTuple):
 def source(generator: Any) -> Any:
     """The object that holds `generator`'s state. Several numpy generators can share one."""
     if isinstance(generator, _RandomState | _Generator):
-        return generator._bit_generator  # type: ignore[union-attr]
+        return compat.bit_generator(generator)
     return generator
 
 
 def global_generators() -> list[Any]:
-    return [torch.default_generator, random._inst, np.random.mtrand._rand]  # type: ignore[attr-defined]
+    return [torch.default_generator, compat.python_generator, compat.numpy_generator]
 
 
 def read(generator: Any) -> State:
     if isinstance(generator, torch.Generator):
-        with torch._C.DisableTorchFunction():
+        with compat.without_torch_modes():
             state = generator.get_state().numpy().tobytes()
         if generator.device.type != "cpu":
             return State(state, False)
-        left, position, *key = _TORCH_HEADER.unpack_from(state)
+        left, position, *key = compat.torch_state(state)
         fresh = left == 1 and position == 0
         return State((*key, _TWISTER_WORDS if fresh else position), fresh)
     if isinstance(generator, random.Random):

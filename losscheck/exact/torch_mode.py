@@ -1,5 +1,6 @@
 """The mode that sees every torch call of one run and hands it to a rule."""
 
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from losscheck.exact import cells, escapes, torch_draws, torch_math, torch_moves, torch_rows
+from losscheck.exact import cells, compat, escapes, torch_draws, torch_math, torch_moves, torch_rows
 from losscheck.exact.lazy import Lazy
 from losscheck.exact.memory import Memory
 from losscheck.exact.proxies import Proxy, lend
@@ -115,10 +116,22 @@ class EnumeratingMode(TorchFunctionMode):
         if not path.live:
             return func(*args, **kwargs)
         if func in _WATCHED or (kwargs and kwargs.get("generator") is not None):
-            return self._draw(Call(memory, func, _name(func), args, kwargs))
+            return self._follow(self._draw, Call(memory, func, _name(func), args, kwargs))
         if memory.shadows and (memory.touches(args) or memory.touches(kwargs.values())):
-            return self._apply(Call(memory, func, _name(func), args, kwargs))
+            return self._follow(self._apply, Call(memory, func, _name(func), args, kwargs))
         return func(*args, **kwargs)
+
+    def _follow(self, rule: Callable[[Call], Any], call: Call) -> Any:
+        """An exception of our own is a refusal: a subject that caught it would go another way."""
+        if compat.in_transform():
+            self.path.refuse("random values under `vmap` or `torch.func` are not modelled")
+        try:
+            return rule(call)
+        except Exception as error:
+            frames = traceback.walk_tb(error.__traceback__)
+            if any(frame.f_code is call_real.__code__ for frame, _ in frames):
+                raise
+            self.path.refuse(f"`{call.name}` could not be followed ({type(error).__name__})")
 
     def _draw(self, call: Call) -> Any:
         if call.function is functional.gumbel_softmax:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from losscheck.checks.harness.outputs import Violation
 from losscheck.checks.harness.run import Run
 from losscheck.errors import SubjectError
-from losscheck.exact import forced
+from losscheck.exact import NotEnumerable, forced
 from losscheck.report import Finding
 from losscheck.subjects.function import Subject
 
@@ -18,12 +18,27 @@ _WORDS = {
 _DRAWS = 3  # the subject's first few draws are forced, one at a time, as chance would
 
 
+def why_not_forced(subject: Subject, attempt: Callable[[], object]) -> str | None:
+    """What keeps draws from being forced, in a subject that has answered `attempt` untouched."""
+    try:
+        with forced("zero_coin", call=-1, subject=subject.function):  # watches, and forces none
+            attempt()
+    except NotEnumerable as reason:
+        return f"no draw can be forced: {reason}"
+    except (SubjectError, NotImplementedError):
+        return "no draw can be forced: the subject raises when its draws are watched"
+    return None
+
+
 def judge_extremes(
     run: Run, subject: Subject, attempt: Callable[[], Sequence[Violation]], columns: Sequence[int]
 ) -> Iterator[Finding]:
     """`attempt` calls the subject, and returns what it got wrong. `columns` are forced in turn."""
     if any(attempt() for _ in range(4)):
         run.untested.append("the subject goes wrong even when nothing is forced")
+        return
+    if reason := why_not_forced(subject, attempt):
+        run.untested.append(reason)
         return
     reached, warned = False, False
     for extreme, (what, cause) in _WORDS.items():

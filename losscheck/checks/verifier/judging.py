@@ -24,7 +24,7 @@ from losscheck.checks.harness.distribution import (
 )
 from losscheck.checks.harness.enumeration import Experiment
 from losscheck.checks.harness.explain import speculation_mistakes
-from losscheck.checks.harness.extremes import judge_extremes
+from losscheck.checks.harness.extremes import judge_extremes, why_not_forced
 from losscheck.checks.harness.joint import Trial, judge_joint
 from losscheck.checks.harness.outputs import CheckedOutput, Violation, impossible_token
 from losscheck.checks.harness.tokens import Contexts, Draws, Stream, judge_greedy, judge_tokens
@@ -166,6 +166,10 @@ def judge_broken_rows(verifier: Verifier) -> Iterator[Finding]:
     """
     run, tables = verifier.run, verifier.target.tensors
     batch = verifier.drafter.draw(run.rng, 8)
+    verifier(batch)  # on sound rows, raising is not fine
+    if reason := why_not_forced(verifier.subject, lambda: verifier(batch)):
+        run.untested.append(reason)
+        return
     # A subject that sums or multiplies in this dtype sees p fall short of q by as much.
     shortfall = 1 - 4 * torch.finfo(run.options.precision).eps
     for table in (table for name, table in tables.items() if name.endswith("probs")):
