@@ -18,8 +18,8 @@ from losscheck.judges.sampled.blocks import Block
 from losscheck.judges.sampled.config import DISTRIBUTION_SHARE
 from losscheck.judges.sampled.distributions import FLOAT32_MARGIN, Allowance, TargetDistributions
 from losscheck.judges.sampled.evidence import Evidence
-from losscheck.judges.sampled.ledger import Ledger
 from losscheck.judges.sampled.lines import Line
+from losscheck.judges.totals import CandidateTotals
 from losscheck.models.devices import keep_freed_memory
 from losscheck.models.loading import load_model
 from losscheck.models.scoring import score
@@ -105,7 +105,7 @@ def draws(cumulative: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
 
 def by_judge(real: Rows, rows: np.ndarray, tokens: np.ndarray) -> float:
     """The judge's own code, in float32 and with the draft, read every 3% more tokens."""
-    ledger, trail, allowance = Ledger(), Trail(), Allowance(FLOAT32_MARGIN, exact=True)
+    totals, trail, allowance = CandidateTotals(), Trail(), Allowance(FLOAT32_MARGIN, exact=True)
     done, next_look = 0, 0.0
     while done < MOST_TOKENS:
         part = slice(done, done + min(40, max(2, done // 33)))
@@ -114,12 +114,12 @@ def by_judge(real: Rows, rows: np.ndarray, tokens: np.ndarray) -> float:
             for i, (row, token) in enumerate(zip(rows[part], tokens[part], strict=True))
         ]
         block = Block(places, real.target[rows[part]], draft=real.draft[rows[part]])
-        ledger.absorb(score_block(TargetDistributions(block, "transformers", allowance), trail))
+        totals.add(score_block(TargetDistributions(block, "transformers", allowance), trail))
         done += len(places)
         if done >= next_look:
             next_look = 1.03 * done
             evidence = Evidence(
-                ledger, low_precision=False, exact=True, copies=False, stops_hidden=False
+                totals, low_precision=False, exact=True, copies=False, stops_hidden=False
             )
             if evidence.log_e_value >= -math.log(ALPHA * DISTRIBUTION_SHARE):
                 return done
@@ -210,7 +210,7 @@ random, with DistilGPT-2 as the draft. Every test has alpha {ALPHA:g}.
 
 CAUSES = """\
 A mixture of bets pays for not knowing the fault: the right bet starts with a small share of the \
-wealth, and must win that back first. On resampling from p, 50 times fewer tokens than Hamming \
+mixture, and must make that up first. On resampling from p, 50 times fewer tokens than Hamming \
 MMD is within about a fifth of the limit itself, and no test could do it against the exact p."""
 
 COLUMNS = [

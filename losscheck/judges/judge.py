@@ -17,16 +17,16 @@ from losscheck.judges.sampled.bets import Trail, count_filtered_out, score_block
 from losscheck.judges.sampled.blocks import Block, Models, scored_blocks
 from losscheck.judges.sampled.config import JudgeConfig
 from losscheck.judges.sampled.distributions import TargetDistributions, filters
-from losscheck.judges.sampled.ledger import Ledger
 from losscheck.judges.sampled.lines import SHARED_SEED, Line, LineFilter, listings
 from losscheck.judges.sampled.listed import READINGS, score_listed, usable_width
 from losscheck.judges.sampled.verdicts import History, best_candidate, sampling_findings
+from losscheck.judges.totals import CandidateTotals, SampledTotals, Totals, Trust
 from losscheck.models.precision import rounded_copy
 from losscheck.report import Finding, Verdict, worst
 from losscheck.settings import ORDERS, distinct_orders
 from losscheck.transcript import Generation
 
-PARTIAL_VERSION = 1
+PARTIAL_VERSION = 2
 _CHECKS = ("distribution", "support", "logprobs", "ranks")
 _BATCH_TOKENS = 1024
 
@@ -82,7 +82,7 @@ class SampledJudge:
         )
         self._shard = shard
         self._filter = LineFilter(by_ids=self._models is not None)
-        self._ledger = Ledger()
+        self._totals = Totals()
         self._history: list[tuple[int, float]] = []
         self._longest_list = 0
 
@@ -111,15 +111,15 @@ class SampledJudge:
     @property
     def verdict(self) -> Verdict:
         """The verdict on the distribution and the support so far."""
-        findings = sampling_findings(self._ledger, self._final_config())
+        findings = sampling_findings(self._totals, self._final_config())
         return worst(finding.verdict for finding in findings)
 
     def findings(self) -> list[Finding]:
-        return _findings(self._ledger, self._final_config(), self._history)
+        return _findings(self._totals, self._final_config(), self._history)
 
     def notes(self) -> list[str]:
         """What the findings rest on."""
-        return _notes(self._ledger, self._final_config())
+        return _notes(self._totals, self._final_config())
 
     def partial(self) -> dict[str, Any]:
         """Everything seen so far, ready for JSON and for `merge`."""
@@ -127,7 +127,7 @@ class SampledJudge:
             "version": PARTIAL_VERSION,
             "shard": list(self._shard),
             "terms": self._final_config().model_dump(),
-            "ledger": self._ledger.to_dict(),
+            "totals": self._totals.to_dict(),
         }
 
     def _final_config(self) -> JudgeConfig:
@@ -159,10 +159,13 @@ class SampledJudge:
             yield batch
 
     def _take_stock(self, line: Line) -> None:
-        record_structure(self._ledger, line)
-        record_listed_ranks(self._ledger, line)
-        self._ledger.add(line.skip_reason or f"{line.trust}/lines")
-        self._ledger.add("hidden stops", line.counted and line.lacks_its_stop)
+        record_structure(self._totals.structure, line)
+        record_listed_ranks(self._totals.ranks, line)
+        if line.skip_reason:
+            self._totals.skipped[line.skip_reason] += 1
+        else:
+            self._totals.sampled[line.trust].lines += 1
+            self._totals.hidden_stops += line.lacks_its_stop
 
     def _score(self, models: Models, lines: list[Line]) -> None:
         prompts = [line.echo for line in lines if line.echo]
@@ -171,8 +174,8 @@ class SampledJudge:
         misfits = values.Misfits()
         for block in scored_blocks(models, wanted):
             self._settle(block, trails, misfits)
-        values.record_displacements(self._ledger, misfits)
-        if misfits.first and not self._ledger.count("starts tried"):
+        values.record_displacements(self._totals.displaced, misfits)
+        if misfits.first and not self._totals.displaced.starts_tried:
             self._try_other_starts(models, misfits.first[0])
         self._count_copies(lines, trails[self._config.distributions[0]])
 
@@ -186,28 +189,28 @@ class SampledJudge:
 
     def _settle(self, block: Block, trails: Mapping[str, Trail], misfits: values.Misfits) -> None:
         line = block.places[0][0]
-        page = self._ledger.page(line.trust)
         groups = distinct_orders(block.settings, self._config.distributions)
-        by_order = {}
+        found, by_order = SampledTotals(candidates_differ=int(len(groups) > 1)), {}
         for first, orders in groups.items():
-            distributions, sums = TargetDistributions(block, first, self._allowance), Ledger()
+            distributions = TargetDistributions(block, first, self._allowance)
+            sums = CandidateTotals()
             if line.counted:
                 sums = score_block(distributions, trails[first])
             elif self._only_support(line):
                 count_filtered_out(sums, distributions)
             for order in orders:
-                page.page(order).absorb(sums)
+                found.candidates[order] = sums
                 by_order[order] = distributions
-        page.add("laws differ", len(groups) > 1)
-        values.record_values(self._ledger, by_order, misfits)
-        record_model_ranks(self._ledger, by_order[self._config.distributions[0]])
+        self._totals.sampled[line.trust].add(found)
+        values.record_values(self._totals, by_order, misfits)
+        record_model_ranks(self._totals.ranks, by_order[self._config.distributions[0]])
 
     def _try_other_starts(self, models: Models, line: Line) -> None:
         """See whether a BOS token explains a line whose logprobs fit no convention."""
-        self._ledger.add("starts tried")
+        self._totals.displaced.starts_tried += 1
         bos = getattr(models.target.config, "bos_token_id", None)
         for prompt in values.other_starts(line, bos):
-            trial = Ledger()
+            trial = Totals()
             try:
                 for block in scored_blocks(models, [replace(line, prompt=prompt)]):
                     distributions = {
@@ -220,7 +223,7 @@ class SampledJudge:
             if len(line.tokens) > 3 and {
                 f.verdict for f in logprob_findings(trial, self._config)
             } == {"pass"}:
-                self._ledger.add("other start")
+                self._totals.displaced.other_start += 1
 
     def _read(self, line: Line, lister: Generation, width: int) -> None:
         if not line.counted:
@@ -228,22 +231,23 @@ class SampledJudge:
         tokens, lists = listings(lister)
         if tokens[: len(line.tokens)] != line.tokens[: len(tokens)]:
             raise UsageError(f"the reference for generation {line.number + 1} has other tokens")
-        page = self._ledger.page(line.trust)
-        page.add("laws differ", line.settings.temperature != 1 or filters(line.settings))
+        shaped = line.settings.temperature != 1 or filters(line.settings)
+        found = SampledTotals(candidates_differ=int(shaped))
         for reading in READINGS:
             sums, trail = score_listed(line, lists, width, reading, self._allowance)
-            page.page(reading).absorb(sums)
+            found.candidates[reading] = sums
+        self._totals.sampled[line.trust].add(found)
         self._count_copies([line], trail)
 
     def _count_copies(self, lines: Iterable[Line], trail: Trail) -> None:
         for line in lines:
             chance = trail.log_chances.get(line.number, 0.0)
             if line.duplicate and chance < math.log(_COINCIDENCE / (line.number + 1) ** 2):
-                self._ledger.add("improbable duplicates")
+                self._totals.improbable_duplicates += 1
 
     def _mark(self) -> None:
-        trust = "ids" if self._ledger.count("ids/lines") else "text"
-        evidence = best_candidate(self._ledger, self._final_config(), trust).evidence
+        trust: Trust = "ids" if self._totals.sampled["ids"].lines else "text"
+        evidence = best_candidate(self._totals, self._final_config(), trust).evidence
         self._history.append((evidence.tokens, evidence.log_e_value))
 
 
@@ -256,7 +260,7 @@ def merged_notes(parts: Sequence[Mapping[str, Any]]) -> list[str]:
     return _notes(*_merged(parts))
 
 
-def _merged(parts: Sequence[Mapping[str, Any]]) -> tuple[Ledger, JudgeConfig]:
+def _merged(parts: Sequence[Mapping[str, Any]]) -> tuple[Totals, JudgeConfig]:
     if any(part.get("version") != PARTIAL_VERSION for part in parts):
         raise UsageError("a shard's result comes from another version of losscheck")
     shards = sorted(tuple(part["shard"]) for part in parts)
@@ -264,26 +268,28 @@ def _merged(parts: Sequence[Mapping[str, Any]]) -> tuple[Ledger, JudgeConfig]:
         raise UsageError(f"merging needs each shard exactly once, not {shards}")
     if any(part["terms"] != parts[0]["terms"] for part in parts):
         raise UsageError("the shards were given different transcripts or options")
-    ledger = Ledger()
+    totals = Totals()
     for part in parts:
-        ledger.absorb(Ledger.from_dict(part["ledger"]))
-    return ledger, JudgeConfig(**parts[0]["terms"])
+        totals.add(Totals.from_dict(part["totals"]))
+    return totals, JudgeConfig(**parts[0]["terms"])
 
 
-def _findings(ledger: Ledger, config: JudgeConfig, history: History) -> list[Finding]:
-    findings = [*sampling_findings(ledger, config, history), *logprob_findings(ledger, config)]
+def _findings(totals: Totals, config: JudgeConfig, history: History) -> list[Finding]:
+    findings = [*sampling_findings(totals, config, history), *logprob_findings(totals, config)]
     return [finding for finding in findings if finding.check in config.checks]
 
 
-def _notes(ledger: Ledger, config: JudgeConfig) -> list[str]:
-    findings = _findings(ledger, config, ())
+def _notes(totals: Totals, config: JudgeConfig) -> list[str]:
+    findings = _findings(totals, config, ())
     notes = [config.rounding] if findings else []
     for finding in findings:
         if isinstance(floor := finding.details.get("temperature_floor"), float):
-            notes.append(f"That floor comes to a temperature off by a factor of about {floor:.3f}.")
-    if shared := ledger.count(SHARED_SEED):
+            notes.append(
+                f"A temperature error below about {floor - 1:.1%} cannot be told from rounding."
+            )
+    if shared := totals.skipped[SHARED_SEED]:
         notes.append(f"{shared:,} lines reuse a seed, and are not evidence on the distribution.")
-    if config.copied or ledger.count("improbable duplicates"):
+    if config.copied or totals.improbable_duplicates:
         notes.append("Some lines repeat more often than chance allows; each prefix counts once.")
     return notes
 

@@ -1,8 +1,7 @@
 """E-values: likelihood ratios against the distribution that the tokens should follow.
 
-Under that distribution the wealth has mean at most 1 whenever the gambler stops, so it reaches
-1/alpha with chance at most alpha (Ville's inequality). All wealth here is in nats, and adds over
-tokens.
+Under that distribution an e-value has mean at most 1 at any stopping time, so it reaches 1/alpha
+with chance at most alpha (Ville's inequality). Log e-values are in nats, and add over tokens.
 """
 
 import math
@@ -13,8 +12,9 @@ from scipy.special import logsumexp
 
 Floats = NDArray[np.float64]
 
-# A bet on the distribution r with stake s pays ((1 - s) p + s r) / p. A stake off by the fourth
-# root of 2 loses under 4% of the growth, and the lowest suits a fault in one token of a thousand.
+# A bet that a fraction s of the tokens follow r has the e-value ((1 - s) p + s r) / p. A fraction
+# off by the fourth root of 2 loses under 4% of the growth, and the lowest suits a fault in one
+# token of a thousand.
 FRACTIONS = np.sort([*2.0 ** -np.arange(0, 10.1, 0.5), 0.9])
 
 # Log odds ratios for bets on counts, from a 6% excess to a 3,000-fold one.
@@ -22,16 +22,16 @@ _TILTS = 2.0 ** np.arange(-4, 3.1, 0.5)
 _SPARSE_TILTS = _TILTS[2::2]
 
 _LARGEST_EXPONENT = 500.0
-_RUIN = 1e-30  # what is left of a lost all-in bet, so that sums stay finite
+_LEAST = 1e-30  # the least e-value of one token, so that sums stay finite
 
 
 def log_payoffs(excess: Floats) -> Floats:
-    """`[..., FRACTIONS]`: what each stake pays on a token for which r / p - 1 is `excess`."""
-    return np.log(np.maximum(1 + excess[..., None] * FRACTIONS, _RUIN))
+    """`[..., FRACTIONS]`: the log e-values of a token for which r / p - 1 is `excess`."""
+    return np.log(np.maximum(1 + excess[..., None] * FRACTIONS, _LEAST))
 
 
 def log_mean(log_e_values: ArrayLike, axis: int = -1) -> Floats:
-    """The wealth of a gambler who splits the money evenly among the bets along `axis`."""
+    """The log e-value of an even mixture of the bets along `axis`."""
     log_e_values = np.asarray(log_e_values)
     return logsumexp(log_e_values, axis) - math.log(log_e_values.shape[axis])
 
@@ -39,9 +39,9 @@ def log_mean(log_e_values: ArrayLike, axis: int = -1) -> Floats:
 def largest_fraction(log_e_values: Floats, risk: float) -> Floats:
     """For each row of `log_e_values [J, FRACTIONS]`, the most of r that the truth can hold.
 
-    A stake is ruled out once the tokens are 1/risk times likelier under a mixture of stakes, half
-    of it at zero. Wealth is concave in the stake, so it lies under the extension of every chord.
-    The answer is infinite where even r itself is not ruled out.
+    A fraction is ruled out once the tokens are 1/risk times likelier under a mixture of fractions,
+    half of it at zero. The log e-value is concave in the fraction, so it lies under the extension
+    of every chord. The answer is infinite where even r itself is not ruled out.
     """
     level = np.logaddexp(0, log_mean(log_e_values)) + math.log(risk / 2)
     slope = np.diff(log_e_values, prepend=0) / np.diff(FRACTIONS, prepend=0)

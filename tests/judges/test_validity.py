@@ -21,7 +21,7 @@ SETTINGS = [
 ]
 
 
-def ledgers(settings, logits):
+def totals_by_token(settings, logits):
     draft = logits + torch.randn(logits.shape, generator=torch.Generator().manual_seed(1))
     for token in range(logits.shape[-1]):
         line = Line(0, Generation(), settings, CONTEXT, [token], [True])
@@ -35,9 +35,10 @@ def ledgers(settings, logits):
 def test_bets_are_fair_under_p_and_cannot_win_within_the_margin(settings):
     generator = torch.Generator().manual_seed(0)
     logits = torch.randn(1, 110, generator=generator) * 2.5
-    outcomes = list(ledgers(settings, logits))
-    plain, bounded = (np.exp([x[f"all/{key}"] for x in outcomes]) for key in ("plain", "bounded"))
-    beyond = np.array([x["impossible"] for x in outcomes])
+    outcomes = list(totals_by_token(settings, logits))
+    plain = np.exp([x.bets.plain for x in outcomes])
+    bounded = np.exp([x.bets.bounded for x in outcomes])
+    beyond = np.array([x.impossible.count for x in outcomes])
 
     p = probabilities(logits, settings, [(CONTEXT, [])])[0].double().numpy()
     assert np.tensordot(p, plain, 1) == pytest.approx(1, abs=1e-4)

@@ -8,8 +8,9 @@ import torch
 from losscheck.judges.logprobs.structure import entry_at, logprob_at
 from losscheck.judges.sampled.blocks import to_numpy
 from losscheck.judges.sampled.distributions import TargetDistributions
-from losscheck.judges.sampled.ledger import Ledger
 from losscheck.judges.sampled.lines import Line, Listing, listings
+from losscheck.judges.sums import Occurrences
+from losscheck.judges.totals import RankFit, RankTotals
 
 
 @dataclass(frozen=True)
@@ -29,32 +30,32 @@ class Convention:
 CONVENTIONS = [Convention(rule, base) for base in (1, 0) for rule in (">", ">=", "sort position")]
 
 
-def record_listed_ranks(ledger: Ledger, line: Line) -> None:
+def record_listed_ranks(totals: RankTotals, line: Line) -> None:
     """Hold each rank to the token's place among its own alternatives."""
-    generation, page = line.generation, ledger.page("ranks")
+    generation = line.generation
     lists = listings(generation)[1]
     for index, token in enumerate(line.tokens):
         rank, entry = entry_at(generation.ranks, index), entry_at(lists, index)
         if rank is None:
             continue
-        page.add("reported")
         value = (entry or {}).get(token, logprob_at(generation, index))
         if not entry or value is None:
             continue
         above = sum(other > value for other in entry.values())
         ties = sum(other == value for key, other in entry.items() if key != token)
-        page.add("listed")
-        page.add("tied", ties > 0)
+        totals.listed += 1
+        totals.tied += ties > 0
         for convention in CONVENTIONS:
+            fit = totals.fits.setdefault(str(convention), RankFit())
             low, high = convention.span(above, ties)
             if convention.rule == "sort position" and _keeps_its_place(token, entry):
                 low = high = list(entry).index(token) + convention.base
             # At the end of the list, tokens that were cut off may tie with it or beat it.
             if rank < low or (rank > high and value > min(entry.values())):
                 text = f"the rank is {rank}, with {above} better alternatives and {ties} equal"
-                page.add(f"{convention}/contradicted")
-                page.add(f"{convention}/at ties", above <= rank - convention.base <= above + ties)
-                page.note(f"{convention}/contradicted", line.example(index, text, low, rank))
+                example = None if fit.contradicted.count else line.example(index, text, low, rank)
+                fit.contradicted.add(Occurrences(1, example))
+                fit.at_ties += above <= rank - convention.base <= above + ties
 
 
 def _keeps_its_place(token: int, entry: Listing) -> bool:
@@ -64,9 +65,9 @@ def _keeps_its_place(token: int, entry: Listing) -> bool:
     return inside and next(iter(entry)) != token and values == sorted(values, reverse=True)
 
 
-def record_model_ranks(ledger: Ledger, distributions: TargetDistributions) -> None:
+def record_model_ranks(totals: RankTotals, distributions: TargetDistributions) -> None:
     """Hold each rank to the range that the model's logits allow, before or after the penalties."""
-    block, page = distributions.block, ledger.page("ranks")
+    block = distributions.block
     said = [entry_at(line.generation.ranks, index) for line, index in block.places]
     ranks = np.array([np.nan if rank is None else rank for rank in said])
     known = ~np.isnan(ranks)
@@ -81,14 +82,16 @@ def record_model_ranks(ledger: Ledger, distributions: TargetDistributions) -> No
             )
         )
     lowest, highest = to_numpy(torch.minimum(*counts)[0]), to_numpy(torch.maximum(*counts)[1])
-    page.add("scored", known.sum())
-    page.add("distinct", (known & block.fresh).sum())
-    for base in (0, 1):
+    totals.scored += int(known.sum())
+    totals.distinct += int((known & block.fresh).sum())
+    for convention in CONVENTIONS:
+        base = convention.base
         wrong = (ranks < lowest + base) | (ranks > highest + base)
-        page.add(f"from {base}/misfits", wrong.sum())
-        page.add(f"from {base}/distinct misfits", (wrong & block.fresh).sum())
+        misfits = Occurrences(int(wrong.sum()))
         for row in np.flatnonzero(wrong)[:1]:
             line, index = block.places[row]
             low, high = int(lowest[row] + base), int(highest[row] + base)
             text = f"the rank is {said[row]} where the model gives {low} to {high}"
-            page.note(f"from {base}/misfits", line.example(index, text, low, said[row]))
+            misfits.first = line.example(index, text, low, said[row])
+        fit = RankFit(misfits=misfits, distinct_misfits=int((wrong & block.fresh).sum()))
+        totals.fits.setdefault(str(convention), RankFit()).add(fit)

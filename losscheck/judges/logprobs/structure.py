@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import TypeVar
 
-from losscheck.judges.sampled.ledger import Example, Ledger
 from losscheck.judges.sampled.lines import Line, Listing, listings
+from losscheck.judges.sums import Example, Occurrences
+from losscheck.judges.totals import StructureTotals
 from losscheck.transcript import Generation
 
 FAULTS = {
@@ -44,25 +45,26 @@ def same_value(first: float, second: float) -> bool:
     return first == second or abs(first - second) <= 0.01 + min(abs(first), abs(second)) / 128
 
 
-def record_structure(ledger: Ledger, line: Line) -> None:
-    generation, page = line.generation, ledger.page("structure")
+def record_structure(totals: StructureTotals, line: Line) -> None:
+    generation = line.generation
     values = [value for value in generation.logprobs or () if value is not None]
     tokens, lists = listings(generation)
-    page.add("values", max(len(values), sum(map(bool, lists))))
-    page.add("bare zeros", 0 if any(lists) else values.count(0.0))
+    totals.values += max(len(values), sum(map(bool, lists)))
+    totals.bare_zeros += 0 if any(lists) else values.count(0.0)
     for kind, index, text in (
         *_counts(generation, tokens),
         *_values(generation),
         *_bytes(generation),
     ):
-        page.add(kind)
-        page.add("faults", kind in FAULTS and kind not in ("bytes", "overrun"))
-        if index < len(line.tokens):
-            page.note(
-                kind, line.example(index, text, observed=entry_at(generation.logprobs, index))
-            )
+        totals.unusable += kind in FAULTS and kind not in ("bytes", "overrun")
+        flaws = totals.flaws.setdefault(kind, Occurrences())
+        if flaws.first and (flaws.first.line, flaws.first.index) <= (line.number, index):
+            example = None  # an example copies its prefix, which is too slow for every token
+        elif index < len(line.tokens):
+            example = line.example(index, text, observed=entry_at(generation.logprobs, index))
         else:
-            page.note(kind, Example(line=line.number, index=index, text=text))
+            example = Example(line=line.number, index=index, text=text)
+        flaws.add(Occurrences(1, example))
 
 
 def _counts(generation: Generation, tokens: list[int]) -> Iterator[Flaw]:

@@ -11,8 +11,15 @@ from torch import Tensor
 from losscheck.judges.logprobs.structure import entry_at, logprob_at
 from losscheck.judges.sampled.blocks import Block, to_numpy
 from losscheck.judges.sampled.distributions import FLOAT32_MARGIN, TargetDistributions
-from losscheck.judges.sampled.ledger import Ledger
 from losscheck.judges.sampled.lines import NO_TEMPERATURE, PROMPT, Line, Listing
+from losscheck.judges.sums import Occurrences
+from losscheck.judges.totals import (
+    DisplacementTotals,
+    ReadingTotals,
+    Totals,
+    ValueKind,
+    ValueTotals,
+)
 from losscheck.stats.betting import Floats
 
 CONVENTIONS = {
@@ -51,14 +58,16 @@ def reports_values(line: Line) -> bool:
     return bool(entries) and len(entries or ()) == len(generation.token_ids or ())
 
 
-def page_of(line: Line) -> str:
+def _kind(line: Line) -> ValueKind:
     if line.trust == "text":
         return "text"
-    return {PROMPT: "prompt", NO_TEMPERATURE: "unstated"}.get(line.skip_reason or "", "output")
+    if line.skip_reason == PROMPT:
+        return "prompt"
+    return "unstated" if line.skip_reason == NO_TEMPERATURE else "output"
 
 
 def record_values(
-    ledger: Ledger, distributions: Mapping[str, TargetDistributions], misfits: Misfits
+    totals: Totals, distributions: Mapping[str, TargetDistributions], misfits: Misfits
 ) -> None:
     """`distributions` holds one block's, by order."""
     first = next(iter(distributions.values()))
@@ -67,10 +76,8 @@ def record_values(
     rows = np.asarray(~np.isnan(reported).all(-1))
     if not rows.any():
         return
-    page = ledger.page("values").page(page_of(block.places[0][0]))
     fresh = rows & block.fresh
-    page.add("tokens", rows.sum())
-    page.add("distinct", fresh.sum())
+    found = ValueTotals(tokens=int(rows.sum()), distinct=int(fresh.sum()))
     raw = _Reading.of(block.target, block.low_precision, 1.0, tokens, first)
     readings = {"raw": raw}
     for order, each in distributions.items():
@@ -83,12 +90,15 @@ def record_values(
         readings[f"processed/{order}"] = processed = tempered.filtered(each, tokens, reported)
         if block.settings.greedy:
             processed = processed.certain(tokens)
-        processed.record(page.page(f"processed/{order}{ONE_HOT}"), block, tokens, reported, fresh)
+        one_hot = f"processed/{order}{ONE_HOT}"
+        found.readings[one_hot], _ = processed.compared(block, tokens, reported, fresh)
     unexplained = rows.copy()
     for name, reading in readings.items():
-        unexplained &= reading.record(page.page(name), block, tokens, reported, fresh)
-    page.add("unexplained", unexplained.sum())
-    page.add("zeros", (unexplained & (reported[:, 0] == 0)).sum())
+        found.readings[name], wrong = reading.compared(block, tokens, reported, fresh)
+        unexplained &= wrong
+    found.unexplained = int(unexplained.sum())
+    found.zeros = int((unexplained & (reported[:, 0] == 0)).sum())
+    totals.values[_kind(block.places[0][0])].add(found)
     for row in np.flatnonzero(rows).tolist():
         line = block.places[row][0]
         misfits.rows[line.number] += (
@@ -152,24 +162,26 @@ class _Reading:
     def chosen(self, row: int, reported: Floats) -> tuple[float, float, float]:
         return reported[row, 0], self.low[row, 0], self.allowed[row, 0]
 
-    def record(
-        self, page: Ledger, block: Block, tokens: Tensor, reported: Floats, fresh: np.ndarray
-    ) -> np.ndarray:
-        """Add the errors to `page`, and return the rows that do not fit."""
+    def compared(
+        self, block: Block, tokens: Tensor, reported: Floats, fresh: np.ndarray
+    ) -> tuple[ReadingTotals, np.ndarray]:
+        """The errors, and the rows that do not fit."""
         error = np.maximum(self.low - reported, reported - self.high)
         error[:, -1] = (self.low - reported)[:, -1]  # an unlisted token may be any amount lower
         error = np.nan_to_num(error).clip(min=0)
         excess = error / self.allowed
         worst = excess.max(-1)
-        page.add("misfits", (worst > 1).sum())
-        page.add("distinct misfits", (worst > 1)[fresh].sum())
-        page.add("gross", (worst > GROSS).sum())
-        page.add("omissions", ((worst > 1) & (excess[:, :-1].max(-1) <= 1)).sum())
-        page.add("error", error[fresh, 0].sum())
+        totals = ReadingTotals(
+            misfits=Occurrences(int((worst > 1).sum())),
+            gross=Occurrences(int((worst > GROSS).sum())),
+            omissions=int(((worst > 1) & (excess[:, :-1].max(-1) <= 1)).sum()),
+            distinct_misfits=int((worst > 1)[fresh].sum()),
+            error=float(error[fresh, 0].sum()),
+        )
         if self.usual is not None:
-            page.add("usual error", self.usual[fresh, 0].sum())
-            page.add("allowed", self.allowed[fresh, 0].sum())
-        for name, rows in (("gross", worst > GROSS), ("misfits", worst > 1)):
+            totals.usual_error = float(self.usual[fresh, 0].sum())
+            totals.allowed = float(self.allowed[fresh, 0].sum())
+        for found, rows in ((totals.gross, worst > GROSS), (totals.misfits, worst > 1)):
             for row in np.flatnonzero(rows)[:1]:
                 at = row, 0 if excess[row, 0] > 1 else excess[row].argmax()
                 line, index = block.places[row]
@@ -181,8 +193,8 @@ class _Reading:
                     f"(allowed {self.allowed[at]:.2g})"
                 )
                 pair = (float(self.low[at]), float(reported[at])) if at[1] == 0 else ()
-                page.note(name, line.example(index, text, *pair))
-        return worst > 1
+                found.first = line.example(index, text, *pair)
+        return totals, worst > 1
 
 
 def _reported(block: Block) -> tuple[Tensor, Floats]:
@@ -226,17 +238,17 @@ def _best_unlisted(best: Sequence[int], chosen: int, entry: Listing) -> tuple[in
     return next(((token, end) for token in missing), (0, np.nan))
 
 
-def record_displacements(ledger: Ledger, misfits: Misfits) -> None:
+def record_displacements(totals: DisplacementTotals, misfits: Misfits) -> None:
     """Count the lines whose wrong values are right for a neighbouring position, or another line."""
     lines = {number: np.array(rows).T for number, rows in misfits.rows.items() if rows}
     wrong = [n for n, (said, raw, allowed) in lines.items() if not _fits(said, raw, allowed)]
     for number in wrong[:64]:
         said, raw, allowed = lines[number]
-        ledger.add("values/wrong lines")
+        totals.wrong += 1
         if _fits(said[1:], raw[:-1], allowed[:-1]) or _fits(said[:-1], raw[1:], allowed[1:]):
-            ledger.add("values/shifted lines")
+            totals.shifted += 1
         elif any(_fits(said, *lines[other][1:]) for other in wrong[:256]):
-            ledger.add("values/swapped lines")
+            totals.swapped += 1
 
 
 def _fits(said: Floats, raw: Floats, allowed: Floats) -> bool:

@@ -9,7 +9,8 @@ from losscheck.judges.logprobs import ranking
 from losscheck.judges.logprobs.structure import FAULTS, WARNINGS
 from losscheck.judges.logprobs.values import CONVENTIONS, ONE_HOT
 from losscheck.judges.sampled.config import LOGPROBS_SHARE, RANKS_SHARE, JudgeConfig
-from losscheck.judges.sampled.ledger import Example, Ledger
+from losscheck.judges.sums import Example
+from losscheck.judges.totals import RankTotals, StructureTotals, Totals, ValueKind, ValueTotals
 from losscheck.report import Finding
 from losscheck.stats.betting import excess_log_e_value
 
@@ -27,30 +28,30 @@ def by_rate(strays: int, total: int, alpha: float) -> str:
     return "inconclusive" if log_e_values > math.log(10) else "pass"
 
 
-def logprob_findings(ledger: Ledger, config: JudgeConfig) -> list[Finding]:
-    compared = [*_values(ledger, config)]
+def logprob_findings(totals: Totals, config: JudgeConfig) -> list[Finding]:
+    compared = [*_values(totals, config)]
     return [
-        *_structure(ledger.page("structure"), bool(compared)),
+        *_structure(totals.structure, bool(compared)),
         *compared,
-        *_ranks(ledger, config),
+        *_ranks(totals.ranks, config),
     ]
 
 
-def _structure(page: Ledger, compared: bool) -> list[Finding]:
+def _structure(totals: StructureTotals, compared: bool) -> list[Finding]:
     findings = [
         Finding(
             check="logprobs",
             scenario=kind,
             verdict="fail" if kind in FAULTS else "warning",
-            message=f"In {example}. Places with this flaw: {page.count(kind):,}.",
+            message=f"In {example}. Places with this flaw: {flaws.count:,}.",
             cause=cause,
             witness=example.witness,
-            details={"count": page.count(kind)},
+            details={"count": flaws.count},
         )
         for kind, cause in (FAULTS | WARNINGS).items()
-        if (example := page.example(kind))
+        if (flaws := totals.flaws.get(kind)) and (example := flaws.first)
     ]
-    values, zeros = page.count("values"), page.count("bare zeros")
+    values, zeros = totals.values, totals.bare_zeros
     if not values or any(finding.verdict == "fail" for finding in findings):
         return findings
     fields: dict[str, Any] = {
@@ -68,7 +69,7 @@ def _structure(page: Ledger, compared: bool) -> list[Finding]:
 
 @dataclass(frozen=True)
 class _Fit:
-    """How well one convention fits the values on a page."""
+    """How well one convention fits the values of one kind."""
 
     convention: str
     verdict: str
@@ -78,29 +79,28 @@ class _Fit:
     example: Example | None
 
 
-def _fit(page: Ledger, name: str, alpha: float) -> _Fit:
-    sums, distinct = page.page(name), max(page.count("distinct"), 1)
-    verdict = by_rate(sums.count("distinct misfits"), distinct, alpha)
+def _fit(values: ValueTotals, name: str, alpha: float) -> _Fit:
+    sums, distinct = values.readings[name], max(values.distinct, 1)
+    verdict = by_rate(sums.distinct_misfits, distinct, alpha)
     # Five allowances on top, for the few values that can make up most of a short sum.
-    usual = sums["usual error"] + 5 * sums["allowed"] / distinct
-    if sums.count("gross") or 0 < usual < sums["error"]:
+    usual = sums.usual_error + 5 * sums.allowed / distinct
+    if sums.gross.count or 0 < usual < sums.error:
         verdict = "fail"
-    example = sums.example("gross") or sums.example("misfits")
-    mean_error = float(sums["error"]) / distinct
-    counts = sums.count("misfits"), sums.count("omissions")
+    example = sums.gross.first or sums.misfits.first
+    mean_error = sums.error / distinct
+    counts = sums.misfits.count, sums.omissions
     return _Fit(name.partition("/")[0], verdict, *counts, mean_error, example)
 
 
-def _values(ledger: Ledger, config: JudgeConfig) -> list[Finding]:
-    values, findings = ledger.page("values"), []
-    for kind in ("output", "unstated", "text", "prompt"):
-        page = values.page(kind)
-        if not page.count("tokens"):
+def _values(totals: Totals, config: JudgeConfig) -> list[Finding]:
+    findings = []
+    for kind, values in totals.values.items():
+        if not values.tokens:
             continue
         names = ["raw"] if kind == "prompt" else _names(config.conventions, config.distributions)
-        fits = [_fit(page, name, config.alpha * LOGPROBS_SHARE / 4) for name in names]
+        fits = [_fit(values, name, config.alpha * LOGPROBS_SHARE / 4) for name in names]
         best = min(fits, key=lambda fit: (_SEVERITY.index(fit.verdict), fit.misfits))
-        findings.append(_value_finding(ledger, config, kind, best, fits))
+        findings.append(_value_finding(totals, config, kind, best, fits))
     return findings
 
 
@@ -114,10 +114,9 @@ def _names(conventions: Sequence[str], orders: Sequence[str]) -> list[str]:
 
 
 def _value_finding(
-    ledger: Ledger, config: JudgeConfig, kind: str, best: _Fit, fits: list[_Fit]
+    totals: Totals, config: JudgeConfig, kind: ValueKind, best: _Fit, fits: list[_Fit]
 ) -> Finding:
-    page = ledger.page("values").page(kind)
-    tokens = page.count("tokens")
+    tokens = totals.values[kind].tokens
     fitting = sorted({fit.convention for fit in fits if fit.verdict == "pass"})
     fields: dict[str, Any] = {"verdict": best.verdict}
     what = "prompt logprobs" if kind == "prompt" else "logprobs"
@@ -138,7 +137,7 @@ def _value_finding(
         if best.example:
             message += f" In {best.example}."
             fields["witness"] = best.example.witness
-        fields["cause"] = cause = _value_cause(ledger, page, kind, best)
+        fields["cause"] = cause = _value_cause(totals, kind, best)
         if kind == "text":
             message += (
                 " The ids were made from text: the tokenisation, chat template or BOS may differ."
@@ -158,11 +157,11 @@ def _value_finding(
     return Finding(check="logprobs", scenario=scenario, message=message, details=details, **fields)
 
 
-def _value_cause(ledger: Ledger, page: Ledger, kind: str, best: _Fit) -> str | None:
-    unexplained, wrong_lines = page.count("unexplained"), ledger.count("values/wrong lines")
-    if ledger.count("other start"):
+def _value_cause(totals: Totals, kind: ValueKind, best: _Fit) -> str | None:
+    unexplained, displaced = totals.values[kind].unexplained, totals.displaced
+    if displaced.other_start:
         return "the subject read the prompt with a BOS token more or fewer than is recorded"
-    if page.count("zeros") > unexplained / 2:
+    if totals.values[kind].zeros > unexplained / 2:
         return FAULTS["placeholder"]
     if best.omissions > best.misfits / 2:
         return "the top logprobs leave out some of the best tokens"
@@ -170,39 +169,34 @@ def _value_cause(ledger: Ledger, page: Ledger, kind: str, best: _Fit) -> str | N
         return None
     if unexplained < best.misfits / 10:
         return "some logprobs or all are taken after the settings, where raw ones are expected"
-    for key, cause in (
-        ("shifted lines", "the logprobs are shifted by one position"),
-        ("swapped lines", "the logprobs belong to another row of the batch"),
-    ):
-        if ledger.count(f"values/{key}") > wrong_lines / 2:
-            return cause
+    if displaced.shifted > displaced.wrong / 2:
+        return "the logprobs are shifted by one position"
+    if displaced.swapped > displaced.wrong / 2:
+        return "the logprobs belong to another row of the batch"
     return None
 
 
-def _ranks(ledger: Ledger, config: JudgeConfig) -> list[Finding]:
-    page = ledger.page("ranks")
-    checked = max(page.count("listed"), page.count("scored"))
+def _ranks(totals: RankTotals, config: JudgeConfig) -> list[Finding]:
+    checked = max(totals.listed, totals.scored)
     if not checked:
         return []
-    standings = []
-    for convention in ranking.CONVENTIONS:
-        scored = page.page(f"from {convention.base}")
-        strays, misfits = scored.count("distinct misfits"), scored.count("misfits")
-        contradicted = page.count(f"{convention}/contradicted")
-        verdict = by_rate(strays, page.count("distinct"), config.alpha * RANKS_SHARE)
-        if contradicted or (config.exact and misfits):
+    results = []
+    for name in map(str, ranking.CONVENTIONS):
+        fit = totals.fits[name]
+        verdict = by_rate(fit.distinct_misfits, totals.distinct, config.alpha * RANKS_SHARE)
+        if fit.contradicted.count or (config.exact and fit.misfits.count):
             verdict = "fail"
-        example = page.example(f"{convention}/contradicted") or scored.example("misfits")
-        standings.append((verdict, contradicted + misfits, str(convention), example))
-    verdict, wrong, name, example = min(standings, key=lambda s: (_SEVERITY.index(s[0]), s[1]))
-    fitting = [evidence[2] for evidence in standings if evidence[0] == "pass"]
+        example = fit.contradicted.first or fit.misfits.first
+        results.append((verdict, fit.contradicted.count + fit.misfits.count, name, example))
+    verdict, wrong, name, example = min(results, key=lambda s: (_SEVERITY.index(s[0]), s[1]))
+    fitting = [result[2] for result in results if result[0] == "pass"]
     fields: dict[str, Any] = {
         "verdict": verdict,
         "details": {"tokens": checked, "conventions": fitting},
     }
     if verdict == "pass":
         message = (
-            f"The ranks of {checked:,} tokens, {page.count('tied'):,} of them seen to tie, fit "
+            f"The ranks of {checked:,} tokens, {totals.tied:,} of them seen to tie, fit "
             f"{' or '.join(f'({each})' for each in fitting)}."
         )
     else:
@@ -212,6 +206,6 @@ def _ranks(ledger: Ledger, config: JudgeConfig) -> list[Finding]:
             f"{wrong:,}. In {example}."
         )
         fields["witness"] = example.witness
-        if wrong == page.count(f"{name}/at ties"):
+        if wrong == totals.fits[name].at_ties:
             fields["cause"] = "ties are counted with > on one path and with >= on another"
     return [Finding(check="ranks", message=message, **fields)]

@@ -1,7 +1,7 @@
 """The alternatives to the target: known faults by name, and general shapes for the rest.
 
-Each is a weight for every cell. A bet stakes part of its wealth on that distribution and the rest
-on p, so it also fits a fault that strikes only some of the tokens.
+Each is a weight for every cell. A bet is on a mixture of that distribution and p, so it also fits a
+fault that strikes only a fraction of the tokens.
 """
 
 from collections.abc import Callable, Iterator
@@ -40,7 +40,7 @@ def _temperatures() -> Iterator[Alternative]:
         cause = f"the temperature is {'higher' if factor > 1 else 'lower'} than stated"
         weights = _tempered(lambda _, factor=factor: factor)  # type: ignore[misc]
         # A gross change is proved in few tokens whatever its share, so slight ones get more.
-        # The slightest need not be required: a smaller stake on the next rules them out.
+        # The slightest need not be required: a smaller fraction of the next rules them out.
         slight, required = 0.9 <= factor <= 1.1, not 0.95 <= factor <= 1.05
         name = f"temperature x{factor}"
         yield Alternative("temperature", name, cause, weights, required=required, common=slight)

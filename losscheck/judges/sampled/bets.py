@@ -1,4 +1,4 @@
-"""Settling every bet on a block of tokens, as sums for the ledger."""
+"""Every bet on a block of tokens, as sums for the totals."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,7 +12,8 @@ from losscheck.judges.sampled.alternatives import ALTERNATIVES
 from losscheck.judges.sampled.blocks import Place, to_numpy
 from losscheck.judges.sampled.cells import VIEWS, Cells
 from losscheck.judges.sampled.distributions import TargetDistributions
-from losscheck.judges.sampled.ledger import Ledger
+from losscheck.judges.sums import Example, Occurrences
+from losscheck.judges.totals import BetTotals, CandidateTotals, Drift, SupportTotals
 from losscheck.stats.betting import Floats, log_payoffs
 
 Mask = NDArray[np.bool_]
@@ -41,9 +42,9 @@ class Trail:
             self.log_chances[line.number] = self.log_chances.get(line.number, 0.0) + value
 
 
-def score_block(distributions: TargetDistributions, trail: Trail) -> Ledger:
+def score_block(distributions: TargetDistributions, trail: Trail) -> CandidateTotals:
     """All that a scored block says about the distribution and the support."""
-    block, ledger = distributions.block, Ledger()
+    block = distributions.block
     chances = to_numpy(distributions.p.gather(-1, block.tokens)[:, 0])
     inside = chances > 0
     low_precision_ps = (
@@ -52,39 +53,33 @@ def score_block(distributions: TargetDistributions, trail: Trail) -> Ledger:
         else distributions.low_precision_ps
     )
     views = {name: pool(distributions, low_precision_ps) for name, pool in VIEWS.items()}
-    score_bets(ledger, views, block.places, inside, to_numpy(distributions.odds), trail)
+    totals = score_bets(views, block.places, inside, to_numpy(distributions.odds), trail)
     counts = _count_tokens(distributions, low_precision_ps, inside & block.fresh)
-    ledger.add("distinct/by token", counts)
-    if (
-        not low_precision_ps
-    ):  # the slack is then the worst case, which holds for a repeated prefix too
-        ledger.add(
-            "all/by token",
-            counts if block.fresh.all() else _count_tokens(distributions, [], inside),
-        )
+    totals.distinct_bets.by_token = counts
+    if not low_precision_ps:  # the slack is the worst case, which holds for a repeated prefix too
+        every = counts if block.fresh.all() else _count_tokens(distributions, [], inside)
+        totals.bets.by_token = every
     trail.weigh(block.places, chances)
     if distributions.filtered or not inside.all():
-        count_filtered_out(ledger, distributions)
+        count_filtered_out(totals, distributions)
     if distributions.filtered and low_precision_ps:
         escapes = torch.stack(
             [1 - low_precision.sum(-1) for low_precision in low_precision_ps]
         ).amax(0)
-        ledger.add("distinct/twin outside", to_numpy(escapes).clip(min=0)[block.fresh].sum())
-    return ledger
+        totals.distinct_support.measured = float(to_numpy(escapes).clip(min=0)[block.fresh].sum())
+    return totals
 
 
 def score_bets(
-    ledger: Ledger,
     views: Mapping[str, Cells],
     places: Sequence[Place],
     inside: Mask,
     odds: Floats,
     trail: Trail,
-) -> None:
-    """Add each bet's winnings on the rows `inside`, over all of them and over distinct prefixes.
+) -> CandidateTotals:
+    """Each bet's log e-value on the rows `inside`, over all of them and over distinct prefixes.
 
-    "bounded" is the winnings less the most that any distribution within `odds` of p could expect.
-    "drift" is what the low-precision copy would expect, for each unit of stake.
+    Rounding is taken to give any distribution within `odds` of p.
     """
     excess, distance, bound = np.zeros((3, len(places), len(ALTERNATIVES)))
     drift = np.zeros((2, *excess.shape))
@@ -98,15 +93,22 @@ def score_bets(
     plain = log_payoffs(excess)
     bounded = plain - log_payoffs(bound)
     fresh = np.array([line.fresh[index] for line, index in places])
-    for name, rows in (("all", inside), ("distinct", inside & fresh)):
-        book = ledger.page(name)
-        book.add("tokens", rows.sum())
-        book.add("plain", plain[rows].sum(0))
-        book.add("bounded", bounded[rows].sum(0))
-        book.add("distance", distance[rows].sum(0))
-        book.add("variance", np.square(excess[rows]).sum(0))
+
+    def over(rows: Mask) -> BetTotals:
+        return BetTotals(
+            tokens=int(rows.sum()),
+            plain=plain[rows].sum(0),
+            bounded=bounded[rows].sum(0),
+            distance=distance[rows].sum(0),
+            variance=np.square(excess[rows]).sum(0),
+        )
+
     drift = drift[:, inside & fresh]
-    ledger.add("distinct/drift", [drift.sum(1), np.abs(drift).sum(1), np.square(drift).sum(1)])
+    return CandidateTotals(
+        bets=over(inside),
+        distinct_bets=over(inside & fresh),
+        drift=Drift(drift.sum(1), np.abs(drift).sum(1), np.square(drift).sum(1)),
+    )
 
 
 def _terms(cells: Cells, columns: Sequence[int], odds: Floats) -> Floats:
@@ -127,7 +129,7 @@ def _terms(cells: Cells, columns: Sequence[int], odds: Floats) -> Floats:
         gains -= allowed
         losses = np.minimum(gains, 0)
         distance = -_dot(losses, cells.p)
-        # Rounding can raise the winning cells by `odds`, and filter out the shaky losing ones.
+        # Rounding can raise winning cells by `odds`, and filter out losing ones near the cutoff.
         worst = ((odds[:, 0] - 1) * distance - _dot(losses, near_cutoff)) / sure
         drifts = [_dot(gains, low_precision) for low_precision in cells.low_precision_ps]
         found = [cells.at_chosen(gains), distance, np.minimum(worst, gains.max(-1)), *drifts]
@@ -161,31 +163,38 @@ def _count_tokens(
     return to_numpy(torch.stack([seen, weights @ distributions.p, slack]))
 
 
-def count_filtered_out(ledger: Ledger, distributions: TargetDistributions) -> None:
+def count_filtered_out(totals: CandidateTotals, distributions: TargetDistributions) -> None:
     """Tokens that the settings forbid: all of them, and those that rounding cannot explain."""
     block = distributions.block
     outside = to_numpy(distributions.kept.gather(-1, block.tokens)[:, 0]) == 0
     beyond = to_numpy((distributions.logits.gather(-1, block.tokens) < distributions.floor)[:, 0])
     least, kept, most = (to_numpy(mass) for mass in distributions.mass_range)
     allowed = to_numpy(distributions.odds[:, 0]) * (most - kept).clip(min=0) / least.clip(min=1e-12)
-    record_filtered_out(ledger, block.places, outside, beyond, allowed.clip(max=1))
+    record_filtered_out(totals, block.places, outside, beyond, allowed.clip(max=1))
 
 
 def record_filtered_out(
-    ledger: Ledger, places: Sequence[Place], outside: Mask, beyond: Mask, allowed: Floats
+    totals: CandidateTotals, places: Sequence[Place], outside: Mask, beyond: Mask, allowed: Floats
 ) -> None:
     counted = np.array([line.counted for line, _ in places])
     fresh = np.array([line.fresh[index] for line, index in places])
-    for name, rows in (("all", counted), ("distinct", counted & fresh)):
-        book = ledger.page(name)
-        book.add("filtered", rows.sum())
-        book.add("outside", outside[rows].sum())
-        book.add("beyond", beyond[rows].sum())
-        book.add("allowed outside", allowed[rows].sum())
-    ledger.add("impossible", beyond.sum())
-    for name, rows in (("outside", outside), ("beyond", beyond)):
-        for row in np.flatnonzero(rows)[:1]:
-            line, index = places[row]
-            stated = ", ".join(f"{key}={value}" for key, value in line.settings.active().items())
-            text = f"id {line.tokens[index]} has probability 0 under {stated or 'the model'}"
-            ledger.note(name, line.example(index, text, expected=0.0))
+
+    def over(rows: Mask) -> SupportTotals:
+        return SupportTotals(
+            tokens=int(rows.sum()),
+            outside=int(outside[rows].sum()),
+            beyond=int(beyond[rows].sum()),
+            worst_case=float(allowed[rows].sum()),
+        )
+
+    def first(rows: Mask) -> Example | None:
+        if not rows.any():
+            return None
+        line, index = places[rows.argmax()]
+        stated = ", ".join(f"{key}={value}" for key, value in line.settings.active().items())
+        text = f"id {line.tokens[index]} has probability 0 under {stated or 'the model'}"
+        return line.example(index, text, expected=0.0)
+
+    totals.support, totals.distinct_support = over(counted), over(counted & fresh)
+    totals.impossible = Occurrences(int(beyond.sum()), first(beyond))
+    totals.first_outside = first(outside)

@@ -1,4 +1,4 @@
-"""What a verdict rests on, beside the ledger. Every shard of one transcript has the same terms."""
+"""What a verdict rests on, beside the totals. It is the same in every shard of a transcript."""
 
 from losscheck.report.exhibits import Record
 
@@ -6,9 +6,7 @@ from losscheck.report.exhibits import Record
 class JudgeConfig(Record):
     alpha: float
     resolution: float
-    distributions: list[
-        str
-    ]  # the candidates, of which one must fit: orders, or readings of logprobs
+    distributions: list[str]  # the candidates, of which one must fit: orders, or readings
     conventions: list[str]  # likewise for logprobs
     checks: list[str]
     basis: str  # "model", "own logprobs" or "second server"

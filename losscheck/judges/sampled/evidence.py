@@ -1,9 +1,8 @@
-"""From a ledger's sums to evidence: how the bets stand against one candidate distribution."""
+"""From sums to evidence: the bets' log e-values against one candidate distribution."""
 
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import SupportsFloat
 
 import numpy as np
 from scipy.special import logsumexp
@@ -11,8 +10,8 @@ from scipy.special import logsumexp
 from losscheck.judges.sampled.alternatives import ALTERNATIVES
 from losscheck.judges.sampled.bets import LOW_PRECISION_FACTOR
 from losscheck.judges.sampled.distributions import FLOAT32_MARGIN
-from losscheck.judges.sampled.ledger import Ledger
 from losscheck.judges.sampled.prior import FRACTION_PRIOR, PRIOR
+from losscheck.judges.totals import BetTotals, CandidateTotals, SupportTotals
 from losscheck.stats import betting
 from losscheck.stats.betting import FRACTIONS, Floats
 
@@ -28,55 +27,59 @@ OUTSIDE_RATE = 1e-3
 
 _REQUIRED = np.array([each.required for each in ALTERNATIVES])
 _WARMER = [each.name for each in ALTERNATIVES].index("temperature x1.1")
-_BY_TOKEN_SHARE = 0.1  # of the starting wealth; a share of a tenth costs 2.3 nats
+_BY_TOKEN_SHARE = 0.1  # of the mixture; a share of a tenth costs 2.3 nats
 
 
 @dataclass(frozen=True)
 class Evidence:
-    page: Ledger
+    totals: CandidateTotals
     low_precision: bool  # whether a low-precision copy measured the rounding
     exact: bool  # whether one impossible token is proof
     copies: bool  # whether lines were copied, so that a repeated prefix is no fresh draw
     stops_hidden: bool  # whether lines lack the token that ended them
 
     @property
-    def book(self) -> Ledger:
+    def bets(self) -> BetTotals:
         """The sums over every independent token."""
-        return self.page.page("distinct" if self.copies else "all")
+        return self.totals.distinct_bets if self.copies else self.totals.bets
+
+    @property
+    def support(self) -> SupportTotals:
+        return self.totals.distinct_support if self.copies else self.totals.support
 
     @property
     def tokens(self) -> int:
-        return self.book.count("tokens")
+        return self.bets.tokens
 
     @cached_property
     def floor(self) -> Floats:
-        """For each alternative, the winnings for a unit of stake that are put down to rounding.
+        """For each alternative, the log e-value that is put down to rounding, at a fraction of 1.
 
         Beside the low-precision copy's own drift, a quarter of its noise may be bias that the
         low-precision copy lacks, and its drift is an estimate, good to two standard errors.
         """
-        distinct = self.page.page("distinct")
-        total, size, square = distinct["drift"]
-        measured = LOW_PRECISION_FACTOR * np.abs(total) + size / 4 + 2 * np.sqrt(square)
-        return measured.max(0) + FLOAT32_MARGIN * distinct["distance"]
+        drift = self.totals.drift
+        measured = (
+            LOW_PRECISION_FACTOR * np.abs(drift.total) + drift.size / 4 + 2 * np.sqrt(drift.square)
+        )
+        return measured.max(0) + FLOAT32_MARGIN * self.totals.distinct_bets.distance
 
     @property
     def temperature_floor(self) -> float:
         """The factor on the temperature that the floor comes to, to first order."""
-        distinct = self.page.page("distinct")
-        spread = max(float(distinct["variance"][_WARMER]), 1e-12)
+        spread = max(float(self.totals.distinct_bets.variance[_WARMER]), 1e-12)
         return 1 + 0.1 * float(self.floor[_WARMER]) / spread
 
     @cached_property
     def log_e_values(self) -> Floats:
-        """For each alternative, its bets' wealth beyond what rounding could have won."""
+        """For each alternative, its bets' log e-value beyond what rounding could give."""
         if not self.tokens:
             return np.zeros(len(ALTERNATIVES))
-        distinct = self.page["distinct/bounded"]
+        distinct = self.totals.distinct_bets.bounded
         if self.low_precision:
-            distinct = self.page["distinct/plain"] - self.floor[:, None] * FRACTIONS
+            distinct = self.totals.distinct_bets.plain - self.floor[:, None] * FRACTIONS
         # A repeated prefix repeats its rounding error, so it counts only against the worst case.
-        every = np.full_like(distinct, -np.inf) if self.copies else self.page["all/bounded"]
+        every = np.full_like(distinct, -np.inf) if self.copies else self.totals.bets.bounded
         share = 0.9 if self.low_precision else 0.1
         mixed = np.logaddexp(distinct + math.log(share), every + math.log(1 - share))
         return logsumexp(mixed, -1, FRACTION_PRIOR)
@@ -84,11 +87,11 @@ class Evidence:
     @property
     def counts(self) -> Floats:
         """`[3, V]`: how often each id came, how often it should have, and what rounding may add."""
-        return (self.page.page("distinct") if self.low_precision else self.book)["by token"]
+        return (self.totals.distinct_bets if self.low_precision else self.bets).by_token
 
     @cached_property
     def by_token(self) -> tuple[float, int | None]:
-        """The wealth of the bets on single ids, and the id that is furthest off."""
+        """The log e-value of the bets on single ids, and the id that is furthest off."""
         if not self.counts.ndim:
             return 0.0, None
         seen, expected, slack = self.counts
@@ -106,14 +109,14 @@ class Evidence:
     @cached_property
     def distances(self) -> Floats:
         """For each alternative, its mean total variation from p."""
-        return self.book["distance"] / max(self.tokens, 1) + np.zeros(len(ALTERNATIVES))
+        return self.bets.distance / max(self.tokens, 1) + np.zeros(len(ALTERNATIVES))
 
     @cached_property
     def fractions(self) -> Floats:
         """For each alternative, the largest share of tokens that may follow it."""
         if not self.tokens:
             return np.full(len(ALTERNATIVES), np.inf)
-        return betting.largest_fraction(self.book["plain"], RISK)
+        return betting.largest_fraction(self.bets.plain, RISK)
 
     @cached_property
     def reaches(self) -> Floats:
@@ -126,30 +129,28 @@ class Evidence:
         unseen = -math.log(RISK) / max(self.tokens, 1)
         return min(1.0, max(float(self.reaches[_REQUIRED].max()), unseen))
 
-    def allowed_outside(self, book: Ledger) -> float:
-        """How many of `book`'s tokens rounding may put outside the filter."""
-        measured = self.low_precision and book.prefix.endswith("distinct/")
-        expected = OUTSIDE_FACTOR * book["twin outside"] if measured else book["allowed outside"]
-        return float(expected + OUTSIDE_RATE * book["filtered"])
+    def allowed_outside(self, support: SupportTotals) -> float:
+        """How many of `support`'s tokens rounding may put outside the filter."""
+        measured = self.low_precision and support is self.totals.distinct_support
+        expected = OUTSIDE_FACTOR * support.measured if measured else support.worst_case
+        return expected + OUTSIDE_RATE * support.tokens
 
     @cached_property
     def support_log_e_value(self) -> float:
-        if self.exact and self.page.count("impossible"):
+        if self.exact and self.totals.impossible.count:
             return math.inf
-        distinct = self.page.page("distinct")
-        bets: list[tuple[SupportsFloat, SupportsFloat]] = [
-            (distinct["beyond"], OUTSIDE_RATE * distinct["filtered"]),
-            (distinct["outside"], self.allowed_outside(distinct)),
-            (self.book["outside"], self.allowed_outside(self.book)),
+        distinct = self.totals.distinct_support
+        bets = [
+            (distinct.beyond, OUTSIDE_RATE * distinct.tokens),
+            (distinct.outside, self.allowed_outside(distinct)),
+            (self.support.outside, self.allowed_outside(self.support)),
         ]
-        log_e_values = [
-            betting.excess_log_e_value(float(count), float(most)) for count, most in bets
-        ]
-        return float(betting.log_mean(log_e_values))
+        return float(betting.log_mean([betting.excess_log_e_value(*bet) for bet in bets]))
 
     @property
     def support_bound(self) -> float:
         """The largest rate of tokens outside the filter, beyond the low-precision copy's own."""
-        book = self.page.page("distinct") if self.page.count("distinct/twin outside") else self.book
-        most = betting.largest_expectation(float(book["outside"]), RISK) - book["twin outside"]
-        return float(np.clip(most / max(book.count("filtered"), 1), 0, 1))
+        distinct = self.totals.distinct_support
+        support = distinct if round(distinct.measured) else self.support
+        most = betting.largest_expectation(support.outside, RISK) - support.measured
+        return float(np.clip(most / max(support.tokens, 1), 0, 1))

@@ -5,9 +5,11 @@ import zlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Final
 
 from losscheck.errors import UsageError
-from losscheck.judges.sampled.ledger import Example
+from losscheck.judges.sums import Example
+from losscheck.judges.totals import SkipReason, Trust
 from losscheck.report import Witness
 from losscheck.settings import Settings
 from losscheck.transcript import Generation
@@ -15,8 +17,10 @@ from losscheck.transcript import Generation
 Listing = dict[int, float]
 """The alternatives reported at one position: logprobs by token."""
 
-# Why a line says nothing about the distribution.
-GREEDY, NO_TEMPERATURE, SHARED_SEED, PROMPT = "greedy", "no temperature", "shared seed", "prompt"
+GREEDY: Final = "greedy"
+NO_TEMPERATURE: Final = "no temperature"
+SHARED_SEED: Final = "shared seed"
+PROMPT: Final = "prompt"
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,7 @@ class Line:
     prompt: list[int]
     tokens: list[int]  # cut at the budget or the first stop
     fresh: list[bool]  # whether each token is the first drawn after its prefix
-    skip_reason: str | None = None
+    skip_reason: SkipReason | None = None
     duplicate: bool = False
     echo: "Line | None" = None  # its prompt, where that comes with logprobs
 
@@ -36,8 +40,8 @@ class Line:
         return self.skip_reason is None
 
     @property
-    def trust(self) -> str:
-        """The page of the ledger that it goes on: re-tokenised text is kept apart."""
+    def trust(self) -> Trust:
+        """The group of the totals that it goes in: re-tokenised text is kept apart."""
         return "text" if self.generation.retokenised else "ids"
 
     @property
@@ -139,7 +143,7 @@ class LineFilter:
         fresh, _ = self._walk(hash((PROMPT, ids[0])), ids[1:])
         return Line(number, scored, Settings(), ids[:1], ids[1:], fresh, PROMPT)
 
-    def _skip_reason(self, generation: Generation, settings: Settings) -> str | None:
+    def _skip_reason(self, generation: Generation, settings: Settings) -> SkipReason | None:
         if generation.settings.get("temperature") is None:
             return NO_TEMPERATURE
         if settings.greedy:

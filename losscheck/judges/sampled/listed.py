@@ -9,8 +9,8 @@ from losscheck.judges.sampled.bets import Mask, Trail, record_filtered_out, scor
 from losscheck.judges.sampled.blocks import Place
 from losscheck.judges.sampled.cells import Cells, normalised
 from losscheck.judges.sampled.distributions import MOST_NATS, Allowance, filters
-from losscheck.judges.sampled.ledger import Ledger
 from losscheck.judges.sampled.lines import Line, Listing
+from losscheck.judges.totals import CandidateTotals
 from losscheck.settings import Settings
 from losscheck.stats.betting import Floats
 
@@ -32,13 +32,13 @@ def usable_width(longest: int, longest_so_far: int) -> int:
 
 def score_listed(
     line: Line, lists: Sequence[Listing | None], width: int, reading: str, allowance: Allowance
-) -> tuple[Ledger, Trail]:
+) -> tuple[CandidateTotals, Trail]:
     """All that one line says, if `lists` are true and are of the kind that `reading` names."""
-    ledger, trail, margin = Ledger(), Trail(), allowance.margin
+    trail, margin = Trail(), allowance.margin
     settings = line.settings if reading == "raw" else Settings()
     entries = {index: entry for index, entry in enumerate(lists[: len(line.tokens)]) if entry}
     if not entries or width < 1 or _needs_logits(settings):
-        return ledger, trail
+        return CandidateTotals(), trail
     places: list[Place] = [(line, index) for index in entries]
     values, chosen = _table(line, entries, width)
     rest = np.maximum(1 - np.exp(values).sum(-1, keepdims=True), _LEAST_REST)
@@ -52,14 +52,14 @@ def score_listed(
     chances = cells.at_chosen(cells.p)
     nats = min(margin * allowance.systematic / settings.temperature, MOST_NATS)
     odds = np.full((len(places), 1), math.exp(nats))
-    score_bets(ledger, {"rank": cells}, places, chances > 0, odds, trail)
+    totals = score_bets({"rank": cells}, places, chances > 0, odds, trail)
     trail.weigh(places, np.where(chances > 0, chances, 1))
-    ledger.add("positions", len(places))
-    ledger.add("listed", ((chances > 0) & (chosen < width)).sum())
+    totals.positions = len(places)
+    totals.listed = int(((chances > 0) & (chosen < width)).sum())
     if filters(settings):
         beyond = cells.at_chosen(_surely_dropped(values, settings, margin)) > 0
-        record_filtered_out(ledger, places, beyond, beyond, np.zeros(len(places)))
-    return ledger, trail
+        record_filtered_out(totals, places, beyond, beyond, np.zeros(len(places)))
+    return totals, trail
 
 
 def _needs_logits(settings: Settings) -> bool:

@@ -1,4 +1,4 @@
-"""How the starting wealth is shared among the bets.
+"""Each bet's share of the mixture.
 
 Any sharing is valid, and sets only the power: a bet that starts with a share w needs ln(1 / w)
 more nats, beside the 14 that proof takes at the default alpha.
@@ -16,7 +16,7 @@ from losscheck.stats.betting import FRACTIONS
 _FAMILIES = {"temperature": 3, "truncation": 3, "residual": 2, "leak": 3}
 _COMMON = 4  # against 1 for the rest of its family
 
-# A wrong setting or formula strikes every token, so half of its share goes on a stake of 1.
+# A wrong setting or formula strikes every token, so half of its share goes on a fraction of 1.
 _ON_EVERY_TOKEN = ("temperature", "truncation", "residual")
 
 
@@ -43,4 +43,4 @@ PRIOR = _JOINT.sum(-1)
 """`[J]`: each alternative's share."""
 
 FRACTION_PRIOR = _JOINT / PRIOR[:, None]
-"""`[J, FRACTIONS]`: how each alternative's share is split among its stakes."""
+"""`[J, FRACTIONS]`: how each alternative's share is split among its fractions of tokens."""

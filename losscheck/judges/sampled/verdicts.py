@@ -10,15 +10,15 @@ import numpy as np
 from losscheck.judges.sampled.alternatives import ALTERNATIVES
 from losscheck.judges.sampled.config import DISTRIBUTION_SHARE, SUPPORT_SHARE, JudgeConfig
 from losscheck.judges.sampled.evidence import RISK, Evidence
-from losscheck.judges.sampled.ledger import Ledger
 from losscheck.judges.sampled.lines import NO_TEMPERATURE, SHARED_SEED
+from losscheck.judges.totals import CandidateTotals, Totals, Trust
 from losscheck.report import Chart, Finding, Series, Table
 
 # Evidence short of proof still forbids a pass. Honest tokens end above 50 to 1 in at most one run
-# in 50, and far more seldom in practice, since nearly every bet has lost its stake by then.
+# in 50, and far more seldom in practice, since nearly every bet has lost by then.
 SUSPICION = math.log(50)
 
-_AS_GOOD = 2.0  # nats: a free stake gains more than this by chance in one run of 40
+_AS_GOOD = 2.0  # nats: a free fraction gains more than this by chance in one run of 40
 _USUAL_TOKENS = 2500  # what a pass takes, for when there are too few to extrapolate from
 _LEAST_LISTED = 0.5  # the share of tokens that top logprobs must cover for a pass to mean much
 
@@ -31,8 +31,8 @@ class Candidate:
     """The candidate distribution that fits best, among lines of one kind."""
 
     config: JudgeConfig
-    ledger: Ledger
-    trust: str
+    totals: Totals
+    trust: Trust
     distribution: str
     evidence: Evidence
 
@@ -59,22 +59,15 @@ class Candidate:
         )
 
 
-def best_candidate(ledger: Ledger, config: JudgeConfig, trust: str) -> Candidate:
+def best_candidate(totals: Totals, config: JudgeConfig, trust: Trust) -> Candidate:
     """A fail needs every candidate refuted, the true one included, so having several is free."""
-    copies = config.copied or bool(ledger.count("improbable duplicates"))
-    hidden = bool(ledger.count("hidden stops"))
+    copies = config.copied or bool(totals.improbable_duplicates)
+    sampled, hidden = totals.sampled[trust], bool(totals.hidden_stops)
     candidates: list[Candidate] = []
-    for distribution in (
-        config.distributions if ledger.count(f"{trust}/laws differ") else config.distributions[:1]
-    ):
-        evidence = Evidence(
-            ledger.page(trust).page(distribution),
-            config.low_precision,
-            config.exact,
-            copies,
-            hidden,
-        )
-        candidates.append(Candidate(config, ledger, trust, distribution, evidence))
+    for distribution in config.distributions[: None if sampled.candidates_differ else 1]:
+        sums = sampled.candidates[distribution] if sampled.candidates else CandidateTotals()
+        evidence = Evidence(sums, config.low_precision, config.exact, copies, hidden)
+        candidates.append(Candidate(config, totals, trust, distribution, evidence))
     return min(
         candidates,
         key=lambda candidate: (
@@ -85,14 +78,14 @@ def best_candidate(ledger: Ledger, config: JudgeConfig, trust: str) -> Candidate
     )
 
 
-def sampling_findings(ledger: Ledger, config: JudgeConfig, history: History = ()) -> list[Finding]:
+def sampling_findings(totals: Totals, config: JudgeConfig, history: History = ()) -> list[Finding]:
     """Nothing, where no line was sampled."""
-    kinds = [trust for trust in ("ids", "text") if ledger.count(f"{trust}/lines")]
+    kinds = [trust for trust, sampled in totals.sampled.items() if sampled.lines]
     if not kinds:
-        if not ledger.count(NO_TEMPERATURE):
+        if not totals.skipped[NO_TEMPERATURE]:
             return []
-        return [Finding(check="distribution", verdict="inconclusive", message=_unstated(ledger))]
-    main, *others = (best_candidate(ledger, config, trust) for trust in kinds)
+        return [Finding(check="distribution", verdict="inconclusive", message=_unstated(totals))]
+    main, *others = (best_candidate(totals, config, trust) for trust in kinds)
     findings = [_distribution(main, history), *_support(main)]
     for candidate in others:  # a few re-tokenised lines need not pass by themselves
         if candidate.doubt > SUSPICION:
@@ -139,20 +132,20 @@ def _caveat(candidate: Candidate) -> str | None:
             "That is no proof of a fault, because the ids were made from text, which can split "
             "differently. Record the subject's own token ids."
         )
-    if candidate.ledger.count("other start"):
+    if candidate.totals.displaced.other_start:
         return (
             "That is no proof of bias: the subject read another prompt than the one recorded, "
             "with a BOS token more or fewer. Record the ids that it read."
         )
-    if candidate.config.basis == "own logprobs" and candidate.ledger.count("structure/faults"):
+    if candidate.config.basis == "own logprobs" and candidate.totals.structure.unusable:
         return "But those logprobs are themselves faulty. Give a model to judge against."
     return None
 
 
 def _obstacle(candidate: Candidate) -> str | None:
     """What stands in the way of a pass."""
-    evidence, config, ledger = candidate.evidence, candidate.config, candidate.ledger
-    if config.basis == "own logprobs" and ledger.count("structure/faults"):
+    evidence, config, totals = candidate.evidence, candidate.config, candidate.totals
+    if config.basis == "own logprobs" and totals.structure.unusable:
         return "The subject's logprobs are faulty, so they cannot stand in for the model. Give one."
     if evidence.log_e_value > SUSPICION:
         wanted = evidence.tokens * 1.5 * candidate.needed / evidence.log_e_value
@@ -164,10 +157,10 @@ def _obstacle(candidate: Candidate) -> str | None:
         )
     if evidence.support_log_e_value >= candidate.support_needed:
         return "The tokens that the settings allow show no fault, but others came too: see support."
-    if ledger.count(NO_TEMPERATURE):
-        return _unstated(ledger)
+    if totals.skipped[NO_TEMPERATURE]:
+        return _unstated(totals)
     if config.basis != "model":
-        positions, listed = evidence.page.count("positions"), evidence.page.count("listed")
+        positions, listed = evidence.totals.positions, evidence.totals.listed
         if not positions or listed < _LEAST_LISTED * positions:
             return (
                 f"Top logprobs give the distribution of only {listed:,} tokens, "
@@ -193,7 +186,7 @@ def _too_few(candidate: Candidate) -> str:
     )
     if tokens > 4 * usual:
         message += " The tokens may be that far off, yet within the rounding that is allowed."
-    if shared := candidate.ledger.count(SHARED_SEED):
+    if shared := candidate.totals.skipped[SHARED_SEED]:
         message += f" {shared:,} lines reuse a seed and were left out: give each its own."
     if evidence.copies:
         message += " Some lines are copies of others, and count once."
@@ -213,7 +206,7 @@ def _passed(candidate: Candidate) -> str:
         message += f" Ruled out: {', '.join(names)}."
     if candidate.config.basis == "own logprobs":
         message += " That tests the sampler among the listed tokens, and not the model behind it."
-    if candidate.config.basis != "model" and evidence.book["filtered"]:
+    if candidate.config.basis != "model" and evidence.support.tokens:
         message += " Without a model, a filter that keeps a token too few can go unseen."
     if not candidate.config.draft:
         message += " Without the draft model, faults that lean towards it can go unseen."
@@ -221,21 +214,21 @@ def _passed(candidate: Candidate) -> str:
 
 
 def _support(candidate: Candidate) -> list[Finding]:
-    evidence, book = candidate.evidence, candidate.evidence.book
-    tokens, outside = book.count("filtered"), book.count("outside")
-    impossible = evidence.page.count("impossible")
+    evidence = candidate.evidence
+    tokens, outside = evidence.support.tokens, evidence.support.outside
+    impossible = evidence.totals.impossible.count
     if not tokens and not impossible:
         return []
     message = f"{outside:,} of {tokens:,} tokens lie outside what the settings allow."
     if outside:
-        counted = evidence.page.page("distinct") if evidence.low_precision else book
+        counted = evidence.totals.distinct_support if evidence.low_precision else evidence.support
         message += (
             f" Rounding could put {evidence.allowed_outside(counted):,.0f} near the edge there; "
             f"{impossible:,} lie far beyond it."
         )
     fields: dict[str, Any] = {"verdict": "inconclusive"}
     if evidence.support_log_e_value >= candidate.support_needed:
-        example = evidence.page.example("beyond") or evidence.page.example("outside")
+        example = evidence.totals.impossible.first or evidence.totals.first_outside
         assert example
         message += f" The first is in {example}. {_caveat(candidate) or ''}"
         fields = {
@@ -258,15 +251,15 @@ def _subject(candidate: Candidate) -> str:
     if candidate.config.basis != "model":
         owner = "their own" if candidate.config.basis == "own logprobs" else "the second server's"
         return f"{owner} top logprobs"
-    if candidate.ledger.count(f"{candidate.trust}/laws differ"):
+    if candidate.totals.sampled[candidate.trust].candidates_differ:
         best = "" if len(candidate.config.distributions) == 1 else ", which fits best"
         return f"the model with its settings in the order of {candidate.distribution}{best}"
     return "the model"
 
 
-def _unstated(ledger: Ledger) -> str:
+def _unstated(totals: Totals) -> str:
     return (
-        f"{ledger.count(NO_TEMPERATURE):,} lines state no temperature, so the distribution "
+        f"{totals.skipped[NO_TEMPERATURE]:,} lines state no temperature, so the distribution "
         "that they should "
         'follow is unknown. Add "temperature" to their settings.'
     )
@@ -281,7 +274,7 @@ def _cause(evidence: Evidence) -> str:
             f"{seen:,.0f} times, where {expected:,.1f} were expected"
         )
     # The floor is not the same for every bet, so the best fit is sought without it.
-    fits = np.where(evidence.log_e_values[:, None] > 0, evidence.book["plain"], -np.inf)
+    fits = np.where(evidence.log_e_values[:, None] > 0, evidence.bets.plain, -np.inf)
     best = ALTERNATIVES[int(fits.max(-1).argmax())]
     # A kindred fault in every token is simpler than a mixture, and wins unless it fits worse.
     whole = np.where([each.family == best.family for each in ALTERNATIVES], fits[:, -1], -np.inf)
@@ -324,7 +317,7 @@ def _details(candidate: Candidate, verdict: str) -> dict[str, Any]:
     evidence = candidate.evidence
     details: dict[str, Any] = {
         "tokens": evidence.tokens,
-        "distinct_prefixes": evidence.page.count("distinct/tokens"),
+        "distinct_prefixes": evidence.totals.distinct_bets.tokens,
         "log_e_value": evidence.log_e_value,
         "log_e_value_needed": candidate.needed,
         "order" if candidate.config.basis == "model" else "reading": candidate.distribution,
