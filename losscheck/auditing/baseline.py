@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from losscheck.auditing.options import AuditOptions, Results
-from losscheck.judges.greedy.outputs import only_message
 from losscheck.judges.greedy.reported import compare_reported
 from losscheck.judges.greedy.rounding import Precision
 from losscheck.judges.logprobs.paths import compare_logprobs
@@ -14,7 +13,7 @@ from losscheck.subjects.dialects import MOST_ALTERNATIVES
 from losscheck.subjects.http import Failed, Refused
 from losscheck.subjects.server import Server
 from losscheck.subjects.source import Request, Source
-from losscheck.subjects.sources import Saved
+from losscheck.subjects.sources import is_served
 from losscheck.subjects.token_ids import FIRST_STAND_IN
 from losscheck.transcript import Generation
 
@@ -68,11 +67,11 @@ def _has_real_ids(line: Generation) -> bool:
 
 
 def open_reference(
-    baseline: Source | Saved, sample: Generation, options: AuditOptions, results: Results
+    baseline: Source, sample: Generation, options: AuditOptions, results: Results
 ) -> Reference | None:
     """The baseline as a reference, once its own tokens have shown how noisy it is."""
     usable = sample.prompt_token_ids and _has_real_ids(sample)
-    if isinstance(baseline, Server) and usable:
+    if is_served(baseline) and usable:
         reference = Reference(baseline)
         first = _one_token(sample.prompt_token_ids or [])
         asked = replace(first, settings=Settings(), max_new_tokens=_CONTROL_TOKENS)
@@ -95,7 +94,7 @@ def open_reference(
 
 
 def compare_greedy(
-    baseline: Source | Saved, lines: Iterable[Generation], options: AuditOptions, results: Results
+    baseline: Source, lines: Iterable[Generation], options: AuditOptions, results: Results
 ) -> None:
     """Hold greedy outputs and their logprobs against the baseline's for the same prompts."""
     pairs = _paired(baseline, list(lines))
@@ -121,21 +120,11 @@ def compare_greedy(
         results.notes += judgement.notes
 
 
-def _paired(
-    baseline: Source | Saved, lines: Sequence[Generation]
-) -> list[tuple[Generation, Generation]]:
-    if isinstance(baseline, Saved):
-        saved = {_key(each): each for each in baseline if each.settings.get("temperature") == 0}
-        pairs = [(saved[_key(line)], line) for line in lines if _key(line) in saved]
-    else:
-        lines = [line for line in lines if line.prompt_token_ids or _text_of(line)][:_MOST_COMPARED]
-        pairs = list(zip(baseline.generate(map(_request_for, lines)), lines, strict=True))
+def _paired(baseline: Source, lines: Sequence[Generation]) -> list[tuple[Generation, Generation]]:
+    lines = [line for line in lines if line.prompt_token_ids or _text_of(line)]
+    lines = lines if baseline.capabilities.saved else lines[:_MOST_COMPARED]
+    pairs = zip(baseline.generate(map(_request_for, lines)), lines, strict=True)
     return [pair for pair in pairs if not pair[0].failure]
-
-
-def _key(line: Generation) -> str:
-    settings = Settings.from_mapping(line.settings).active()
-    return repr((line.prompt_token_ids or _text_of(line), settings))
 
 
 def _request_for(line: Generation) -> Request:
@@ -148,5 +137,4 @@ def _request_for(line: Generation) -> Request:
 
 def _text_of(line: Generation) -> str | None:
     """The prompt, or the only message of a chat."""
-    only = only_message(line)
-    return line.prompt if only is None else only
+    return line.only_message or line.prompt

@@ -13,11 +13,10 @@ from losscheck.auditing.traits import ServerTraits, find_traits
 from losscheck.errors import SubjectError, UsageError
 from losscheck.judges.greedy.lists import coarsest_grid
 from losscheck.settings import SETTING_NAMES
-from losscheck.subjects.local import Local
 from losscheck.subjects.recording import Recorded
 from losscheck.subjects.server import Server
 from losscheck.subjects.source import Source
-from losscheck.subjects.sources import Saved
+from losscheck.subjects.sources import is_served
 from losscheck.transcript import Generation
 
 _BATCH_TOKENS = 256  # between two looks at the evidence
@@ -26,15 +25,15 @@ _SILENT_PROMPTS, _SILENT_TOKENS = 4, 16
 
 
 def audit_live(
-    source: Source, baseline: Source | Saved | None, options: AuditOptions, results: Results
+    source: Source, baseline: Source | None, options: AuditOptions, results: Results
 ) -> tuple[list[Generation], list[Generation]]:
     """Draw until the verdict is settled. Returns what was drawn, and the trials of stop strings."""
     recorded = Recorded(source, options.record, resume=options.resume) if options.record else source
     plan, traits = make_plan(options, source), ServerTraits(results)
-    if isinstance(source, Server):
+    if is_served(source):
         options.progress("Sending trial requests", 0, None)
         find_traits(source, plan, traits, options.share("seeds"))
-    elif isinstance(source, Local):
+    else:
         traits.ignored |= _lacking(source, options)
     silent = traits.ids_without_logprobs and options.target is not None
     requests = plan.requests(traits.ignored, silent)
@@ -50,7 +49,7 @@ def audit_live(
     if traits.echoed:
         sampled.add(traits.echoed)
     sampled.conclude(results)
-    if isinstance(source, Server) and results.sound:
+    if is_served(source) and results.sound:
         _try_paths(source, plan, drawn, options, results)
         if not silent:
             _try_silence(source, plan, drawn, results)
@@ -89,8 +88,8 @@ def _within_budget(
         results.add("distribution", "error", f"After {spent:,} tokens: {error}", scenario="source")
 
 
-def _lacking(source: Local, options: AuditOptions) -> set[str]:
-    lacking = set(SETTING_NAMES) - source.subject.names - source.subject.bound.keys()
+def _lacking(source: Source, options: AuditOptions) -> set[str]:
+    lacking = set(SETTING_NAMES) - source.capabilities.settings
     if "temperature" in lacking and not options.settings:
         raise UsageError(
             f"{source.name} takes no temperature; say what it does with --set temperature=0 or 1"

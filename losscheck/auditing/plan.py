@@ -14,8 +14,8 @@ from losscheck.models.loading import ModelCopies, encode_prompt, require_fit
 from losscheck.settings import Settings
 from losscheck.subjects.dialects import MOST_ALTERNATIVES
 from losscheck.subjects.local import default_prompts
-from losscheck.subjects.server import Server
 from losscheck.subjects.source import Request, Source
+from losscheck.subjects.sources import is_served
 
 # Half of the tokens are unfiltered, since a filter hides the tail and a pass must cover it. Each
 # other request changes one setting, so that the engine's order of settings cannot matter. They
@@ -96,7 +96,7 @@ class AuditPlan:
 
 
 def make_plan(options: AuditOptions, source: Source) -> AuditPlan:
-    model, server = options.target, source if isinstance(source, Server) else None
+    model, server = options.target, source if is_served(source) else None
     room = (context_length(model.config) if model else None) or 10**9
     new_tokens = options.max_new_tokens or min(_NEW_TOKENS, room // 2)
     if model is None:

@@ -16,9 +16,8 @@ from losscheck.auditing.sampled import is_greedy, judgeable
 from losscheck.errors import UsageError
 from losscheck.models.loading import is_causal_model
 from losscheck.report import CHECK_NAMES, Report
-from losscheck.subjects.server import Server
 from losscheck.subjects.source import Source
-from losscheck.subjects.sources import Saved, open_source
+from losscheck.subjects.sources import is_saved, open_source
 from losscheck.transcript import Generation
 
 
@@ -35,7 +34,7 @@ def audit(source: Any, **keywords: Any) -> Report:
     with ExitStack() as stack:
         subject = _open(source, options, stack)
         baseline = None if options.baseline is None else _open(options.baseline, options, stack)
-        if isinstance(subject, Saved):
+        if is_saved(subject):
             if options.record:
                 raise UsageError("--record is for a source that generates, not for a file")
             lines = Lines(subject, options)
@@ -55,7 +54,7 @@ def audit(source: Any, **keywords: Any) -> Report:
 def judge_whole_outputs(
     lines: Iterable[Generation],
     ended: Iterable[Generation],
-    baseline: Source | Saved | None,
+    baseline: Source | None,
     options: AuditOptions,
     results: Results,
 ) -> None:
@@ -78,12 +77,12 @@ def report_of(results: Results, subject: str, **fields: Any) -> Report:
     )
 
 
-def _open(spec: Any, options: AuditOptions, stack: ExitStack) -> Source | Saved:
+def _open(spec: Any, options: AuditOptions, stack: ExitStack) -> Source:
     server = replace(options.server, chat=options.chat, keep_failures=True)
     local = {"draft": options.drafter, "dtype": options.dtype or "float32"}
     source = open_source(spec, options.target, server=server, **local)
-    if isinstance(source, Server):
-        stack.callback(source.client.close)
+    if source is not spec:  # the caller closes what it has opened
+        stack.callback(source.close)
     return source
 
 
@@ -98,7 +97,7 @@ def _distinct(lines: Iterable[Generation]) -> Iterable[Generation]:
 
 def _judge_greedy_lines(
     lines: Iterable[Generation],
-    baseline: Source | Saved | None,
+    baseline: Source | None,
     options: AuditOptions,
     results: Results,
 ) -> None:

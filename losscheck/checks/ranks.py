@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 
 from losscheck.checks.harness.plan import CheckPlan, carry_out, read_options
-from losscheck.checks.harness.run import Run, Scenario, show_call
+from losscheck.checks.harness.run import Run, Scenario
 from losscheck.errors import SubjectError, UsageError
 from losscheck.judges.logprobs.ranking import CONVENTIONS, Convention
 from losscheck.report import Finding, Report, Witness
-from losscheck.subjects.function import Subject, bind
+from losscheck.subjects.function import Subject, bind, show_call
 
 KNOWN = ("logprobs", "token_ids", "device")
 

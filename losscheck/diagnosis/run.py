@@ -26,9 +26,8 @@ from losscheck.judges.logprobs.paths import path_tolerance, same_tokens
 from losscheck.models.devices import dtype_name, resolve_device
 from losscheck.models.loading import ModelCopies
 from losscheck.report import Divergence, Finding, Report
-from losscheck.subjects.local import Local
-from losscheck.subjects.server import Server
 from losscheck.subjects.source import Request
+from losscheck.subjects.sources import runs_here
 
 _CONTROL_CONCURRENCY = 4  # another batch shape than one request at a time
 _TABLE_BATCH = 2
@@ -124,7 +123,7 @@ class _Session:
     def _without_logprobs(self, scenario: RunShape) -> list[Finding]:
         """Some servers speculate only for requests that ask for no logprobs."""
         side = self.sides["candidate"]
-        if not isinstance(side.source, Server):
+        if not side.source.capabilities.served:
             return []
         asked = side.run(self.requests, scenario, self.track).generations[:_SILENT_PROMPTS]
         if not any(each.logprobs for each in asked):
@@ -165,7 +164,7 @@ class _Session:
                 yield from pair_up(
                     plain, control.run(requests, alone, self.track).generations, None
                 )
-        elif isinstance(side.source, Server):
+        elif side.source.capabilities.served:
             other = 1 if alone.concurrency > 1 else _CONTROL_CONCURRENCY
             for level in self.plan.concurrency[1:] or [other]:
                 again = side.run(self.requests, replace(alone, concurrency=level), self.track)
@@ -201,12 +200,12 @@ class _Session:
     def _scenarios(self) -> list[RunShape]:
         """Only what the sides can vary. A batch cannot be larger than the list of prompts."""
         plan, sources = self.plan, [side.source for side in self.sides.values()]
-        if len(plan.dtypes) > 1 and not all(isinstance(source, Local) for source in sources):
+        if len(plan.dtypes) > 1 and not all(source.capabilities.local for source in sources):
             raise UsageError("a file or a server ran in one precision, so give one --dtype")
-        last = sources[-1]
-        batches = isinstance(last, Local) and last.batches
+        last = sources[-1].capabilities
+        batches = last.batches and not last.served
         sizes = [min(size, len(self.requests)) for size in plan.batch_sizes] if batches else [1]
-        levels = plan.concurrency if isinstance(last, Server) else plan.concurrency[:1]
+        levels = plan.concurrency if last.served else plan.concurrency[:1]
         dtypes: list[torch.dtype | None] = [*plan.dtypes] or [None]
         every = product(dtypes, sizes, levels)
         return list(dict.fromkeys(RunShape(*values) for values in every))
@@ -217,7 +216,7 @@ class _Session:
             source = side.source
             if side.may_be_sampled:
                 notes.append(f"The {role} records no temperature, and is taken to be greedy.")
-            if not isinstance(source, Local):
+            if not runs_here(source):
                 continue
             if not self.plan.dtypes:
                 stored = dtype_name(source.model.stored_dtype)
@@ -227,7 +226,8 @@ class _Session:
                 )
             if source.draft is None and source.drafts:
                 notes.append("With no --draft, a copy of the target with blurred logits drafted.")
-            if role == "candidate" and not source.batches and max(self.plan.batch_sizes) > 1:
+            alone = not source.capabilities.batches and max(self.plan.batch_sizes) > 1
+            if role == "candidate" and alone:
                 notes.append(f"{side.name} takes one prompt at a time, so it ran in no batch.")
         return notes
 

@@ -1,6 +1,6 @@
 """The two sides of a diagnosis: opening them, and getting their generations."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,11 +11,9 @@ from losscheck.judges.greedy.pairing import require_greedy
 from losscheck.judges.greedy.ranking import Track
 from losscheck.models.devices import dtype_name
 from losscheck.models.loading import ModelCopies
-from losscheck.subjects.local import Local
 from losscheck.subjects.recording import Recorded
-from losscheck.subjects.server import Server
-from losscheck.subjects.source import Request, Source
-from losscheck.subjects.sources import Saved, open_source
+from losscheck.subjects.source import Request
+from losscheck.subjects.sources import is_saved, open_source, runs_here
 from losscheck.transcript import Generation, write_transcript
 
 
@@ -57,7 +55,7 @@ class Side:
         )
         self.name = self.source.name
         self.saved: list[Generation] | None = None
-        if isinstance(self.source, Saved):
+        if is_saved(self.source):
             self.saved = with_prompts(list(self.source.as_written()), plan, self.name)
             require_greedy(self.saved, self.name)
         self._runs: dict[RunShape, Run] = {}
@@ -78,8 +76,7 @@ class Side:
         return self._runs[scenario]
 
     def close(self) -> None:
-        if isinstance(self.source, Server):
-            self.source.client.close()
+        self.source.close()
 
     def _fresh(
         self, requests: Sequence[Request], scenario: RunShape, track: Track, save: Path | None
@@ -87,37 +84,16 @@ class Side:
         if self.saved is not None:
             if save:
                 write_transcript(save, self.saved)
-            counts = [one.drafted for one in self.saved if one.drafted is not None]
-            return Run(self.saved, any(counts) if counts else None)
-        source = self._set_up(scenario)
+            return Run(self.saved, self.source.speculation_ran())
+        source = self.source
+        at_once = scenario.concurrency if source.capabilities.served else scenario.batch_size
+        if runs_here(source):
+            source = replace(source, dtype=scenario.dtype or source.model.stored_dtype)
         if save:
             source = Recorded(source, save, resume=self.plan.resume)
         generations: list[Generation] = []
         track(f"Running the {self.role}", 0, len(requests))
-        for generation in source.generate(requests):
+        for generation in source.generate(requests, concurrency=at_once):
             generations.append(generation)
             track(f"Running the {self.role}", len(generations), len(requests))
         return Run(generations, source.speculation_ran())
-
-    def _set_up(self, scenario: RunShape) -> Source:
-        if isinstance(self.source, Server):
-            return _AtConcurrency(self.source, scenario.concurrency)
-        assert isinstance(self.source, Local) and self.model
-        dtype = scenario.dtype or self.model.stored_dtype
-        return replace(self.source, dtype=dtype, batch_size=scenario.batch_size)
-
-
-@dataclass(frozen=True)
-class _AtConcurrency:
-    server: Server
-    concurrency: int
-
-    @property
-    def name(self) -> str:
-        return self.server.name
-
-    def generate(self, requests: Iterable[Request]) -> Iterator[Generation]:
-        return self.server.generate(requests, concurrency=self.concurrency)
-
-    def speculation_ran(self) -> bool | None:
-        return self.server.speculation_ran()

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import metadata
 from typing import Any
 
@@ -112,6 +112,21 @@ def map_cache(cache: Any, change: Callable[[Tensor], Tensor]) -> Any:
         cache.key_cache = list(map(change, cache.key_cache))
         cache.value_cache = list(map(change, cache.value_cache))
     return cache
+
+
+def cache_from_tuples(model: Any, layers: Sequence[Sequence[Tensor]]) -> Any:
+    """A cache of the model's own kind, from a (keys, values) pair for each layer."""
+    if (cache := new_cache(model)) is None:
+        return tuple(map(tuple, layers)) or None
+    for index, (keys, values) in enumerate(layers):
+        cache.update(keys, values, index)
+    return cache
+
+
+def cache_to_tuples(cache: Any) -> tuple[tuple[Tensor, Tensor], ...]:
+    if hasattr(cache, "layers"):
+        return tuple((layer.keys, layer.values) for layer in cache.layers)
+    return tuple((keys, values) for keys, values in cache)
 
 
 @functools.cache

@@ -25,6 +25,8 @@ def to_markdown(report: Report) -> str:
 def _blocks(report: Report) -> Iterator[str]:
     yield f"## losscheck: {report.verdict.upper()} for {_text(report.subject)}"
     yield f"{outline.MEANINGS[report.verdict]} ({_text(report.kind)}: {outline.tally(report)})"
+    if reach := outline.reach(report):
+        yield _text(reach)
     divergences = outline.divergences(report)
     for divergence in divergences[:_DIVERGENCES]:
         yield from _divergence(divergence)

@@ -3,7 +3,15 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from losscheck.report import CHECK_NAMES, Divergence, Finding, Report, Side, printable
+from losscheck.report import (
+    CHECK_NAMES,
+    Divergence,
+    Finding,
+    Report,
+    Side,
+    describe_reach,
+    printable,
+)
 
 MEANINGS = {
     "pass": "No fault was found, within the bounds given below.",
@@ -31,6 +39,11 @@ def tally(report: Report) -> str:
     counts = Counter[str](finding.verdict for finding in report.findings)
     parts = [f"{counts[verdict]} {verdict}" for verdict in _RANKED if counts[verdict]]
     return ", ".join(parts) or "nothing was checked"
+
+
+def reach(report: Report) -> str | None:
+    """How far a pass reached."""
+    return describe_reach(report.coverage) if report.verdict == "pass" else None
 
 
 def by_subject(report: Report) -> list[Report]:

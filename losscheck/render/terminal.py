@@ -48,6 +48,8 @@ def to_terminal(report: Report, stream: IO[str] | None = None) -> str:
 
 def _parts(report: Report) -> Iterator[RenderableType]:
     yield _heading(report.verdict, f"{report.subject}  ({report.kind}: {outline.tally(report)})")
+    if reach := outline.reach(report):
+        yield _body(reach)
     divergences = outline.divergences(report)
     for divergence in divergences[:_DIVERGENCES]:
         yield from _divergence(divergence)

@@ -1,70 +1,19 @@
-"""Findings, and the report that holds them."""
+"""The report of one run."""
 
 import math
 import platform
 import sys
-from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import Field, JsonValue, computed_field
 
 from losscheck import __version__
+from losscheck.report.coverage import Coverage, verdict_of
 from losscheck.report.divergence import Divergence
-from losscheck.report.exhibits import Chart, Record, Table
+from losscheck.report.exhibits import Record
+from losscheck.report.findings import EXIT_CODES, Finding, Verdict
 
 SCHEMA_VERSION = 1
-
-Verdict = Literal["pass", "fail", "inconclusive", "error"]
-EXIT_CODES: dict[Verdict, int] = {"pass": 0, "fail": 1, "error": 2, "inconclusive": 3}
-CHECK_NAMES = (
-    "distribution",
-    "support",
-    "greedy",
-    "length",
-    "stopping",
-    "seeding",
-    "batching",
-    "logprobs",
-    "ranks",
-)
-
-
-class Witness(Record):
-    """The smallest example of a fault: after this prefix, this token."""
-
-    prompt: list[int] = []
-    prefix: list[int] = []
-    token: int | None = None
-    expected: float | None = None
-    observed: float | None = None
-
-
-class Finding(Record):
-    """What one check found in one scenario."""
-
-    check: str
-    verdict: Verdict | Literal["warning"]
-    message: str
-    scenario: str = ""
-    method: Literal["exact", "sample"] | None = None
-    cause: str | None = None  # the known fault that fits, where one does
-    witness: Witness | None = None
-    replay: str | None = None  # a shell command, or a Python call if the subject has no file
-    details: dict[str, JsonValue] = {}
-    tables: list[Table] = []
-    charts: list[Chart] = []
-
-    @property
-    def label(self) -> str:
-        """The name that `only` and `skip` match."""
-        return f"{self.check}[{self.scenario}]" if self.scenario else self.check
-
-
-def worst(verdicts: Iterable[str]) -> Verdict:
-    """The verdict that outranks the others. With no verdict at all, nothing was shown."""
-    seen = set(verdicts)
-    ranked: tuple[Verdict, ...] = ("fail", "error", "inconclusive", "pass")
-    return next((verdict for verdict in ranked if verdict in seen), "inconclusive")
 
 
 def environment() -> dict[str, str]:
@@ -99,6 +48,7 @@ class Report(Record):
     subject: str
     findings: list[Finding]
     divergences: list[Divergence] = []
+    coverage: list[Coverage] = []
     untested: list[str] = []  # what was not covered, and why
     notes: list[str] = []  # what the verdict rests on: allowances, conventions, server behaviour
     strict: bool = False
@@ -109,8 +59,7 @@ class Report(Record):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def verdict(self) -> Verdict:
-        warning = "fail" if self.strict else "warning"
-        return worst(warning if f.verdict == "warning" else f.verdict for f in self.findings)
+        return verdict_of(self.findings, self.coverage, self.strict)
 
     @property
     def exit_code(self) -> int:

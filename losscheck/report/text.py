@@ -4,8 +4,11 @@ import textwrap
 import unicodedata
 from typing import TYPE_CHECKING
 
+from losscheck.report.coverage import describe_reach
+
 if TYPE_CHECKING:
-    from losscheck.report.data import Finding, Report
+    from losscheck.report.data import Report
+    from losscheck.report.findings import Finding
 
 _SHOWN = 5  # one fault fails many scenarios; the first few tell the story
 
@@ -36,6 +39,7 @@ def describe(report: "Report") -> str:
     ]
     if report.verdict == "pass":
         lines += _weakest_bound(report)
+        lines += [f"  {reach}"] if (reach := describe_reach(report.coverage)) else []
     for verdict in ("fail", "error", "inconclusive", "warning"):
         findings = [finding for finding in report.findings if finding.verdict == verdict]
         lines += [describe_finding(finding) for finding in findings[:_SHOWN]]

@@ -8,10 +8,12 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from losscheck.errors import UsageError
 
@@ -70,7 +72,8 @@ class Subject:
 
     def __call__(self, available: Mapping[str, Any]) -> Any:
         """Call it with those of `available` that it names."""
-        return self.function(**{name: available[name] for name in self.names})
+        result = self.function(**{name: available[name] for name in self.names})
+        return list(result) if isinstance(result, Iterator) else result  # its body runs only now
 
 
 def bind(function: Callable[..., Any], known: Collection[str]) -> Subject:
@@ -146,6 +149,27 @@ def describe_exception(error: BaseException) -> str:
     ]
     place = f" ({Path(own[-1].filename).name}:{own[-1].lineno} in {own[-1].name})" if own else ""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}{place}"
+
+
+def show_call(subject: Subject, arguments: Mapping[str, Any]) -> str:
+    """The call, with small inputs in full and large ones by their shape."""
+    shown = (f"{name}={_show(arguments[name])}" for name in arguments if name in subject.names)
+    return f"{subject.label.rpartition(':')[2]}({', '.join(shown)})"
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        if value.numel() > 24:
+            return f"<{str(value.dtype).removeprefix('torch.')} {list(value.shape)}>"
+        return str(
+            (
+                value.cpu().double().round(decimals=4) if value.is_floating_point() else value
+            ).tolist()
+        )
+    if value is None or isinstance(value, int | float | dict | Sequence):
+        text = repr(value)
+        return text if len(text) <= 120 else f"{text[:117]}..."
+    return "..."
 
 
 def _import_file(path: Path) -> Any:

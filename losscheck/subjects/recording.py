@@ -3,12 +3,12 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import chain, tee
 from pathlib import Path
 
 from losscheck.errors import UsageError
-from losscheck.subjects.source import Request, Source
+from losscheck.subjects.source import Capabilities, Request, Source, with_defaults
 from losscheck.transcript import Generation, read_transcript
 from losscheck.transcript.file import append_line, open_transcript
 
@@ -17,7 +17,7 @@ class Recorded:
     """A source that first serves the lines already in `path`, then appends to it."""
 
     def __init__(self, source: Source, path: str | Path, *, resume: bool = False) -> None:
-        self.source, self.name, self.path = source, source.name, Path(path)
+        self.source, self.name, self.path = with_defaults(source), source.name, Path(path)
         self.resumed = 0
         self._drafted = False
         self._saved: Iterator[Generation] = iter(())
@@ -27,11 +27,20 @@ class Recorded:
         elif self.path.exists():
             raise UsageError(f"{path} exists; choose another name, or continue it with --resume")
 
-    def generate(self, requests: Iterable[Request]) -> Iterator[Generation]:
+    @property
+    def capabilities(self) -> Capabilities:
+        return replace(self.source.capabilities, saved=False, served=False, local=False)
+
+    def close(self) -> None:
+        self.source.close()
+
+    def generate(
+        self, requests: Iterable[Request], *, concurrency: int | None = None
+    ) -> Iterator[Generation]:
         waiting = iter(requests)
         for request in waiting:
             if (saved := next(self._saved, None)) is None:
-                yield from self._fresh(chain([request], waiting))
+                yield from self._fresh(chain([request], waiting), concurrency)
                 return
             self.resumed += 1
             if saved.request_key != self._key(request):
@@ -45,9 +54,9 @@ class Recorded:
     def speculation_ran(self) -> bool | None:
         return self._drafted or self.source.speculation_ran()
 
-    def _fresh(self, requests: Iterator[Request]) -> Iterator[Generation]:
+    def _fresh(self, requests: Iterator[Request], concurrency: int | None) -> Iterator[Generation]:
         requests, to_send = tee(requests)
-        generations = self.source.generate(to_send)
+        generations = self.source.generate(to_send, concurrency=concurrency)
         first = next(generations)  # a source that cannot start leaves no empty file in the way
         with open_transcript(self.path, append=True) as file:
             for request, generation in zip(requests, chain([first], generations), strict=True):

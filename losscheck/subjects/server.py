@@ -13,7 +13,7 @@ from losscheck.subjects import dialects
 from losscheck.subjects.dialects import Form
 from losscheck.subjects.http import Client, Failed, Refused, TimedOut
 from losscheck.subjects.replies import error_in, is_reply, parse_reply
-from losscheck.subjects.source import Request
+from losscheck.subjects.source import Capabilities, Request
 from losscheck.subjects.speculation import SpeculationWatch
 from losscheck.subjects.token_ids import with_ids
 from losscheck.transcript import Generation
@@ -62,6 +62,19 @@ class Server:
         self._settled = False
         self._watch = SpeculationWatch(self.client, self.form.dialect)
         self._drafted: int | None = None
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return Capabilities(
+            seeds="seed" not in self.form.refused,
+            logprobs=self.form.alternatives is not None,
+            batches=True,
+            mixed_batches=True,
+            served=True,
+        )
+
+    def close(self) -> None:
+        self.client.close()
 
     def generate(
         self, requests: Iterable[Request], *, concurrency: int | None = None

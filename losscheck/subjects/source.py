@@ -1,15 +1,17 @@
-"""What `diagnose` and `audit` need from anything that generates."""
+"""The one interface to a subject: requests in, generations out."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
-from losscheck.settings import Settings
+from losscheck.settings import SETTING_NAMES, Settings
 from losscheck.transcript import Generation
 
 
 @dataclass(frozen=True)
 class Request:
+    """One prompt, with its own settings, budget and seed."""
+
     prompt_token_ids: list[int] | None  # None where no tokenizer is at hand
     settings: Settings
     max_new_tokens: int
@@ -20,12 +22,64 @@ class Request:
     stop: tuple[str, ...] = ()  # stop strings, which only a server takes
 
 
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """What a source declares of itself. Commands ask this, and never for the source's class."""
+
+    settings: frozenset[str] = frozenset(SETTING_NAMES)  # those that it takes or has fixed
+    seeds: bool = True
+    logprobs: bool = True  # whether it may report any
+    batches: bool = False  # whether several requests can run at once
+    mixed_batches: bool = False  # also with different settings and budgets
+    context_length: int | None = None  # where it states one
+    enumerable: bool = False  # it draws in this process, where exact mode can follow it
+    saved: bool = False  # it generates nothing: it holds earlier answers, to be read
+    served: bool = False  # a server, with its own defaults, stop tokens and tokenizer
+    local: bool = False  # it runs on our copies of a real model, in any precision
+
+
 class Source(Protocol):
+    """A function, a model, an engine, a server or a file, with its models already bound."""
+
     @property
     def name(self) -> str: ...
 
-    def generate(self, requests: Iterable[Request]) -> Iterator[Generation]:
-        """One generation for each request, in order."""
+    @property
+    def capabilities(self) -> Capabilities:
+        return Capabilities()
+
+    def generate(
+        self, requests: Iterable[Request], *, concurrency: int | None = None
+    ) -> Iterator[Generation]:
+        """One generation for each request, in order. At most `concurrency` run at once."""
 
     def speculation_ran(self) -> bool | None:
         """Whether it has drafted any token so far; None if it cannot tell or does not claim to."""
+
+    def close(self) -> None:
+        return None
+
+
+@dataclass(frozen=True)
+class _WithDefaults:
+    source: Any
+    name: str
+    capabilities: Capabilities
+
+    def generate(
+        self, requests: Iterable[Request], *, concurrency: int | None = None
+    ) -> Iterator[Generation]:
+        return iter(self.source.generate(requests))
+
+    def speculation_ran(self) -> bool | None:
+        return self.source.speculation_ran()
+
+    def close(self) -> None:
+        return None
+
+
+def with_defaults(source: Any) -> Source:
+    """A source that has only `name`, `generate(requests)` and `speculation_ran`, made whole."""
+    if hasattr(source, "capabilities"):
+        return source
+    return _WithDefaults(source, source.name, Capabilities())

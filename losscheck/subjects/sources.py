@@ -1,16 +1,17 @@
 """From a SOURCE on the command line to something that generates, or to what it once generated."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from losscheck.errors import UsageError
 from losscheck.models.loading import ModelCopies, is_causal_model
+from losscheck.settings import Settings
 from losscheck.subjects.http import is_url
-from losscheck.subjects.local import BUILT_IN, is_local, open_local, open_model
+from losscheck.subjects.local import BUILT_IN, Local, is_local, open_local, open_model
 from losscheck.subjects.saved import read_generations
 from losscheck.subjects.server import Server, ServerOptions
-from losscheck.subjects.source import Source
+from losscheck.subjects.source import Capabilities, Request, Source, with_defaults
 from losscheck.subjects.token_ids import with_ids
 from losscheck.subjects.vllm_offline import OfflineVllm
 from losscheck.transcript import Generation
@@ -22,6 +23,29 @@ class Saved:
     def __init__(self, path: str, pair: ModelCopies | None = None, *, keep_failures: bool = False):
         self.name, self._pair, self._keep_failures = path, pair, keep_failures
         self._piped = None if Path(path).is_file() else list(self._read())
+
+    capabilities = Capabilities(saved=True)
+
+    def generate(
+        self, requests: Iterable[Request], *, concurrency: int | None = None
+    ) -> Iterator[Generation]:
+        """For each request the line with its prompt and settings, or a failure if there is none."""
+        lines = {_question(line): line for line in self if "temperature" in line.settings}
+        for request in requests:
+            asked = Generation(
+                prompt_token_ids=request.prompt_token_ids,
+                prompt=request.prompt,
+                settings=request.settings.to_dict(),
+                failure=f"{self.name} holds no answer to this request",
+            )
+            yield lines.get(_question(asked), asked)
+
+    def speculation_ran(self) -> bool | None:
+        counts = [line.drafted for line in self.as_written() if line.drafted is not None]
+        return any(counts) if counts else None
+
+    def close(self) -> None:
+        return None
 
     def __iter__(self) -> Iterator[Generation]:
         return map(self.complete, self.as_written())
@@ -41,9 +65,26 @@ class Saved:
         return read_generations(self.name, keep_failures=self._keep_failures)
 
 
+def _question(line: Generation) -> str:
+    prompt = line.prompt_token_ids or line.only_message or line.prompt
+    return repr((prompt, Settings.from_mapping(line.settings).active()))
+
+
+def is_saved(source: Source) -> TypeGuard[Saved]:
+    return source.capabilities.saved
+
+
+def is_served(source: Source) -> TypeGuard[Server]:
+    return source.capabilities.served
+
+
+def runs_here(source: Source) -> TypeGuard[Local]:
+    return source.capabilities.local
+
+
 def open_source(
     spec: Any, pair: ModelCopies | None = None, *, server: ServerOptions | None = None, **local: Any
-) -> Source | Saved:
+) -> Source:
     """A server's URL, a built-in name, FILE.py:FUNCTION, a file of saved output, or an object.
 
     `local` holds the options of `open_local`.
@@ -70,6 +111,8 @@ def open_source(
 
 
 def _in_memory(subject: Any, pair: ModelCopies | None, local: dict[str, Any]) -> Source:
+    if hasattr(subject, "speculation_ran"):
+        return with_defaults(subject)
     if hasattr(subject, "llm_engine"):
         return OfflineVllm(subject)
     if not callable(subject):

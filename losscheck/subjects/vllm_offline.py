@@ -7,7 +7,7 @@ from typing import Any
 
 from losscheck.errors import SubjectError, UsageError
 from losscheck.subjects.function import describe_exception
-from losscheck.subjects.source import Request
+from losscheck.subjects.source import Capabilities, Request
 from losscheck.subjects.vllm_kernels import vllm_module
 from losscheck.transcript import Generation
 
@@ -23,9 +23,19 @@ class OfflineVllm:
     name: str = "vLLM"
     batch_size: int = 64
 
-    def generate(self, requests: Iterable[Request]) -> Iterator[Generation]:
+    @property
+    def capabilities(self) -> Capabilities:
+        settings = Capabilities().settings - {"stop_sequences"}
+        return Capabilities(settings=settings, batches=True, mixed_batches=True)
+
+    def close(self) -> None:
+        return None
+
+    def generate(
+        self, requests: Iterable[Request], *, concurrency: int | None = None
+    ) -> Iterator[Generation]:
         waiting = iter(requests)
-        while batch := list(islice(waiting, self.batch_size)):
+        while batch := list(islice(waiting, concurrency or self.batch_size)):
             prompts = [
                 {"prompt_token_ids": each.prompt_token_ids}
                 if each.prompt_token_ids

@@ -50,6 +50,7 @@ class Generation(BaseModel):
     drafted: Count | None = None  # draft tokens, where the subject claims to speculate
     redraws: Count = 0  # attempts that failed after the subject may have begun to generate
     failure: str | None = None  # why there is no output at all
+    refused: str | None = None  # with `failure`: the field or feature that the server turned down
     request_key: str | None = None  # matches the line to its request when a recording is resumed
 
     @property
@@ -57,6 +58,13 @@ class Generation(BaseModel):
         """Whether `token_ids` is all of the output, and the subject's own."""
         guessed = self.exact_tokens is not None or self.retokenised > self.prompt_retokenised
         return self.token_ids is not None and not guessed
+
+    @property
+    def only_message(self) -> str | None:
+        """The text of a chat that has just one message."""
+        messages = self.messages or []
+        content = messages[0].get("content") if len(messages) == 1 else None
+        return content if isinstance(content, str) else None
 
     def head(self, count: int) -> "Generation":
         """The first `count` new tokens, without what describes the whole output."""

@@ -50,7 +50,7 @@ def plan(f: Callable[..., Any], **keywords: Any) -> CheckPlan:
         untested.append(
             "long sampled outputs and impossible tokens, which need the target's distribution"
         )
-    if "prompts" not in subject.names:
+    if not factory.capabilities.batches:
         untested.append("batches, because the subject does not name `prompts`")
     return CheckPlan("decoder", subject, options, list(scenarios), untested, review=review)
 

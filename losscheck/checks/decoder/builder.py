@@ -13,13 +13,13 @@ from losscheck.checks.decoder.calling import DRAFTS, TARGETS, Decoder, DecoderCa
 from losscheck.checks.decoder.cases import (
     FAIR,
     GOOD,
-    STOPS,
     CaseFactory,
     echoing_prompt,
 )
 from losscheck.checks.harness.run import Run, Scenario
 from losscheck.models.devices import one_thread
 from losscheck.report import Finding
+from losscheck.subjects.decoder import STOPS
 from losscheck.subjects.function import Subject
 
 SAMPLED = ("distribution", "support", "length")

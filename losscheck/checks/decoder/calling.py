@@ -1,37 +1,25 @@
-"""Calling a decoder on one case, and reading what it returns."""
+"""A scenario's cases as requests, and the source that answers them on the cases' toy models."""
 
-import copy
-import dataclasses
-import operator
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 
 from losscheck.checks.harness.outputs import CheckedOutput, Violation, brief
-from losscheck.checks.harness.run import Run, show_call
-from losscheck.errors import SubjectError
+from losscheck.checks.harness.run import Run
 from losscheck.models.toy import Toy
-from losscheck.models.views import VIEWS, Model
+from losscheck.models.views import Model
 from losscheck.report import Witness
-from losscheck.settings import SETTING_NAMES, Settings
+from losscheck.settings import Settings
+from losscheck.subjects.decoder import ARGUMENTS, DRAFTS, TARGETS, DecoderFunction, capabilities_of
 from losscheck.subjects.function import Subject
+from losscheck.subjects.source import Capabilities, Request
+from losscheck.transcript import Generation
 
-TARGETS = tuple(f"target{view}" for view in VIEWS)
-DRAFTS = tuple(f"draft{view}" for view in VIEWS)
-ARGUMENTS = (
-    *TARGETS,
-    *DRAFTS,
-    "prompt",
-    "prompts",
-    "max_new_tokens",
-    "num_draft_tokens",
-    "seed",
-    "device",
-    *SETTING_NAMES,
-)
+__all__ = ["ARGUMENTS", "DRAFTS", "FRESH", "TARGETS", "Decoder", "DecoderCase", "judge_ending"]
+
 FRESH: Any = object()  # stands for a seed that the scenario has not used
 
 
@@ -65,67 +53,72 @@ class Decoder:
     models: dict[tuple[str, Toy], Model] = field(default_factory=dict)
 
     @property
+    def capabilities(self) -> Capabilities:
+        return capabilities_of(self.subject)
+
+    @property
     def draft_calls(self) -> int:
         return sum(model.calls for (role, _), model in self.models.items() if role == "draft")
 
     def __call__(self, case: DecoderCase, seed: Any = FRESH) -> list[list[int]]:
         """The new tokens for each of the case's prompts."""
-        if "prompts" not in self.subject.names and len(case.prompts) > 1:
-            alone = (dataclasses.replace(case, prompts=(prompt,)) for prompt in case.prompts)
-            return [self(one, seed)[0] for one in alone]
-        seed = self.run.seed() if seed is FRESH else seed
-        plain = self._plain_arguments(case, seed)
-        arguments = {name: _fresh(value) for name, value in plain.items()} | self._views(case)
+        return [generation.token_ids or [] for _, generation in self.generate([case], seed)]
 
-        def call() -> str:
-            return show_call(self.subject, arguments | plain)
-
-        result = self.run.call(self.subject, arguments, call)
-        if not self.run.changed_input:
-            for name in (name for name in plain if arguments[name] != plain[name]):
-                self.run.changed_input = f"{call()} changed its argument {name!r} in place."
-        try:
-            return self._read(result, case)
-        except ValueError as problem:
-            raise SubjectError(f"{call()} {problem}") from None
-
-    def outputs(self, case: DecoderCase) -> list[CheckedOutput]:
+    def outputs(self, *cases: DecoderCase) -> list[CheckedOutput]:
+        """One for each prompt of each case."""
         own_stops = self.run.options.baseline is not None
         return [
-            judge_ending(case, prompt, tokens, own_stops)
-            for prompt, tokens in zip(case.prompts, self(case), strict=True)
+            judge_ending(case, each.prompt_token_ids or [], each.token_ids or [], own_stops)
+            for case, each in self.generate(cases)
         ]
 
-    def _plain_arguments(self, case: DecoderCase, seed: int | None) -> dict[str, Any]:
-        values = {
-            "prompt": list(case.prompt),
-            "prompts": [list(prompt) for prompt in case.prompts],
-            "max_new_tokens": case.max_new_tokens,
-            "num_draft_tokens": case.num_draft_tokens,
-            "seed": seed,
-            "device": self.run.device,
-        } | case.settings.to_dict()
-        return {name: value for name, value in values.items() if name in self.subject.names}
+    def generate(
+        self, cases: Iterable[DecoderCase], seed: Any = FRESH
+    ) -> Iterator[tuple[DecoderCase, Generation]]:
+        """Neighbours on the same models go to one source in bulk. A case's prompts run together."""
+        for (*models, width), group in itertools.groupby(cases, _models_and_width):
+            asked = [(case, prompt) for case in group for prompt in case.prompts]
+            requests = (self._request(case, prompt, seed) for case, prompt in asked)
+            source = self._open(*models)
+            generations = list(source.generate(requests, concurrency=width))
+            self.run.changed_input = self.run.changed_input or source.changed_input
+            yield from zip((case for case, _ in asked), generations, strict=True)
 
-    def _views(self, case: DecoderCase) -> dict[str, Any]:
-        views = {}
-        for role, spec in (("target", case.target), ("draft", case.draft)):
-            for suffix in (suffix for suffix in VIEWS if role + suffix in self.subject.names):
-                if (role, spec) not in self.models:
-                    self.models[role, spec] = Model(
-                        spec, self.run.options.precision, self.run.device
-                    )
-                views[role + suffix] = self.models[role, spec].view(suffix)
-        return views
+    def _request(self, case: DecoderCase, prompt: Sequence[int], seed: Any) -> Request:
+        seed = self.run.seed() if seed is FRESH else seed
+        return Request(list(prompt), case.settings, case.max_new_tokens, seed=seed)
 
-    def _read(self, result: Any, case: DecoderCase) -> list[list[int]]:
-        result = _listed(result)
-        rows = result if "prompts" in self.subject.names else [result]
-        if not isinstance(rows, list | tuple) or len(rows) != len(case.prompts):
-            count = len(case.prompts)
-            raise ValueError(f"returned {_short(result)}; expected {count} lists of token ids")
-        on_toys = not self.subject.names.isdisjoint(TARGETS)
-        return [_token_ids(row, case.target.vocabulary if on_toys else None) for row in rows]
+    def _open(self, target: Toy, draft: Toy, num_draft_tokens: int) -> DecoderFunction:
+        def call(arguments: Mapping[str, Any], _: Request, described: Callable[[], str]) -> Any:
+            return self.run.call(self.subject, arguments, described)
+
+        toys = _Toys(self, {"target": target, "draft": draft})
+        return DecoderFunction(self.subject, toys, num_draft_tokens, call)
+
+
+@dataclass(frozen=True)
+class _Toys:
+    decoder: Decoder
+    specs: Mapping[str, Toy]
+
+    @property
+    def device(self) -> torch.device:
+        return self.decoder.run.device
+
+    @property
+    def vocabulary(self) -> int | None:
+        own_model = self.decoder.subject.names.isdisjoint(TARGETS)
+        return None if own_model else self.specs["target"].vocabulary
+
+    def view(self, role: str, suffix: str) -> Any:
+        models, key = self.decoder.models, (role, self.specs[role])
+        if key not in models:
+            models[key] = Model(key[1], self.decoder.run.options.precision, self.device)
+        return models[key].view(suffix)
+
+
+def _models_and_width(case: DecoderCase) -> tuple[Any, ...]:
+    return case.target, case.draft, case.num_draft_tokens, len(case.prompts)
 
 
 def judge_ending(
@@ -160,39 +153,6 @@ def judge_ending(
         for check, what, cause in broken
     )
     return CheckedOutput(tuple(kept), tuple(violations))
-
-
-def _fresh(value: Any) -> Any:
-    return copy.deepcopy(value) if isinstance(value, list | dict) else value
-
-
-def _listed(value: Any) -> Any:
-    return value.tolist() if isinstance(value, torch.Tensor | np.ndarray | np.generic) else value
-
-
-def _token_ids(row: Any, vocabulary: int | None) -> list[int]:
-    row = _listed(row)
-    if not isinstance(row, list | tuple):
-        raise ValueError(f"returned {_short(row)}; expected a list of token ids")
-    ids = []
-    for item in row:
-        try:
-            if isinstance(item, bool):
-                raise TypeError
-            ids.append(operator.index(item))
-        except TypeError:
-            raise ValueError(
-                f"returned {_short(row)}; expected a flat list of integer token ids"
-            ) from None
-        if ids[-1] < 0 or (vocabulary is not None and ids[-1] >= vocabulary):
-            size = f" of {vocabulary}" if vocabulary else ""
-            raise ValueError(f"returned token id {ids[-1]}, outside the vocabulary{size}")
-    return ids
-
-
-def _short(value: Any) -> str:
-    text = " ".join(repr(value).split())
-    return f"the {type(value).__name__} {text if len(text) <= 80 else text[:77] + '...'}"
 
 
 Case = DecoderCase  # its released name

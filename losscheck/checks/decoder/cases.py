@@ -1,6 +1,7 @@
 """The inputs that a decoder is tried on, given what it names and what it has bound."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,11 +13,12 @@ from losscheck.checks.decoder.calling import DecoderCase
 from losscheck.errors import UsageError
 from losscheck.models.toy import POSITIONS, Toy
 from losscheck.settings import Settings
+from losscheck.subjects.decoder import capabilities_of
 from losscheck.subjects.function import Subject
+from losscheck.subjects.source import Capabilities
 
 FILTERS = ("top_k", "top_p", "min_p")
 PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
-STOPS = ("eos_token_ids", "stop_sequences")
 
 # How far each draft is from the target: the share of its output layer that is replaced.
 IDENTICAL, GOOD, FAIR, BAD = 0.0, 0.35, 0.75, 1.0
@@ -60,10 +62,15 @@ class CaseFactory:
         if len(bound.get("prompt", ())) + bound.get("max_new_tokens", 0) > POSITIONS // 2:
             raise UsageError(f"a bound prompt and budget may hold {POSITIONS // 2} tokens in all")
 
+    @functools.cached_property
+    def capabilities(self) -> Capabilities:
+        return capabilities_of(self.subject)
+
     def varies(self, name: str) -> bool:
         """Whether scenarios may set `name`."""
         needed = ("eos_token_ids",) if name == "min_new_tokens" else ()
-        return all(n in self.subject.names and n not in self.fixed for n in (name, *needed))
+        free = self.capabilities.settings - self.fixed.keys() - self.subject.bound.keys()
+        return free >= {name, *needed}
 
     @property
     def settings(self) -> list[str]:

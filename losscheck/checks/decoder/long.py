@@ -130,14 +130,16 @@ def _stream(decoder: Decoder, first: Sequence[DecoderCase], cases: Cases, inputs
             list
         )  # their distributions are computed together
         violations: list[Violation] = []
+        batch: list[DecoderCase] = []
         while tokens > 0:
-            case = next(upcoming)
-            for row, output in enumerate(decoder.outputs(case)):
-                violations += output.violations
-                tokens -= case.max_new_tokens
-                if output.tokens:
-                    key = repr((case.target, case.draft, case.settings))
-                    alike[key].append(_Made(case, row, output.tokens))
+            batch.append(next(upcoming))
+            tokens -= batch[-1].max_new_tokens * len(batch[-1].prompts)
+        rows = [(case, row) for case in batch for row in range(len(case.prompts))]
+        for (case, row), output in zip(rows, decoder.outputs(*batch), strict=True):
+            violations += output.violations
+            if output.tokens:
+                key = repr((case.target, case.draft, case.settings))
+                alike[key].append(_Made(case, row, output.tokens))
         parts = (part for made in alike.values() for part in _cut_up(made))
         return [d for part in parts for d in _draws(decoder, part, list(orders))], violations
 

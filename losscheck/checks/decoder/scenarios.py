@@ -19,7 +19,6 @@ from losscheck.checks.decoder.cases import (
     IDENTICAL,
     MILD,
     PENALTIES,
-    STOPS,
     STRONG,
     combinations,
     echoing_prompt,
@@ -30,6 +29,7 @@ from losscheck.checks.harness.run import Run, Scenario
 from losscheck.checks.harness.search import search
 from losscheck.report import Finding
 from losscheck.settings import Settings
+from losscheck.subjects.decoder import STOPS
 
 _TOKENS_A_ROW = 4000  # what a pass takes, so that a fault in one row is not lost among the others
 _PROMPT_LENGTHS = (17, 34, 67, 130, 195)  # just past the usual sizes of a chunk or a page
@@ -93,14 +93,14 @@ class Scenarios(Builder):
         def add(name: str, judge: Any, case: DecoderCase, check: str = "seeding") -> Scenario:
             return self._scenario(name, (check,), lambda decoder: judge(decoder, case))
 
-        if "seed" in subject.names:
+        if self.factory.capabilities.seeds:
             yield add("same seed", seeding.judge_same_seed, varied)
         if self.baseline is None:
             yield add("repeats", seeding.judge_repeats, varied)
             if subject.defaults.get("seed", 0) is None:
                 yield add("no seed", functools.partial(seeding.judge_repeats, seed=None), varied)
         yield add("successive calls", seeding.judge_calls, brief)
-        if "prompts" in subject.names:
+        if self.factory.capabilities.batches:
             yield add("rows of a batch", seeding.judge_rows, brief, "batching")
 
     def _per_token(self) -> Iterator[Scenario]:
@@ -166,7 +166,7 @@ class Scenarios(Builder):
                     )
                 ],
             )
-        if "prompts" in factory.subject.names:
+        if factory.capabilities.batches:
             values = values_of(MILD, factory.settings)
             yield self._ragged("ragged batch", "distribution", values, 1.0)
             yield self._batched(
@@ -247,7 +247,7 @@ class Scenarios(Builder):
 
             inputs = "toy models whose tokens 1 and 2 tie exactly"
             yield self._scenario("greedy ties", GREEDY, lambda d: long.judge_ties(d, tied, inputs))
-        if "prompts" in factory.subject.names:
+        if factory.capabilities.batches:
             yield self._ragged("greedy ragged batch", "greedy", greedy, 1.0)
 
     def _contexts(self) -> Iterator[Scenario]:

@@ -44,9 +44,7 @@ def judge_repeats(decoder: Decoder, case: DecoderCase, seed: Any = FRESH) -> Ite
     """Long outputs do not repeat, unless they come from one random stream."""
     run, seen = decoder.run, set()
     calls = (
-        "calls with different seeds"
-        if seed and "seed" in decoder.subject.names
-        else "unseeded calls"
+        "calls with different seeds" if seed and decoder.capabilities.seeds else "unseeded calls"
     )
     for _ in range(_CALLS):
         output = tuple(decoder(case, seed)[0])
@@ -62,7 +60,7 @@ def judge_repeats(decoder: Decoder, case: DecoderCase, seed: Any = FRESH) -> Ite
 
 def judge_calls(decoder: Decoder, case: DecoderCase) -> Iterator[Finding]:
     count = pairs_wanted(decoder.run, 2)
-    outputs = _padded([decoder(case)[0] for _ in range(2 * count)], case)
+    outputs = _padded(decoder, [case] * 2 * count)
     pairs = {"successive calls": (outputs[0::2], outputs[1::2])}
     cause = "noise or state is kept between calls."
     yield judge_independence(decoder.run, "seeding", pairs, cause, decoder.run.alpha)
@@ -70,7 +68,8 @@ def judge_calls(decoder: Decoder, case: DecoderCase) -> Iterator[Finding]:
 
 def judge_rows(decoder: Decoder, case: DecoderCase) -> Iterator[Finding]:
     batch = dataclasses.replace(case, prompts=case.prompts * 3)
-    rows = np.stack([_padded(decoder(batch), case) for _ in range(pairs_wanted(decoder.run, 3))])
+    rows = _padded(decoder, [batch] * pairs_wanted(decoder.run, 3))
+    rows = rows.reshape(-1, 3, case.max_new_tokens)
     pairs = {f"rows 0 and {other} of a batch": (rows[:, 0], rows[:, other]) for other in (1, 2)}
     cause = "the rows of a batch share a coin, a noise vector or a seed."
     yield judge_independence(decoder.run, "batching", pairs, cause, decoder.run.alpha)
@@ -85,6 +84,7 @@ def _chance(decoder: Decoder, case: DecoderCase, output: tuple[int, ...]) -> flo
     return math.prod(p[np.arange(len(tokens)), tokens])
 
 
-def _padded(outputs: list[list[int]], case: DecoderCase) -> np.ndarray:
-    length = case.max_new_tokens
+def _padded(decoder: Decoder, cases: list[DecoderCase]) -> np.ndarray:
+    length = cases[0].max_new_tokens
+    outputs = (generation.token_ids or [] for _, generation in decoder.generate(cases))
     return np.array([(output + [-1] * length)[:length] for output in outputs])

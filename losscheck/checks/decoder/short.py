@@ -71,15 +71,10 @@ def judge_example(decoder: Decoder, case: DecoderCase) -> Iterable[Finding]:
 
 def experiment(decoder: Decoder, case: DecoderCase) -> Experiment:
     def sample(count: int) -> Counter[CheckedOutput]:
-        outputs: Counter[CheckedOutput] = Counter()
-        width = _BATCH if "prompts" in decoder.subject.names else 1
-        for start in range(0, count, width):
-            copies = min(width, count - start)
-            batch = (
-                case if copies == 1 else dataclasses.replace(case, prompts=case.prompts * copies)
-            )
-            outputs.update(decoder.outputs(batch))
-        return outputs
+        width = _BATCH if decoder.capabilities.batches else 1
+        batch = dataclasses.replace(case, prompts=case.prompts * width)
+        rest = dataclasses.replace(case, prompts=case.prompts * (count % width))
+        return Counter(decoder.outputs(*[batch] * (count // width), rest))
 
     return Experiment(sample, lambda: decoder.outputs(case)[0], _CONFIRMATION)
 

@@ -8,12 +8,12 @@ import torch
 from numpy.typing import NDArray
 
 from losscheck.checks.harness.independence import judge_independence, pairs_wanted
-from losscheck.checks.harness.run import Run, show_call
+from losscheck.checks.harness.run import Run
 from losscheck.checks.harness.tokens import row_group
 from losscheck.errors import SubjectError
 from losscheck.models.devices import keep_freed_memory
 from losscheck.report import Finding
-from losscheck.subjects.function import Subject
+from losscheck.subjects.function import Subject, show_call
 
 # On a CPU, 2 MB of float32 in a call stays in its cache, and is twice as fast as 8 MB.
 _CPU_ELEMENTS, _GPU_ELEMENTS = 2**19, 2**25

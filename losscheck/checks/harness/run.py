@@ -3,7 +3,7 @@
 import hashlib
 import re
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
@@ -132,24 +132,3 @@ class Run:
             raise
         except (Exception, SystemExit) as error:
             raise SubjectError(f"{describe()} raised {describe_exception(error)}") from error
-
-
-def show_call(subject: Subject, arguments: Mapping[str, Any]) -> str:
-    """The call, with small inputs in full and large ones by their shape."""
-    shown = (f"{name}={_show(arguments[name])}" for name in arguments if name in subject.names)
-    return f"{subject.label.rpartition(':')[2]}({', '.join(shown)})"
-
-
-def _show(value: Any) -> str:
-    if isinstance(value, torch.Tensor):
-        if value.numel() > 24:
-            return f"<{str(value.dtype).removeprefix('torch.')} {list(value.shape)}>"
-        return str(
-            (
-                value.cpu().double().round(decimals=4) if value.is_floating_point() else value
-            ).tolist()
-        )
-    if value is None or isinstance(value, int | float | dict | Sequence):
-        text = repr(value)
-        return text if len(text) <= 120 else f"{text[:117]}..."
-    return "..."

@@ -1,0 +1,229 @@
+"""A decoder function as a source: what it is passed, and what it may return."""
+
+import copy
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from losscheck.errors import SubjectError
+from losscheck.models.views import VIEWS
+from losscheck.settings import SETTING_NAMES, Settings
+from losscheck.subjects.function import Subject, show_call
+from losscheck.subjects.source import Capabilities, Request
+from losscheck.transcript import Generation
+
+TARGETS = tuple(f"target{view}" for view in VIEWS)
+DRAFTS = tuple(f"draft{view}" for view in VIEWS)
+ARGUMENTS = (
+    *TARGETS,
+    *DRAFTS,
+    "prompt",
+    "prompts",
+    "max_new_tokens",
+    "num_draft_tokens",
+    "seed",
+    "device",
+    *SETTING_NAMES,
+)
+STOPS = ("eos_token_ids", "stop_sequences")
+
+Call = Callable[[Mapping[str, Any], Request, Callable[[], str]], Any]
+"""Runs the subject, given its arguments, the first of their requests, and the call in words."""
+
+
+class Models(Protocol):
+    """The target and the draft that a function is given: toys, or copies of real models."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def vocabulary(self) -> int | None:
+        """None if the function brings its own model."""
+
+    def view(self, role: str, suffix: str) -> Any: ...
+
+
+def capabilities_of(subject: Subject) -> Capabilities:
+    return Capabilities(
+        settings=frozenset(SETTING_NAMES) & {*subject.names, *subject.bound},
+        seeds="seed" in subject.names,
+        batches="prompts" in subject.names,
+        enumerable=True,
+    )
+
+
+@dataclass
+class DecoderFunction:
+    """It is synchronous and draws nothing itself, so that exact mode can follow the subject."""
+
+    subject: Subject
+    models: Models
+    num_draft_tokens: int
+    call: Call
+    changed_input: str | None = None  # the first sign that the subject works in place
+
+    @property
+    def name(self) -> str:
+        return self.subject.label
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return capabilities_of(self.subject)
+
+    def generate(
+        self, requests: Iterable[Request], *, concurrency: int | None = None
+    ) -> Iterator[Generation]:
+        """Neighbours share a call if their settings and budgets agree. It gets the first's seed."""
+        width = (concurrency or 1) if "prompts" in self.subject.names else 1
+        batch: list[Request] = []
+        for request in requests:
+            if batch and not _may_share_a_call(batch[0], request):
+                yield from self._run(batch)
+                batch = []
+            batch.append(request)
+            if len(batch) >= width:
+                yield from self._run(batch)
+                batch = []
+        yield from self._run(batch) if batch else ()
+
+    def speculation_ran(self) -> bool | None:
+        return None
+
+    def close(self) -> None:
+        return None
+
+    def _run(self, batch: Sequence[Request]) -> list[Generation]:
+        plain = self._plain_arguments(batch)
+        arguments = {name: _fresh(value) for name, value in plain.items()} | self._views()
+
+        def described() -> str:
+            return show_call(self.subject, arguments | plain)
+
+        result = self.call(arguments, batch[0], described)
+        if not self.changed_input:
+            for name in (name for name in plain if arguments[name] != plain[name]):
+                self.changed_input = f"{described()} changed its argument {name!r} in place."
+        try:
+            outputs = [self._output(row) for row in self._rows(result, len(batch))]
+        except ValueError as problem:
+            raise SubjectError(f"{described()} {problem}") from None
+        stated = self._stated(batch)
+        return [self._generation(*pair, stated) for pair in zip(batch, outputs, strict=True)]
+
+    def _plain_arguments(self, batch: Sequence[Request]) -> dict[str, Any]:
+        prompts = [list(request.prompt_token_ids or ()) for request in batch]
+        values = {
+            "prompt": prompts[0],
+            "prompts": prompts,
+            "max_new_tokens": batch[0].max_new_tokens,
+            "num_draft_tokens": self.num_draft_tokens,
+            "seed": batch[0].seed,
+            "device": self.models.device,
+        } | batch[0].settings.to_dict()
+        return {name: value for name, value in values.items() if name in self.subject.names}
+
+    def _views(self) -> dict[str, Any]:
+        return {
+            role + suffix: self.models.view(role, suffix)
+            for role in ("target", "draft")
+            for suffix in VIEWS
+            if role + suffix in self.subject.names
+        }
+
+    def _rows(self, result: Any, count: int) -> Sequence[Any]:
+        if "prompts" not in self.subject.names:
+            return [result[0] if getattr(result, "ndim", 1) == 2 and len(result) == 1 else result]
+        rows = _listed(result)
+        if not isinstance(rows, list | tuple) or len(rows) != count:
+            raise ValueError(f"returned {_short(rows)}; expected {count} lists of token ids")
+        return rows
+
+    def _output(self, row: Any) -> Generation | list[int]:
+        if not isinstance(row, Generation):
+            return _token_ids(row, self.models.vocabulary)
+        _token_ids(row.token_ids, self.models.vocabulary)
+        return row
+
+    def _stated(self, batch: Sequence[Request]) -> dict[str, Any]:
+        """The rows of a batch share one stream and are independent, so they state no seed."""
+        first = batch[0]
+        stated = {"temperature": first.settings.temperature} | first.settings.active()
+        stated["max_new_tokens"] = first.max_new_tokens
+        seeded = first.seed is not None and len(batch) == 1 and "seed" in self.subject.names
+        return stated | {"seed": first.seed} if seeded else stated
+
+    def _generation(
+        self, request: Request, output: Generation | list[int], stated: dict[str, Any]
+    ) -> Generation:
+        known: dict[str, Any] = {
+            "prompt_token_ids": request.prompt_token_ids,
+            "prompt": request.prompt,
+            "settings": stated,
+        }
+        if isinstance(output, Generation):
+            generation = _as_asked(output, request.top_logprobs).model_copy(update=known)
+        else:
+            generation = Generation(token_ids=output, **known)
+        return self._stopped_if_untold(generation, request)
+
+    def _stopped_if_untold(self, generation: Generation, request: Request) -> Generation:
+        """A decoder that is not told where to stop is stopped here, and not blamed."""
+        told = self.subject.names | self.subject.bound.keys()
+        untold = {
+            name: stops
+            for name in STOPS
+            if name not in told and (stops := getattr(request.settings, name))
+        }
+        limit = None if "max_new_tokens" in told else request.max_new_tokens
+        if not untold and limit is None:
+            return generation
+        return generation.head(len(Settings(**untold).cut(generation.token_ids or [], limit)))
+
+
+def _may_share_a_call(first: Request, second: Request) -> bool:
+    return (first.settings, first.max_new_tokens) == (second.settings, second.max_new_tokens)
+
+
+def _as_asked(result: Generation, alternatives: int | None) -> Generation:
+    if alternatives is None:
+        return Generation(token_ids=result.token_ids, drafted=result.drafted)
+    lists = [dict(list((top or {}).items())[:alternatives]) for top in result.top_logprobs or ()]
+    return result.model_copy(update={"top_logprobs": lists if alternatives and lists else None})
+
+
+def _fresh(value: Any) -> Any:
+    return copy.deepcopy(value) if isinstance(value, list | dict) else value
+
+
+def _listed(value: Any) -> Any:
+    return value.tolist() if isinstance(value, torch.Tensor | np.ndarray | np.generic) else value
+
+
+def _token_ids(row: Any, vocabulary: int | None) -> list[int]:
+    row = _listed(row)
+    if not isinstance(row, Iterable) or isinstance(row, str | bytes | Mapping | set):
+        raise ValueError(f"returned {_short(row)}; expected a list of token ids")
+    ids = []
+    for item in row:
+        try:
+            if isinstance(item, bool):
+                raise TypeError
+            ids.append(operator.index(item))
+        except TypeError:
+            raise ValueError(
+                f"returned {_short(row)}; expected a flat list of integer token ids"
+            ) from None
+        if not 0 <= ids[-1] < (vocabulary or 2**63):
+            size = f" of {vocabulary}" if vocabulary else ""
+            raise ValueError(f"returned token id {ids[-1]}, outside the vocabulary{size}")
+    return ids
+
+
+def _short(value: Any) -> str:
+    text = " ".join(repr(value).split())
+    return f"the {type(value).__name__} {text if len(text) <= 80 else text[:77] + '...'}"
