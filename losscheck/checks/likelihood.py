@@ -7,6 +7,7 @@ import torch
 
 from losscheck.errors import UsageError
 from losscheck.judges.rounding import FLOAT32_MARGIN
+from losscheck.keywords import names_its_keywords
 from losscheck.models.scoring import Scored, score
 from losscheck.report import Finding, Report
 from losscheck.subjects.function import bind, describe_exception
@@ -60,6 +61,7 @@ _CONVENTIONS: dict[str, Split] = {
 }
 
 
+@names_its_keywords
 def check_loglikelihood(
     f: Callable[..., float],
     *,

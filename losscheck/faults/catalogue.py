@@ -15,226 +15,307 @@ class Fault:
     verdict: str = "fail"
     # What the subject is, and never how hard to look.
     options: Mapping[str, Any] = field(default_factory=dict)
+    # Words of the cause that the finding must name. None: it must name no cause.
+    cause: str | None = field(default=None, kw_only=True)
 
 
 _PLAIN, _SIBLINGS = "distribution[plain]", "distribution[two siblings]"
+_FROM_P = "drawn from p, not from max(p - q, 0)"
+_LEAK = "accepted without a fair test"
+_SHARED = "the rows of a batch share a coin or a noise vector"
 
 CATALOGUE: Mapping[str, Fault] = {
     "verifiers.resample_from_p": Fault(
         "After a rejection, samples from p and not from the residual",
         verifiers.resample_from_p,
         _PLAIN,
+        cause=_FROM_P,
     ),
     "verifiers.bonus_from_previous_row": Fault(
         "Draws the bonus token from the previous position's row",
         verifiers.bonus_from_previous_row,
         _PLAIN,
+        cause="the previous position's row",
     ),
     "verifiers.resample_from_next_row": Fault(
         "After a rejection, samples from the next position's row",
         verifiers.resample_from_next_row,
         _PLAIN,
+        cause="the next position's row",
     ),
     "verifiers.coin_fixed_at_zero": Fault(
-        "The coin is always 0, so every draft is accepted", verifiers.coin_fixed_at_zero, _PLAIN
+        "The coin is always 0, so every draft is accepted",
+        verifiers.coin_fixed_at_zero,
+        _PLAIN,
+        cause=_LEAK,
     ),
     "verifiers.logits_as_probabilities": Fault(
-        "Takes the ratio of logits", verifiers.logits_as_probabilities, _PLAIN
+        "Takes the ratio of logits", verifiers.logits_as_probabilities, _PLAIN, cause=_LEAK
     ),
     "verifiers.accepts_at_equality": Fault(
         "`u <= p/q` accepts a token of probability 0 when u is 0",
         verifiers.accepts_at_equality,
         "support[extremes]",
         "warning",
+        cause="admits p = 0",
     ),
     "verifiers.unguarded_residual": Fault(
         "An empty residual or a NaN row yields token 0",
         verifiers.unguarded_residual,
         "support[broken rows]",
         "warning",
+        cause="an empty or NaN row",
     ),
     "verifiers.padding_reads_neighbour": Fault(
         "Short drafts padded with -1 read a neighbouring row",
         verifiers.padding_reads_neighbour,
         "length[ragged batch]",
+        cause="padding is taken for tokens",
     ),
     "verifiers.typical_acceptance": Fault(
-        "Accepts any token above an entropy threshold", verifiers.typical_acceptance, _PLAIN
+        "Accepts any token above an entropy threshold",
+        verifiers.typical_acceptance,
+        _PLAIN,
+        cause=_LEAK,
     ),
     "verifiers.coin_shared_by_rows": Fault(
         "The rows of a batch share their coins",
         verifiers.coin_shared_by_rows,
         "batching[independence]",
+        cause=_SHARED,
     ),
     "verifiers.coin_shared_by_positions": Fault(
-        "One coin serves every position of a row", verifiers.coin_shared_by_positions, _PLAIN
+        "One coin serves every position of a row",
+        verifiers.coin_shared_by_positions,
+        _PLAIN,
+        cause=_LEAK,
     ),
     "verifiers.ring_of_coins": Fault(
         "The fifth draft reuses the coin of the first",
         verifiers.ring_of_coins,
         "distribution[certain drafts]",
+        cause=None,
     ),
     "verifiers.last_row_resamples_from_p": Fault(
         "Only the last row of a batch resamples from p",
         verifiers.last_row_resamples_from_p,
         "distribution[each row]",
+        cause=None,
     ),
     "verifiers.leak_of_1e_4": Fault(
-        "Keeps 1 in 10,000 of the drafts that it should reject", verifiers.leak_of_1e_4, _PLAIN
+        "Keeps 1 in 10,000 of the drafts that it should reject",
+        verifiers.leak_of_1e_4,
+        _PLAIN,
+        cause=_LEAK,
     ),
     "verifiers.understated_q": Fault(
         "Verifies against a q that is 0.3% too low, and so accepts too often",
         verifiers.understated_q,
         "distribution[faint residual]",
+        cause=None,
     ),
     "trees.top_k_children_as_samples": Fault(
         "Treats the top-k children as samples from q",
         verifiers.siblings_as_independent,
         _SIBLINGS,
         options={"children": "top_k"},
+        cause=None,
     ),
     "trees.siblings_as_independent": Fault(
         "Verifies siblings drawn without replacement as independent draws",
         verifiers.siblings_as_independent,
         _SIBLINGS,
         options={"children": "without_replacement"},
+        cause=None,
     ),
     "trees.p_not_updated": Fault(
-        "Does not update p after a rejected sibling", verifiers.p_not_updated, _SIBLINGS
+        "Does not update p after a rejected sibling",
+        verifiers.p_not_updated,
+        _SIBLINGS,
+        cause=_FROM_P,
     ),
     "loops.resample_from_p": Fault(
-        "After a rejection, samples from p and not from the residual", loops.resample_from_p, _PLAIN
+        "After a rejection, samples from p and not from the residual",
+        loops.resample_from_p,
+        _PLAIN,
+        cause=_FROM_P,
     ),
     "loops.argmax_drafts": Fault(
-        "Drafts by argmax, and verifies against the soft q", loops.argmax_drafts, _PLAIN
+        "Drafts by argmax, and verifies against the soft q",
+        loops.argmax_drafts,
+        _PLAIN,
+        cause="chosen by argmax, but verified against the soft q",
     ),
     "loops.unfiltered_q": Fault(
         "Drafts after top-k, and verifies against the unfiltered q",
         loops.unfiltered_q,
         "distribution[top_k]",
+        cause="verified against the unprocessed q",
     ),
     "loops.shared_gumbel": Fault(
         "The draft and the residual draw share one noise vector",
         loops.shared_gumbel,
         "distribution[residual]",
+        cause="share their noise",
     ),
     "loops.argmax_verifier": Fault(
-        "Verifies by argmax at any temperature", loops.argmax_verifier, _PLAIN
+        "Verifies by argmax at any temperature",
+        loops.argmax_verifier,
+        _PLAIN,
+        cause="chosen or verified by argmax",
     ),
     "loops.ratio_test_when_greedy": Fault(
         "Runs greedy decoding through the random ratio test",
         loops.ratio_test_when_greedy,
         "greedy[greedy]",
+        cause=None,
     ),
     "loops.temperature_ignored": Fault(
         "Ignores the temperature when verifying",
         loops.temperature_ignored,
         "distribution[temperature]",
+        cause="temperature is ignored",
     ),
     "loops.penalty_ignored": Fault(
         "Ignores the repetition penalty when verifying",
         loops.penalty_ignored,
         "distribution[repetition_penalty]",
+        cause="repetition_penalty is ignored",
     ),
     "loops.counts_rejected_drafts": Fault(
         "The penalties count rejected drafts",
         loops.counts_rejected_drafts,
         "distribution[frequency_penalty]",
+        cause=None,
     ),
     "loops.first_draft_unverified": Fault(
-        "Never verifies the first draft token", loops.first_draft_unverified, _PLAIN
+        "Never verifies the first draft token", loops.first_draft_unverified, _PLAIN, cause=_LEAK
     ),
-    "loops.no_rollback": Fault("Rejected drafts stay in the cache", loops.no_rollback, _PLAIN),
+    "loops.no_rollback": Fault(
+        "Rejected drafts stay in the cache", loops.no_rollback, _PLAIN, cause=None
+    ),
     "loops.one_position_a_step": Fault(
         "Positions advance wrongly after a step of several tokens",
         loops.one_position_a_step,
         "greedy[greedy]",
+        cause=None,
     ),
     "loops.padding_counted": Fault(
-        "Left-padded rows share a position", loops.padding_counted, "batching[greedy ragged batch]"
+        "Left-padded rows share a position",
+        loops.padding_counted,
+        "batching[greedy ragged batch]",
+        cause="right when it is decoded alone",
     ),
     "loops.stop_at_end_of_block": Fault(
-        "Tests only a block's last token for a stop", loops.stop_at_end_of_block, "stopping[stops]"
+        "Tests only a block's last token for a stop",
+        loops.stop_at_end_of_block,
+        "stopping[stops]",
+        cause="only at the end of a block",
     ),
     "loops.draft_not_capped": Fault(
-        "Does not cap the draft by the remaining budget", loops.draft_not_capped, "length[budgets]"
+        "Does not cap the draft by the remaining budget",
+        loops.draft_not_capped,
+        "length[budgets]",
+        cause="not capped by the budget",
     ),
     "loops.hidden_top_k": Fault(
         "Applies top_k=50 when none is asked for",
         loops.hidden_top_k,
         "distribution[wide vocabulary]",
+        cause=None,
     ),
     "loops.top_k_capped": Fault(
-        "Cuts a top_k above 1,024 down to that", loops.top_k_capped, "distribution[wide filters]"
+        "Cuts a top_k above 1,024 down to that",
+        loops.top_k_capped,
+        "distribution[wide filters]",
+        cause="a filter or a lower temperature that was not asked for",
     ),
     "loops.ring_of_coins": Fault(
         "The fifth draft reuses the coin of the first",
         loops.ring_of_coins,
         "distribution[six drafts]",
+        cause=None,
     ),
     "loops.last_row_resamples_from_p": Fault(
         "Only the last row of a batch resamples from p",
         loops.last_row_resamples_from_p,
         "batching[each row]",
+        cause="right when it is decoded alone",
     ),
     "loops.chunked_prefill": Fault(
         "A prefill in chunks of 64 loses a token at each seam",
         loops.chunked_prefill,
         "greedy[long prompts]",
+        cause=None,
     ),
     "loops.penalty_window": Fault(
         "The penalties see only the last 64 tokens of the output",
         loops.penalty_window,
         "greedy[long penalties]",
+        cause=None,
     ),
     "loops.stop_without_backtracking": Fault(
         "Misses a stop sequence that begins inside a failed match",
         loops.stop_without_backtracking,
         "stopping[overlapping stops]",
+        cause="only at the end of a block",
     ),
     "loops.seed_ignored": Fault(
-        "Ignores the request's seed", loops.seed_ignored, "seeding[same seed]"
+        "Ignores the request's seed",
+        loops.seed_ignored,
+        "seeding[same seed]",
+        cause="the seed is ignored",
     ),
     "loops.one_unseeded_stream": Fault(
-        "Unseeded requests repeat one stream", loops.one_unseeded_stream, "seeding[no seed]"
+        "Unseeded requests repeat one stream",
+        loops.one_unseeded_stream,
+        "seeding[no seed]",
+        cause="repeat one random stream",
     ),
     "loops.tiny_temperature": Fault(
         "Imitates greedy by a tiny temperature, so ties are sampled",
         loops.tiny_temperature,
         "greedy[greedy ties]",
         "warning",
+        cause="sampling at a tiny temperature",
     ),
     "samplers.float16_noise": Fault(
         "float16 noise underflows to 0, and a masked token wins",
         samplers.float16_noise,
         "support[131,073 tokens]",
+        cause=None,
     ),
     "samplers.bfloat16_cumulative_sum": Fault(
         "A bfloat16 cumulative sum loses the tail",
         samplers.bfloat16_cumulative_sum,
         "distribution[GPT-2]",
+        cause=None,
     ),
     "samplers.bfloat16_softmax": Fault(
-        "Takes the softmax in bfloat16", samplers.bfloat16_softmax, _PLAIN
+        "Takes the softmax in bfloat16", samplers.bfloat16_softmax, _PLAIN, cause=None
     ),
     "samplers.unseeded_noise_unwritten": Fault(
         "In a batch with seeded rows, the others' noise is never written",
         samplers.unseeded_noise_unwritten,
         "distribution[seeded and unseeded]",
+        cause=None,
     ),
     "samplers.last_row_untempered": Fault(
         "Only the last row of a batch ignores the temperature",
         samplers.last_row_untempered,
         "distribution[each row]",
+        cause=None,
     ),
     "samplers.noise_shared_by_rows": Fault(
         "The rows of a batch share one noise vector",
         samplers.noise_shared_by_rows,
         "batching[independence]",
+        cause=_SHARED,
     ),
     "samplers.top_p_drops_the_crossing_token": Fault(
         "top_p drops the token that reaches the threshold",
         samplers.top_p_drops_the_crossing_token,
         "distribution[top_p]",
+        cause=None,
     ),
 }

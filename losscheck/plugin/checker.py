@@ -1,16 +1,39 @@
 """What the `losscheck_check` fixture gives."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec
 
 import pytest
 
 import losscheck
+from losscheck.keywords import Progress, given, names_its_keywords
 from losscheck.plugin import records
 
 if TYPE_CHECKING:
+    import torch
+
     from losscheck.report import Report
+
+P = ParamSpec("P")
+
+
+class _Asserting(Generic[P]):
+    """A check as a method of `Checker`, with its own signature. It is imported on first use."""
+
+    def __init__(self, load: Callable[[], Callable[P, "Report"]]) -> None:
+        self._load = load
+
+    def __get__(self, checker: "Checker", owner: type | None = None) -> Callable[P, "Report"]:
+        check = self._load()
+
+        @functools.wraps(check)
+        def asserting(*args: P.args, **kwargs: P.kwargs) -> "Report":
+            __tracebackhide__ = True
+            return checker._run(check, args, kwargs)
+
+        return asserting
 
 
 @dataclass(frozen=True)
@@ -19,38 +42,47 @@ class Checker:
 
     item: pytest.Item | None = None  # the running test; without one, nothing is recorded
 
-    def __call__(self, function: Callable[..., Any], /, **options: Any) -> "Report":
-        """Check a subject of any kind, which follows from its parameters."""
+    decoder = check_decoder = _Asserting(lambda: losscheck.check_decoder)
+    verifier = check_verifier = _Asserting(lambda: losscheck.check_verifier)
+    tree_verifier = check_tree_verifier = _Asserting(lambda: losscheck.check_tree_verifier)
+    sampler = check_sampler = _Asserting(lambda: losscheck.check_sampler)
+    ranks = check_ranks = _Asserting(lambda: losscheck.check_ranks)
+
+    @names_its_keywords
+    def __call__(
+        self,
+        function: Callable[..., Any],
+        /,
+        *,
+        seed: int | None = None,
+        alpha: float | None = None,
+        tolerance: float | None = None,
+        resolution: float | None = None,
+        dtype: "str | torch.dtype | None" = None,
+        device: "str | torch.device | None" = None,
+        method: str | None = None,
+        only: str | Sequence[str] | None = None,
+        skip: str | Sequence[str] | None = None,
+        strict: bool | None = None,
+        max_samples: int | None = None,
+        shard: tuple[int, int] | None = None,
+        progress: Progress | None = None,
+        order: str | None = None,
+        greedy: bool | None = None,
+        baseline: Callable[..., Any] | None = None,
+        batched: bool | None = None,
+        children: str | None = None,
+        against: Callable[..., Any] | None = None,
+    ) -> "Report":
+        """Check a subject of any kind, which follows from its parameters.
+
+        A keyword left at None has the default of that kind's check.
+        """
         __tracebackhide__ = True
+        options = given(locals(), "self", "function")
         from losscheck.checks.kinds import check
 
-        return self._run(check, function, **options)
-
-    def decoder(self, function: Callable[..., Any], /, **options: Any) -> "Report":
-        __tracebackhide__ = True
-        return self._run(losscheck.check_decoder, function, **options)
-
-    def verifier(self, function: Callable[..., Any], /, **options: Any) -> "Report":
-        __tracebackhide__ = True
-        return self._run(losscheck.check_verifier, function, **options)
-
-    def tree_verifier(self, function: Callable[..., Any], /, **options: Any) -> "Report":
-        __tracebackhide__ = True
-        return self._run(losscheck.check_tree_verifier, function, **options)
-
-    def sampler(self, function: Callable[..., Any], /, **options: Any) -> "Report":
-        __tracebackhide__ = True
-        return self._run(losscheck.check_sampler, function, **options)
-
-    def ranks(self, *functions: Callable[..., Any], **options: Any) -> "Report":
-        __tracebackhide__ = True
-        return self._run(losscheck.check_ranks, *functions, **options)
-
-    check_decoder = decoder
-    check_verifier = verifier
-    check_tree_verifier = tree_verifier
-    check_sampler = sampler
-    check_ranks = ranks
+        return self._run(check, [function], options)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -65,7 +97,9 @@ class Checker:
         records.add(self.item, records.Record(report.to_dict()))
         return report
 
-    def _run(self, check: Callable[..., "Report"], /, *subjects: Any, **options: Any) -> "Report":
+    def _run(
+        self, check: Callable[..., "Report"], subjects: Sequence[Any], options: dict[str, Any]
+    ) -> "Report":
         __tracebackhide__ = True
         report = self.record(check(*subjects, **self.options | options))
         report.assert_passed()

@@ -5,24 +5,66 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import pytest
 
 from losscheck.errors import UsageError
+from losscheck.keywords import Progress, given, names_its_keywords
 from losscheck.plugin.scenario import AUDIT, BoundScenario, Subject
+
+if TYPE_CHECKING:
+    import torch
+
+    from losscheck.subjects.server import ServerOptions
 
 Subjects = Subject | Sequence[Subject] | Mapping[str, Subject]
 Reasons = Mapping[str, str]
 Test = TypeVar("Test", bound=Callable[..., Any])
 
 
+@names_its_keywords
 def parametrize_with_checks(
     subjects: Subjects,
     *,
     expected_failures: Reasons | Callable[[Subject], Reasons] | None = None,
     shards: int | None = None,
-    **options: Any,
+    # Those of the checks:
+    seed: int | None = None,
+    alpha: float | None = None,
+    tolerance: float | None = None,
+    resolution: float | None = None,
+    dtype: "str | torch.dtype | None" = None,
+    device: "str | torch.device | None" = None,
+    method: str | None = None,
+    only: str | Sequence[str] | None = None,
+    skip: str | Sequence[str] | None = None,
+    strict: bool | None = None,
+    max_samples: int | None = None,
+    shard: tuple[int, int] | None = None,
+    progress: Progress | None = None,
+    order: str | None = None,
+    greedy: bool | None = None,
+    baseline: Subject | None = None,
+    batched: bool | None = None,
+    children: str | None = None,
+    against: Callable[..., Any] | None = None,
+    # Those of `audit`, for a transcript:
+    model: Any = None,
+    draft: Any = None,
+    logit_tolerance: float | None = None,
+    convention: str | None = None,
+    prompt: str | Sequence[str] | None = None,
+    prompts: Sequence[str] | str | PathLike[str] | None = None,
+    chat: bool | None = None,
+    settings: Mapping[str, Any] | None = None,
+    max_new_tokens: int | None = None,
+    max_tokens: int | None = None,
+    fill_budget: bool | None = None,
+    record: str | PathLike[str] | None = None,
+    resume: bool | None = None,
+    server: "ServerOptions | None" = None,
+    tokenizer: Any = None,
 ) -> Callable[[Test], Test]:
     """Make a test run once for each scenario of each subject.
 
@@ -33,10 +75,10 @@ def parametrize_with_checks(
     A subject is a function, or the path of a transcript to audit; a mapping names them in test
     ids. `expected_failures` maps `check` or `check[scenario]` to a reason, or is a function that
     gives such a mapping for a subject. `shards` splits each scenario's `max_samples`, or a
-    transcript, over that many tests. Other keywords go to the check. A subject's scenarios share
-    one `alpha`, as in a single call.
+    transcript, over that many tests. Other keywords go to the check or the audit, whose
+    defaults stand for None. A subject's scenarios share one `alpha`, as in a single call.
     """
-    checks = checks_by_id(subjects, expected_failures=expected_failures, shards=shards, **options)
+    checks = checks_by_id(**given(locals()))
 
     def decorate(test: Test) -> Test:
         names = _argument_names(inspect.signature(test).parameters)

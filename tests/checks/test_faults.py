@@ -5,19 +5,6 @@ import pytest
 from losscheck.checks.kinds import check
 from losscheck.faults import CATALOGUE
 
-CAUSES = {
-    "verifiers.resample_from_p": "drawn from p",
-    "verifiers.resample_from_next_row": "next position",
-    "verifiers.bonus_from_previous_row": "previous position",
-    "verifiers.leak_of_1e_4": "q leaks",
-    "loops.resample_from_p": "drawn from p",
-    "loops.argmax_drafts": "chosen by argmax, but verified against the soft q",
-    "loops.unfiltered_q": "unprocessed q",
-    "loops.shared_gumbel": "share their noise",
-    "loops.temperature_ignored": "temperature is ignored",
-    "loops.padding_counted": "right when it is decoded alone",
-}
-
 
 @pytest.mark.parametrize("name", CATALOGUE)
 def test_fault_is_caught(name):
@@ -28,7 +15,10 @@ def test_fault_is_caught(name):
     assert found[0].label == fault.caught_by
     assert found[0].replay
     assert (report.verdict == "fail") == (fault.verdict == "fail")
-    assert CAUSES.get(name, "") in (found[0].cause or "")
+    if fault.cause is None:
+        assert found[0].cause is None
+    else:
+        assert fault.cause and fault.cause in (found[0].cause or "")
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """The check of a sampler: logits and settings in, one token a row out."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from losscheck.checks.harness.run import Run, Scenario
 from losscheck.checks.harness.search import search
 from losscheck.checks.sampler import judging
 from losscheck.checks.sampler.judging import Sampler
+from losscheck.keywords import Progress, given, names_its_keywords
 from losscheck.models.real_rows import real_rows
 from losscheck.report import Finding, Report
 from losscheck.settings import Settings
@@ -31,12 +32,31 @@ _ROW = np.log([[0.07, 0.03, 0.3, 0.11, 0.21, 0.045, 0.15, 0.085]]) + 3
 _VALUES = {"temperature": 0.6, "top_k": 5, "top_p": 0.7, "min_p": 0.33}
 
 
-def check_sampler(f: Callable[..., Any], **options: Any) -> Report:
+@names_its_keywords
+def check_sampler(
+    f: Callable[..., Any],
+    *,
+    order: str = "auto",
+    greedy: bool = False,
+    seed: int = 0,
+    alpha: float = 1e-6,
+    tolerance: float | None = None,
+    resolution: float | None = None,
+    dtype: str | torch.dtype | None = None,
+    device: str | torch.device = "auto",
+    method: str = "auto",
+    only: str | Sequence[str] | None = None,
+    skip: str | Sequence[str] | None = None,
+    strict: bool = False,
+    max_samples: int | None = None,
+    shard: tuple[int, int] | None = None,
+    progress: Progress | None = None,
+) -> Report:
     """Check that `f` draws each row's token from its logits, under the settings that it names.
 
-    Beside the options of every check, this one takes `order` and `greedy`.
+    `order` names the engine whose order of settings must fit. `greedy` judges it against argmax.
     """
-    return carry_out(plan(f, **options))
+    return carry_out(plan(**given(locals())))
 
 
 def plan(f: Callable[..., Any], **keywords: Any) -> CheckPlan:

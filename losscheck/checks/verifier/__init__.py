@@ -1,8 +1,10 @@
 """The checks of a verifier alone: of a chain of drafts, or of a tree."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import torch
 
 from losscheck.checks.harness.plan import CheckPlan, carry_out, read_options
 from losscheck.checks.harness.run import RunOptions
@@ -10,27 +12,67 @@ from losscheck.checks.verifier.calling import ARGUMENTS
 from losscheck.checks.verifier.cases import CHILDREN
 from losscheck.checks.verifier.scenarios import Scenarios
 from losscheck.errors import UsageError
+from losscheck.keywords import Progress, given, names_its_keywords
 from losscheck.report import Report
 from losscheck.subjects.function import Subject, bind
 
 _LOOP = "the loop around the verifier, where most faults are: see check_decoder"
 
 
-def check_verifier(f: Callable[..., Any], **options: Any) -> Report:
+@names_its_keywords
+def check_verifier(
+    f: Callable[..., Any],
+    *,
+    greedy: bool = False,
+    batched: bool = True,
+    seed: int = 0,
+    alpha: float = 1e-6,
+    tolerance: float | None = None,
+    resolution: float | None = None,
+    dtype: str | torch.dtype | None = None,
+    device: str | torch.device = "auto",
+    method: str = "auto",
+    only: str | Sequence[str] | None = None,
+    skip: str | Sequence[str] | None = None,
+    strict: bool = False,
+    max_samples: int | None = None,
+    shard: tuple[int, int] | None = None,
+    progress: Progress | None = None,
+) -> Report:
     """Check that the tokens which `f` accepts and adds follow the target's rows.
 
-    Beside the options of every check, this one takes `greedy` and `batched`.
+    `greedy` judges it against argmax. Without `batched`, it gets one row at a time.
     """
-    return carry_out(plan(f, **options))
+    return carry_out(plan(**given(locals())))
 
 
-def check_tree_verifier(f: Callable[..., Any], **options: Any) -> Report:
+@names_its_keywords
+def check_tree_verifier(
+    f: Callable[..., Any],
+    *,
+    greedy: bool = False,
+    batched: bool = True,
+    children: str | None = None,
+    seed: int = 0,
+    alpha: float = 1e-6,
+    tolerance: float | None = None,
+    resolution: float | None = None,
+    dtype: str | torch.dtype | None = None,
+    device: str | torch.device = "auto",
+    method: str = "auto",
+    only: str | Sequence[str] | None = None,
+    skip: str | Sequence[str] | None = None,
+    strict: bool = False,
+    max_samples: int | None = None,
+    shard: tuple[int, int] | None = None,
+    progress: Progress | None = None,
+) -> Report:
     """As `check_verifier`, for drafts that form a tree, whose `parents` `f` names.
 
     `children` says how siblings are drawn: "with_replacement" (the default if `f` names q),
     "without_replacement" or "top_k".
     """
-    return carry_out(plan_tree(f, **options))
+    return carry_out(plan_tree(**given(locals())))
 
 
 def plan(f: Callable[..., Any], **keywords: Any) -> CheckPlan:
