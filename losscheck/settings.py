@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -10,20 +10,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from losscheck.engines import ENGINES, LLAMA_CPP, SGLANG, Engine, Penalties
 from losscheck.errors import UsageError
 
 Context = tuple[Sequence[int], Sequence[int]]
 """What came before one row of logits: the prompt, and the output so far."""
 
-# The steps whose order matters, as each engine runs them. "penalties" is repetition, then
-# presence and frequency. SGLang measures top_p before top_k renormalises, which comes to
-# running top_p first.
-ORDERS: Mapping[str, tuple[str, ...]] = {
-    "transformers": ("logit_bias", "penalties", "temperature", "top_k", "top_p", "min_p"),
-    "vllm": ("logit_bias", "penalties", "temperature", "min_p", "top_k", "top_p"),
-    "sglang": ("penalties", "logit_bias", "temperature", "top_p", "top_k", "min_p"),
-    "llama.cpp": ("logit_bias", "penalties", "top_k", "top_p", "min_p", "temperature"),
+_ORDER_ONLY = "-order"
+
+# What `Settings.order` may name: an engine, or its order of steps with the usual penalties.
+_RULES: Mapping[str, Engine] = {
+    **ENGINES,
+    **{
+        engine.name + _ORDER_ONLY: replace(engine, penalties=Penalties())
+        for engine in (SGLANG, LLAMA_CPP)
+    },
 }
+ORDERS: Mapping[str, tuple[str, ...]] = {name: rules.steps for name, rules in _RULES.items()}
+# Those that a function may follow unasked. To leave the prompt out of a repetition penalty is a
+# fault, unless its author says whose penalties it has.
+USUAL_ORDERS = tuple(name for name in ORDERS if _RULES[name].penalties == Penalties())
 
 
 @dataclass(frozen=True)
@@ -31,9 +37,9 @@ class Settings:
     """How logits become a distribution, and when an output ends. Every default is "off"."""
 
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    repetition_penalty: float = 1.0  # on the prompt and the output
-    presence_penalty: float = 0.0  # on the output only
-    frequency_penalty: float = 0.0  # on the output only
+    repetition_penalty: float = 1.0  # usually on the prompt and the output
+    presence_penalty: float = 0.0  # usually on the output only
+    frequency_penalty: float = 0.0  # usually on the output only
     min_new_tokens: int = 0  # masks EOS until the output is this long
     temperature: float = 1.0  # 0 is greedy
     top_k: int = 0
@@ -41,7 +47,8 @@ class Settings:
     min_p: float = 0.0
     eos_token_ids: Sequence[int] = ()
     stop_sequences: Sequence[Sequence[int]] = ()
-    order: str = "transformers"
+    order: str = "transformers"  # the engine whose order of steps and whose penalties apply
+    penalty_window: int = 0  # the penalties count only this many of the last tokens; 0 is all
 
     def __post_init__(self) -> None:
         for name, (kind, allowed, wording) in _RANGES.items():
@@ -71,11 +78,11 @@ class Settings:
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> "Settings":
         """The settings among `values`. Other names, and values of None, are left out."""
-        known = (*SETTING_NAMES, "order")
+        known = (*SETTING_NAMES, *_ENGINE_RULES)
         return cls(**{name: values[name] for name in known if values.get(name) is not None})
 
     def to_dict(self) -> dict[str, Any]:
-        """Every setting but the order, as fresh lists and dicts."""
+        """Every setting but the order and the window, as fresh lists and dicts."""
         return {name: getattr(self, name) for name in SETTING_NAMES} | {
             "logit_bias": dict(self.logit_bias),
             "eos_token_ids": list(self.eos_token_ids),
@@ -112,18 +119,29 @@ class Settings:
         return kept
 
 
-SETTING_NAMES = tuple(item.name for item in fields(Settings) if item.name != "order")
+_ENGINE_RULES = ("order", "penalty_window")  # how the settings apply; no function is passed these
+SETTING_NAMES = tuple(item.name for item in fields(Settings) if item.name not in _ENGINE_RULES)
 
 _RANGES: Mapping[str, tuple[Any, Any, str]] = {
     "repetition_penalty": (Real, lambda x: x > 0, "above 0"),
     "presence_penalty": (Real, lambda x: True, "a finite number"),
     "frequency_penalty": (Real, lambda x: True, "a finite number"),
     "min_new_tokens": (Integral, lambda x: x >= 0, "a whole number, 0 or more"),
+    "penalty_window": (Integral, lambda x: x >= 0, "a whole number, 0 (all) or more"),
     "temperature": (Real, lambda x: x >= 0, "0 or more"),
     "top_k": (Integral, lambda x: x >= 0, "a whole number, 0 (off) or more"),
     "top_p": (Real, lambda x: 0 < x <= 1, "above 0 and at most 1"),
     "min_p": (Real, lambda x: 0 <= x <= 1, "from 0 to 1"),
 }
+
+
+def engine_of(order: str) -> str:
+    return order.removesuffix(_ORDER_ONLY)
+
+
+def pinned_orders(engine: str) -> list[str]:
+    """What a user means by an engine's order: with the usual penalties, or with its own."""
+    return [name for name in (engine + _ORDER_ONLY, engine) if name in ORDERS]
 
 
 def distinct_orders(settings: Settings, candidates: Iterable[str]) -> dict[str, list[str]]:
@@ -133,11 +151,19 @@ def distinct_orders(settings: Settings, candidates: Iterable[str]) -> dict[str, 
     if not settings.greedy:
         clashes += [("top_p", step) for step in ("temperature", "top_k", "min_p")]
         clashes += [("min_p", "temperature")]
+    scales = "repetition_penalty" in active
+    subtracts = bool(settings.presence_penalty or settings.frequency_penalty)
     groups: dict[tuple[bool, ...], list[str]] = {}
     for name in candidates:
         place = {step: index for index, step in enumerate(ORDERS[name])}
         place["repetition_penalty"] = place["penalties"]
-        key = tuple(place[a] < place[b] for a, b in clashes if {a, b} <= active)
+        rule = _RULES[name].penalties
+        key = (
+            *(place[a] < place[b] for a, b in clashes if {a, b} <= active),
+            scales and rule.repetition_counts_prompt,
+            subtracts and rule.presence_counts_prompt,
+            scales and subtracts and rule.repetition_first,
+        )
         groups.setdefault(key, []).append(name)
     return {names[0]: names for names in groups.values()}
 
@@ -232,14 +258,26 @@ def _biased(rows: Tensor, bias: Mapping[int, float]) -> Tensor:
 
 
 def _penalised(rows: Tensor, settings: Settings, history: Sequence[Context]) -> Tensor:
-    if (penalty := settings.repetition_penalty) != 1:
-        seen = _counts([[*prompt, *output] for prompt, output in history], rows) > 0
-        rows = torch.where(seen, torch.where(rows > 0, rows / penalty, rows * penalty), rows)
-    if settings.presence_penalty or settings.frequency_penalty:
-        counts = _counts([output for _, output in history], rows)
+    rule, start = _RULES[settings.order].penalties, -settings.penalty_window
+
+    def counted(with_prompt: bool) -> Tensor:
+        seen = [[*prompt, *output] if with_prompt else output for prompt, output in history]
+        return _counts([tokens[start:] for tokens in seen] if start else seen, rows)
+
+    def scaled(rows: Tensor) -> Tensor:
+        if (penalty := settings.repetition_penalty) == 1:
+            return rows
+        seen = counted(rule.repetition_counts_prompt) > 0
+        return torch.where(seen, torch.where(rows > 0, rows / penalty, rows * penalty), rows)
+
+    def lowered(rows: Tensor) -> Tensor:
+        if not (settings.presence_penalty or settings.frequency_penalty):
+            return rows
+        counts = counted(rule.presence_counts_prompt)
         rows = rows - settings.frequency_penalty * counts
-        rows = rows - settings.presence_penalty * counts.clamp(max=1)
-    return rows
+        return rows - settings.presence_penalty * counts.clamp(max=1)
+
+    return lowered(scaled(rows)) if rule.repetition_first else scaled(lowered(rows))
 
 
 def _counts(sequences: Sequence[Sequence[int]], like: Tensor) -> Tensor:

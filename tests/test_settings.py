@@ -12,6 +12,7 @@ from losscheck.errors import UsageError
 from losscheck.models.toy import toy_model
 from losscheck.settings import (
     ORDERS,
+    USUAL_ORDERS,
     Settings,
     contexts_along,
     distinct_orders,
@@ -68,7 +69,7 @@ def on_or_off(off, *values):
         top_p=on_or_off(1.0, 0.01, 0.5, 0.9),
         min_p=on_or_off(0.0, 0.05, 0.4, 1.0),
         eos_token_ids=st.lists(ids, min_size=1, max_size=2),
-        order=st.sampled_from(list(ORDERS)),
+        order=st.sampled_from(USUAL_ORDERS),
     ),
     prompt=st.lists(ids, min_size=1, max_size=4),
     output=st.lists(ids, max_size=5),
@@ -183,12 +184,35 @@ def test_rows_that_do_not_fit_the_settings_are_refused():
 def test_orders_are_grouped_only_when_they_give_one_distribution():
     logits = torch.randn(200, 30, generator=torch.Generator().manual_seed(0)) * 2
     every = {"temperature": 0.6, "top_k": 5, "top_p": 0.8, "min_p": 0.2}
-    every |= {"logit_bias": {3: 2.0}, "repetition_penalty": 1.5}
+    every |= {"logit_bias": {3: 2.0}, "repetition_penalty": 1.5, "presence_penalty": 0.7}
     for chosen in range(2 ** len(every)):
         stated = {key: every[key] for bit, key in enumerate(every) if chosen >> bit & 1}
         for group in distinct_orders(Settings(**stated), ORDERS).values():
             first, *rest = (
-                probabilities(logits, Settings(**stated, order=order), [([3, 4], [])] * 200)
+                probabilities(logits, Settings(**stated, order=order), [([3, 4], [4, 5])] * 200)
                 for order in group
             )
             assert all(torch.allclose(first, other, atol=1e-6) for other in rest), (stated, group)
+
+
+@pytest.mark.parametrize(
+    ("order", "window", "expected"),
+    [
+        # Token 0 is in the prompt, token 1 in both, token 2 twice in the output.
+        ("transformers", 0, [4, 2.5, 2, 8]),
+        ("vllm", 0, [4, 2.5, 2, 8]),
+        ("sglang-order", 0, [4, 2.5, 2, 8]),
+        ("llama.cpp-order", 0, [4, 2.5, 2, 8]),
+        ("sglang", 0, [8, 3.25, 3, 8]),
+        ("llama.cpp", 0, [2.5, 2, 2, 8]),
+        ("ollama", 0, [2.5, 2, 2, 8]),
+        ("mlx-lm", 0, [2.5, 2, 2, 8]),
+        ("llama.cpp", 4, [8, 2, 2, 8]),
+        ("mlx-lm", 1, [8, 8, 2.5, 8]),
+    ],
+)
+def test_each_engine_has_its_own_penalties(order, window, expected):
+    penalties = {"repetition_penalty": 2, "presence_penalty": 1, "frequency_penalty": 0.5}
+    chosen = Settings(**penalties, order=order, penalty_window=window)
+    logits = process_logits(torch.full((4,), 8.0), chosen, [([0, 1], [1, 2, 2])])
+    assert logits.tolist() == expected
