@@ -18,8 +18,18 @@ class Counters:
     """The totals on a server's `/metrics` page, by their names there."""
 
     drafted: tuple[str, ...] = ()
+    accepted: tuple[str, ...] = ()
     cached: tuple[str, ...] = ()
     preempted: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Advice:
+    """How to start a server so that each thing happens and shows. None: it has no such thing."""
+
+    speculation: str | None = None
+    cache: str | None = None
+    preemption: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +39,10 @@ class Engine:
     penalties: Penalties = Penalties()
     # Another engine whose order it follows for some models, with no sign of it in a reply.
     other_order: str | None = None
+
+    # Whether a grammar masks before the other steps. If not, a token is drawn without it, and
+    # only an illegal one is drawn again, with the mask first.
+    masks_first: bool = True
 
     # The settings that its server takes, each with the field that carries it.
     fields: Mapping[str, str] = field(default_factory=dict)
@@ -46,6 +60,7 @@ class Engine:
     counters: Counters = Counters()
     # Whether it exports a count of drafts only when it was started with a drafter.
     counter_claims_speculation: bool = False
+    advice: Advice = Advice()
 
 
 def _named_alike(*settings: str) -> dict[str, str]:
@@ -75,10 +90,16 @@ VLLM = Engine(
     reads_generation_config=True,
     counters=Counters(
         drafted=("vllm:spec_decode_num_draft_tokens_total",),
+        accepted=("vllm:spec_decode_num_accepted_tokens_total",),
         cached=("vllm:prefix_cache_hits_total",),
         preempted=("vllm:num_preemptions_total",),
     ),
     counter_claims_speculation=True,
+    advice=Advice(
+        speculation="--speculative-config",
+        cache="--enable-prefix-caching --enable-prompt-tokens-details",
+        preemption="a small --num-gpu-blocks-override",
+    ),
 )
 SGLANG = Engine(
     name="sglang",
@@ -93,11 +114,17 @@ SGLANG = Engine(
         cached=("sglang:cached_tokens_total",),
         preempted=("sglang:num_retracted_requests_total",),
     ),
+    advice=Advice(
+        speculation="--speculative-algorithm",
+        cache="--enable-cache-report, without --disable-radix-cache",
+        preemption="--enable-metrics, with SGLANG_TEST_RETRACT=1 or a small --max-total-tokens",
+    ),
 )
 LLAMA_CPP = Engine(
     name="llama.cpp",
     steps=("logit_bias", "penalties", "top_k", "top_p", "min_p", "temperature"),
     penalties=_ALL_COUNT_THE_PROMPT,
+    masks_first=False,
     fields=_named_alike("logit_bias", *_ADDITIVE) | {"repetition_penalty": "repeat_penalty"},
     window_fields=("repeat_last_n",),
     defaults={"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "penalty_window": 64},
@@ -115,6 +142,7 @@ LLAMA_CPP = Engine(
         drafted=("llamacpp:spec_decode_num_draft_tokens_total",),
         cached=("llamacpp:prompt_tokens_cached_total",),
     ),
+    advice=Advice(speculation="--spec-type", cache="--cache-prompt"),
 )
 OLLAMA = replace(
     LLAMA_CPP,  # whose sampler it uses, except for models that it runs with code of its own
@@ -130,6 +158,7 @@ OLLAMA = replace(
     },
     lists_eos=False,
     counters=Counters(),
+    advice=Advice(),
 )
 MLX_LM = Engine(
     name="mlx-lm",
@@ -138,6 +167,7 @@ MLX_LM = Engine(
     fields=_named_alike("logit_bias", "repetition_penalty", *_ADDITIVE),
     window_fields=("repetition_context_size", "presence_context_size", "frequency_context_size"),
     defaults={"temperature": 0, "penalty_window": 20},
+    advice=Advice(speculation="--draft-model", cache="a --prompt-cache-size above 0"),
 )
 
 ENGINES: Mapping[str, Engine] = {

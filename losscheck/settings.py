@@ -12,6 +12,7 @@ from torch import Tensor
 
 from losscheck.engines import ENGINES, LLAMA_CPP, SGLANG, Engine, Penalties
 from losscheck.errors import UsageError
+from losscheck.grammars import Grammar, grammar_from
 
 Context = tuple[Sequence[int], Sequence[int]]
 """What came before one row of logits: the prompt, and the output so far."""
@@ -49,6 +50,7 @@ class Settings:
     stop_sequences: Sequence[Sequence[int]] = ()
     order: str = "transformers"  # the engine whose order of steps and whose penalties apply
     penalty_window: int = 0  # the penalties count only this many of the last tokens; 0 is all
+    grammar: Grammar | None = None
 
     def __post_init__(self) -> None:
         for name, (kind, allowed, wording) in _RANGES.items():
@@ -57,6 +59,8 @@ class Settings:
                 raise UsageError(f"{name} must be {wording}, not {value!r}")
         if self.order not in ORDERS:
             raise UsageError(f"unknown order {self.order!r}; known: {', '.join(ORDERS)}")
+        if not isinstance(self.grammar, Grammar | None):
+            object.__setattr__(self, "grammar", grammar_from(self.grammar))
         try:
             tidy = {
                 "logit_bias": {int(token): float(b) for token, b in self.logit_bias.items()},
@@ -78,11 +82,11 @@ class Settings:
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> "Settings":
         """The settings among `values`. Other names, and values of None, are left out."""
-        known = (*SETTING_NAMES, *_ENGINE_RULES)
+        known = (*SETTING_NAMES, *_NOT_ARGUMENTS)
         return cls(**{name: values[name] for name in known if values.get(name) is not None})
 
     def to_dict(self) -> dict[str, Any]:
-        """Every setting but the order and the window, as fresh lists and dicts."""
+        """Every setting that a function may be passed, as fresh lists and dicts."""
         return {name: getattr(self, name) for name in SETTING_NAMES} | {
             "logit_bias": dict(self.logit_bias),
             "eos_token_ids": list(self.eos_token_ids),
@@ -93,6 +97,24 @@ class Settings:
         """The settings that are not off."""
         off = Settings().to_dict()
         return {name: value for name, value in self.to_dict().items() if value != off[name]}
+
+    def stated(self) -> dict[str, Any]:
+        """All that a transcript's line needs to give these settings back, as plain JSON."""
+        values = {"temperature": self.temperature} | self.active() | {"order": self.order}
+        values |= {"penalty_window": self.penalty_window} if self.penalty_window else {}
+        return values | ({"grammar": self.grammar.to_dict()} if self.grammar else {})
+
+    @property
+    def reshapes_logits(self) -> bool:
+        """Whether the best token can differ from the best raw logit."""
+        masks_eos = self.min_new_tokens and self.eos_token_ids
+        return bool(self.penalised or self.logit_bias or masks_eos or self.grammar)
+
+    @property
+    def redraws(self) -> bool:
+        """Whether a token is drawn without the grammar first, where that changes its chance."""
+        filtered = not self.greedy and (self.top_k or self.top_p < 1 or self.min_p)
+        return bool(self.grammar and filtered and not _RULES[self.order].masks_first)
 
     @property
     def greedy(self) -> bool:
@@ -119,8 +141,8 @@ class Settings:
         return kept
 
 
-_ENGINE_RULES = ("order", "penalty_window")  # how the settings apply; no function is passed these
-SETTING_NAMES = tuple(item.name for item in fields(Settings) if item.name not in _ENGINE_RULES)
+_NOT_ARGUMENTS = ("order", "penalty_window", "grammar")  # no function is passed these
+SETTING_NAMES = tuple(item.name for item in fields(Settings) if item.name not in _NOT_ARGUMENTS)
 
 _RANGES: Mapping[str, tuple[Any, Any, str]] = {
     "repetition_penalty": (Real, lambda x: x > 0, "above 0"),
@@ -163,6 +185,7 @@ def distinct_orders(settings: Settings, candidates: Iterable[str]) -> dict[str, 
             scales and rule.repetition_counts_prompt,
             subtracts and rule.presence_counts_prompt,
             scales and subtracts and rule.repetition_first,
+            replace(settings, order=name).redraws if settings.grammar else False,
         )
         groups.setdefault(key, []).append(name)
     return {names[0]: names for names in groups.values()}
@@ -179,7 +202,7 @@ def contexts_along(
 def process_logits(logits: Tensor, settings: Settings, contexts: Iterable[Context] = ()) -> Tensor:
     """Apply `settings` to logits `[..., V]`, in float32 or wider. Masked tokens get -inf.
 
-    `contexts` holds one entry for each row, and is read only by the penalties and
+    `contexts` holds one entry for each row, and is read only by the penalties, a grammar and
     `min_new_tokens`. Greedy settings leave out the temperature and the filters, which cannot
     change the maximiser. Every filter keeps the tokens that tie with the last one kept.
     The input is never changed, but may be returned as it is.
@@ -188,9 +211,12 @@ def process_logits(logits: Tensor, settings: Settings, contexts: Iterable[Contex
     rows = logits if dtype in (torch.float32, torch.float64) else logits.float()
     rows = rows if len(shape) == 2 else rows.reshape(-1, shape[-1])
     masks_eos = bool(settings.min_new_tokens and settings.eos_token_ids)
-    history = list(contexts) if settings.penalised or masks_eos else []
-    if (settings.penalised or masks_eos) and len(history) != len(rows):
+    remembers = settings.penalised or masks_eos or settings.grammar
+    history = list(contexts) if remembers else []
+    if remembers and len(history) != len(rows):
         raise UsageError(f"{len(rows)} rows of logits need as many contexts, not {len(history)}")
+    if settings.grammar:
+        return _constrained(rows, settings, settings.grammar, history).reshape(shape)
     if masks_eos:
         eos, least = settings.eos_token_ids, settings.min_new_tokens
         early = [eos if len(output) < least else () for _, output in history]
@@ -228,6 +254,21 @@ def kth_largest(rows: Tensor, k: int) -> Tensor:
         place = rows.shape[-1] - k
         return torch.from_numpy(np.partition(rows.detach().numpy(), place)[:, place, None].copy())
     return rows.topk(k).values[:, -1:]
+
+
+def _constrained(
+    rows: Tensor, settings: Settings, grammar: Grammar, history: Sequence[Context]
+) -> Tensor:
+    allowed = [list(grammar.allowed(output)) for _, output in history]
+    legal = _counts(allowed, rows) > 0
+    legal |= ~legal.any(-1, keepdim=True)  # the fault lies with the token that left the grammar
+    others = replace(settings, grammar=None)
+    masked = process_logits(rows.masked_fill(~legal, -math.inf), others, history)
+    if not settings.redraws:
+        return masked
+    first = process_logits(rows, others, history).log_softmax(-1)
+    illegal = first.masked_fill(legal, -math.inf).logsumexp(-1, keepdim=True)
+    return first.masked_fill(~legal, -math.inf).logaddexp(illegal + masked.log_softmax(-1))
 
 
 def _tempered(rows: Tensor, temperature: float) -> Tensor:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import chain, tee
 from pathlib import Path
 
@@ -65,7 +65,7 @@ class Recorded:
                 yield generation
 
     def _key(self, request: Request) -> str:
-        described = json.dumps([self.name, asdict(request)], sort_keys=True)
+        described = json.dumps([self.name, request.described()], sort_keys=True)
         return hashlib.sha256(described.encode()).hexdigest()[:16]
 
 

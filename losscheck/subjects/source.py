@@ -1,7 +1,7 @@
 """The one interface to a subject: requests in, generations out."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Protocol
 
 from losscheck.settings import SETTING_NAMES, Settings
@@ -21,6 +21,40 @@ class Request:
     prompt_logprobs: bool = False
     stop: tuple[str, ...] = ()  # stop strings, which only a server takes
 
+    # Only a server reads the rest.
+    omit: tuple[str, ...] = ()  # settings left out of the body; `settings` holds what is expected
+    stream: bool = False
+    n: int = 1  # how many generations it gives, in a row
+    cache: bool = False  # whether the prefix cache may serve it
+    delay: float = 0.0  # seconds to wait before sending
+    cancel: bool = False  # stream it, and drop the connection after the first tokens
+
+    def described(self) -> dict[str, Any]:
+        """As JSON. An unused field is left out, unless it is in the keys of released recordings."""
+        values = asdict(self)
+        for name in ("omit", "stream", "n", "cache", "delay", "cancel"):
+            if values[name] == getattr(Request, name):
+                del values[name]
+        for name in ("penalty_window", "grammar"):
+            if not values["settings"][name]:
+                del values["settings"][name]
+        return values
+
+
+@dataclass(frozen=True)
+class Counts:
+    """A server's totals, over all its clients. None: it does not show that one."""
+
+    drafted: int | None = None
+    accepted: int | None = None
+    cached: int | None = None  # prompt tokens that the prefix cache served
+    preempted: int | None = None
+
+    def since(self, earlier: "Counts") -> "Counts":
+        """What was added. A counter may appear only once it is above 0."""
+        pairs = zip(asdict(self).values(), asdict(earlier).values(), strict=True)
+        return Counts(*(None if now is None else max(now - (then or 0), 0) for now, then in pairs))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
@@ -32,6 +66,7 @@ class Capabilities:
     batches: bool = False  # whether several requests can run at once
     mixed_batches: bool = False  # also with different settings and budgets
     context_length: int | None = None  # where it states one
+    slots: int | None = None  # how many requests it runs at once, where it states that
     enumerable: bool = False  # it draws in this process, where exact mode can follow it
     saved: bool = False  # it generates nothing: it holds earlier answers, to be read
     served: bool = False  # a server, with its own defaults, stop tokens and tokenizer

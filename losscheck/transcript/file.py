@@ -49,6 +49,7 @@ class _SavedSettings(BaseModel):
     eos_token_ids: Annotated[list[TokenId], _Listed] | None = None
     stop_sequences: list[list[TokenId]] | None = None
     order: str | None = None
+    penalty_window: Annotated[int, _Whole] | None = None
     max_new_tokens: Annotated[Count, _Whole] | None = None
     seed: Annotated[int, _Whole] | None = None
     stop: Annotated[list[str], _Listed] | None = None

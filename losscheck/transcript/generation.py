@@ -48,9 +48,12 @@ class Generation(BaseModel):
 
     # What happened on the way.
     drafted: Count | None = None  # draft tokens, where the subject claims to speculate
+    accepted: Count | None = None  # of those
+    cached_tokens: Count | None = None  # prompt tokens that the prefix cache served
     redraws: Count = 0  # attempts that failed after the subject may have begun to generate
     failure: str | None = None  # why there is no output at all
     refused: str | None = None  # with `failure`: the field or feature that the server turned down
+    refused: str | None = None  # the field that the server turned down, or "context length"
     request_key: str | None = None  # matches the line to its request when a recording is resumed
 
     @property

@@ -24,7 +24,7 @@ from losscheck.checks.harness.outputs import CheckedOutput
 from losscheck.judges import mechanisms
 from losscheck.models.toy import Toy
 from losscheck.report import Finding
-from losscheck.settings import ORDERS, Settings, distinct_orders
+from losscheck.settings import USUAL_ORDERS, Settings, distinct_orders
 from losscheck.stats.distance import total_variation
 
 # Enumeration refuses randomness that it cannot see, and the replays of every path must agree.
@@ -60,7 +60,8 @@ def judge_example(decoder: Decoder, case: DecoderCase) -> Iterable[Finding]:
     """As `judge_short`, for settings that a search chose. It skips those on a filter's edge."""
     error = logit_error(case.target, decoder.run.options.precision)
     distributions = (
-        _distribution(case, case.target, in_order(case.settings, name), error) for name in ORDERS
+        _distribution(case, case.target, in_order(case.settings, name), error)
+        for name in USUAL_ORDERS
     )
     return (
         ()
@@ -94,7 +95,7 @@ def most_telling(
     )
     changed = [without(settings, name) for name in settings.active()]
     changed += [
-        in_order(settings, order) for order in list(distinct_orders(settings, list(ORDERS)))[1:]
+        in_order(settings, order) for order in list(distinct_orders(settings, USUAL_ORDERS))[1:]
     ]
     rivals = [sequence_distributions(logits, prompts, rival, 0.0) for rival in changed]
     drafts = sequence_distributions(prefix_logits(case.draft, prompts, 1), prompts, settings, 0.0)

@@ -7,6 +7,7 @@ import numpy as np
 
 from losscheck.checks.harness.run import DEFAULT_RESOLUTION, Run
 from losscheck.report import Chart, Finding, Series
+from losscheck.settings import engine_of
 from losscheck.stats.distance import lower_bound, samples_to_rule_out
 from losscheck.stats.sequential import RISK, Decision, Tally, decide, look_sizes
 
@@ -118,7 +119,11 @@ def conclude(
 def order_details(orders: Mapping[str, list[str]], fitting: Sequence[str]) -> dict[str, Any]:
     """The engines whose order fits, where the scenario can tell orders apart."""
     return (
-        {"orders": [name for distribution in fitting for name in orders[distribution]]}
+        {
+            "orders": list(
+                dict.fromkeys(engine_of(name) for each in fitting for name in orders[each])
+            )
+        }
         if len(orders) > 1
         else {}
     )
