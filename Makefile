@@ -6,6 +6,8 @@ ON_PATH := PATH="$(abspath $(BIN)):$$PATH"
 
 # reports/a-b.md is written by benchmarks/a_b.py. `make gpu-check` writes reports/gpu.md.
 BENCHMARKS := $(subst -,_,$(filter-out gpu,$(basename $(notdir $(wildcard reports/*.md)))))
+# The scripts in engines/, slowest first.
+ENGINES := llamacpp vllm transformers_releases
 
 .PHONY: setup demo lint test test-engines bench gpu-check
 
@@ -30,8 +32,12 @@ test: lint
 	$(BIN)/pytest tests/ -n auto
 	$(BIN)/pytest suites/ -n auto
 
+# An engine keeps about one core busy, so two run at a time.
 test-engines: $(READY)
-	set -e; for script in engines/*.sh; do $(ON_PATH) bash $$script; done
+	$(MAKE) --jobs 2 --keep-going --output-sync=target $(addprefix test-engine-,$(ENGINES))
+
+test-engine-%: $(READY)
+	$(ON_PATH) bash engines/$*.sh
 
 bench: $(addprefix bench-,$(BENCHMARKS))
 
