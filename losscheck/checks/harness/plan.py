@@ -10,12 +10,13 @@ from typing import Any
 import torch
 
 from losscheck.checks.harness.run import Run, RunOptions, Scenario
+from losscheck.engines import ENGINES
 from losscheck.errors import SubjectError, UsageError
 from losscheck.generators import preserved_generators, seed_generators
 from losscheck.judges.options import Options, names_in
 from losscheck.models.devices import dtype_name, resolve_device
 from losscheck.report import Finding, Report
-from losscheck.settings import ORDERS, SETTING_NAMES, Settings
+from losscheck.settings import SETTING_NAMES, Settings
 from losscheck.subjects.function import Subject
 
 _EVERY_KIND = (*(item.name for item in dataclasses.fields(Options)), "max_samples", "shard")
@@ -106,7 +107,7 @@ def settle_order(findings: Sequence[Finding]) -> list[Finding]:
     if not telling:
         return []
     fits: dict[str, Any] = {finding.scenario: finding.details["orders"] for finding in telling}
-    common = [order for order in ORDERS if all(order in orders for orders in fits.values())]
+    common = [order for order in ENGINES if all(order in orders for orders in fits.values())]
     if common:
         message = f"The settings are applied in the order of {' or '.join(common)}."
     else:

@@ -15,7 +15,7 @@ from losscheck.errors import SubjectError, UsageError
 from losscheck.judges.options import FLOAT32_TOLERANCE, Options
 from losscheck.models.devices import resolve_dtype
 from losscheck.report import Finding
-from losscheck.settings import ORDERS
+from losscheck.settings import ORDERS, USUAL_ORDERS, pinned_orders
 from losscheck.subjects.function import Subject, describe_exception
 
 DEFAULT_RESOLUTION = 0.05
@@ -51,7 +51,7 @@ class RunOptions(Options):
 
     @property
     def orders(self) -> list[str]:
-        return list(ORDERS) if self.order == "auto" else [self.order]
+        return list(USUAL_ORDERS) if self.order == "auto" else pinned_orders(self.order)
 
     @property
     def precision(self) -> torch.dtype:
