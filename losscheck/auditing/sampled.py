@@ -5,12 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from losscheck.auditing.baseline import Reference
-from losscheck.auditing.endings import limits_of
 from losscheck.auditing.options import SHARES, AuditOptions, Results
-from losscheck.judges.endings import Limits, says_stopped
+from losscheck.judges.endings import Limits, hides_its_stop
 from losscheck.judges.judge import merge
 from losscheck.report import Finding
-from losscheck.settings import Settings
 from losscheck.transcript import Generation
 
 _SAMPLING_CHECKS = ("distribution", "support")
@@ -44,24 +42,9 @@ def losses_in(generation: Generation, limits: Limits) -> int:
     """How often a draw behind this line went unseen, for a reason that may depend on its value."""
     if is_greedy(generation):
         return 0
-    unseen = (
-        generation.failure or _is_partly_known(generation) or _hides_its_end(generation, limits)
-    )
-    return generation.redraws + bool(unseen)
-
-
-def _hides_its_end(generation: Generation, limits: Limits) -> bool:
-    ids, stated = generation.token_ids or [], generation.settings
-    budget = stated.get("max_new_tokens")
-    early = len(ids) < budget if budget else says_stopped(generation)
-    if not early or generation.finish_reason == "length" or not generation.output_is_exact:
-        return False
-    if stated.get("stop") or Settings.from_mapping(stated).ends(ids):
-        return False
-    if limits.eos_token_ids is None:  # engines that list ids list the EOS too; it adds no text
-        texts = generation.token_texts
-        return bool(texts and texts[-1] and (generation.text or "").endswith(texts[-1]))
-    return not any(token in limits.eos_token_ids for token in ids[-1:])
+    by_eos = generation.output_is_exact and not generation.settings.get("stop")
+    hidden = by_eos and hides_its_stop(generation, limits)
+    return generation.redraws + bool(generation.failure or _is_partly_known(generation) or hidden)
 
 
 def log_alpha_after(losses: int, alpha: float) -> float:
@@ -97,7 +80,7 @@ class SampledAudit:
         reference: Reference | None = None,
         shard: tuple[int, int] = (0, 1),
     ) -> None:
-        self.options, self.reference, self.limits = options, reference, limits_of(options.target)
+        self.options, self.reference, self.limits = options, reference, Limits.of(options.target)
         self.judge = options.judge(reference.tolerance if reference else None, shard)
         self.losses = 0
 

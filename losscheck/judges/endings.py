@@ -1,163 +1,170 @@
-"""Whether an output ends where it should, and why one output is a prefix of another."""
+"""Whether an output ends where it should: the `length` and `stopping` checks of every command."""
 
-from collections.abc import Collection, Iterable, Sequence
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-from losscheck.judges.greedy.explain import Explanation, at_fault, sentence
-from losscheck.judges.greedy.outputs import ROLES, greedy_settings, has_own_tokens
-from losscheck.judges.greedy.pairing import Pair
+from losscheck.models.compat import context_length
+from losscheck.models.loading import ModelCopies
 from losscheck.report import Finding, Witness
+from losscheck.settings import Settings
 from losscheck.transcript import Generation
 
 _STOPPED = ("stop", "eos", "word", "eos_token", "stop_sequence")  # as servers spell it
+_INTERRUPTED = ("cancelled", "canceled", "abort", "aborted", "content_filter", "tool_calls")
+_PASSED = {"length": "stay within their budget", "stopping": "run past none of their stops"}
+
+# Engines end an output a little before the context does, to leave room for a block of drafts.
+_MOST_RESERVED = 16
+# A context that is not stated is taken to be a multiple of one of these, as 2,048 and 8,000 are.
+_CONTEXT_STEPS = (256, 500)
+_PART_OF_A_CHARACTER = "\ufffd"
+_LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 
 
 @dataclass(frozen=True)
 class Limits:
-    """What the model, where there is one, adds to an output's settings."""
+    """What the model and the server add to an output's own settings. None is "not known"."""
 
-    eos_token_ids: Collection[int] | None = None
-    context: int | None = None
+    eos_token_ids: Collection[int] | None = None  # the model's
+    context: int | None = None  # the server's
+    tokenizer: Any = None
+    stops_at_eos: bool = False  # whether the model's EOS ends an output that names no other
+    model: ModelCopies | None = None  # its tokenizer is loaded only if there is text to read
+    maybe_full: int | None = None  # a length at which a context that is not stated may end
+
+    @classmethod
+    def of(cls, model: ModelCopies | None, context: int | None = None) -> "Limits":
+        return cls(model.eos_token_ids if model else None, context, model=model)
+
+    def after(self, generations: Iterable[Generation]) -> "Limits":
+        """With what one subject's outputs show of a context that it does not state."""
+        return _with_lengths(self, set(map(_lengths, generations)))
 
 
 @dataclass(frozen=True)
 class Violation:
     check: str  # "length" or "stopping"
-    index: int
-    reason: str
+    index: int  # of the first token that should not be there, or that is missing
+    reason: str  # completes "The output ..."
     certain: bool = True
 
 
-def overrun(generation: Generation) -> Violation | None:
-    """The first token past the budget or past a stop."""
-    if not has_own_tokens(generation):
-        return None
-    tokens, settings = generation.token_ids or [], greedy_settings(generation)
-    kept = settings.cut(tokens, _budget(generation))
-    if len(kept) == len(tokens):
-        return None
-    if settings.ends(kept):
+Found = tuple[int, Generation, Violation]
+"""The number of a generation, that generation, and how it ends wrongly."""
+
+
+def judge_endings(
+    generations: Iterable[Generation], limits: Limits, scenario: str = ""
+) -> list[Finding]:
+    """The findings on one subject's outputs, which are read once. Failed requests are skipped."""
+    suspects, lengths = [], set()
+    judged: Counter[str] = Counter()
+    for index, generation in enumerate(generations):
+        if generation.failure:
+            continue
+        exact, settings = generation.output_is_exact, _settings(generation, limits)
+        by_ids = exact and (settings.eos_token_ids or settings.stop_sequences)
+        judged["length"] += exact and budget_of(generation) is not None
+        judged["stopping"] += bool(by_ids or generation.settings.get("stop"))
+        lengths.add(_lengths(generation))
+        if violations_of(generation, limits):
+            suspects.append((index, generation))
+    limits = _with_lengths(limits, lengths)
+    found = [(i, one, wrong) for i, one in suspects for wrong in violations_of(one, limits)]
+    findings = ending_findings(found, scenario)
+    for check, wording in _PASSED.items():
+        if judged[check] and all(finding.check != check for finding in findings):
+            said = f"All {judged[check]:,} outputs that could be judged {wording}."
+            findings.append(Finding(check=check, scenario=scenario, verdict="pass", message=said))
+    return findings
+
+
+def violations_of(generation: Generation, limits: Limits) -> list[Violation]:
+    """Each way in which one output ends wrongly."""
+    found = []
+    if generation.output_is_exact:
+        tokens, budget = generation.token_ids or [], budget_of(generation)
+        found = overruns(tokens, _settings(generation, limits), budget)[1]
+    if past := _past_stop_string(generation, limits):
+        return [*found, past]
+    early = None if found else _early_end(generation, limits)
+    return [early] if early else found
+
+
+def overruns(
+    tokens: list[int], settings: Settings, budget: int | None
+) -> tuple[list[int], list[Violation]]:
+    """The tokens up to the budget or the first stop, and the rules that the others break."""
+    stops = settings.eos_token_ids or settings.stop_sequences
+    kept = settings.cut(tokens, budget) if stops else tokens[:budget]
+    found = []
+    if len(tokens) > len(kept) and settings.ends(kept):
         reason = f"goes on for {len(tokens) - len(kept)} more after the stop at token"
-        return Violation("stopping", len(kept), f"{reason} {len(kept) - 1}")
-    return Violation(
-        "length", len(kept), f"has {len(tokens)} tokens, over its budget of {len(kept)}"
-    )
+        found.append(Violation("stopping", len(kept), f"{reason} {len(kept) - 1}"))
+    if budget is not None and len(tokens) > budget:
+        reason = f"has {len(tokens)} tokens, over its budget of {budget}"
+        found.append(Violation("length", budget, reason))
+    return kept, found
 
 
-def early_stop(generation: Generation, limits: Limits) -> Violation | None:
-    """An end before the budget that no stop accounts for."""
-    tokens, budget = generation.token_ids or [], _budget(generation)
-    if not has_own_tokens(generation) or budget is None or len(tokens) >= budget:
+def shortfall(tokens: list[int], settings: Settings, budget: int | None) -> Violation | None:
+    """An end before the budget, on a token that stops nothing."""
+    if budget is None or len(tokens) >= budget or settings.ends(tokens):
         return None
-    settings = greedy_settings(generation)
-    length = len(generation.prompt_token_ids or ()) + len(tokens)
-    if (
-        settings.ends(settings.cut(tokens))
-        or _ends_at_eos(generation, limits)
-        or says_stopped(generation)
-        or generation.settings.get("stop")
-        or (limits.context is not None and length >= limits.context)
-    ):
-        return None
-    stops_known = limits.eos_token_ids is not None or bool(settings.eos_token_ids)
     reason = f"ends after {len(tokens)} of {budget} tokens, and not on a token that stops it"
-    return Violation("length", len(tokens), reason, certain=stops_known)
+    return Violation("length", len(tokens), reason)
+
+
+def budget_of(generation: Generation) -> int | None:
+    return generation.settings.get("max_new_tokens")
 
 
 def says_stopped(generation: Generation) -> bool:
     return generation.finish_reason in _STOPPED
 
 
-def hides_its_stop(generation: Generation, limits: Limits) -> bool:
-    """Whether the subject says that it met a stop, but left that token out, as servers do."""
-    return says_stopped(generation) and not _shows_its_stop(generation, limits)
-
-
-def stops_only_at_eos(generation: Generation) -> bool:
-    """Whether its request is on record, and names no stop but EOS."""
-    named = generation.settings.get("stop") or generation.settings.get("stop_sequences")
-    return _budget(generation) is not None and not named
-
-
-def violation_of(
-    generation: Generation, other: Generation | None, limits: Limits
-) -> Violation | None:
-    """How `generation` ends wrongly. `other` is the same request's output on the other side."""
-    if violation := overrun(generation):
-        return violation
-    if violation := early_stop(generation, limits):
-        # By itself it proves nothing: the file may just omit each stopping token.
-        sure = other is not None and _shows_up(other, generation, limits)
-        return replace(violation, certain=violation.certain and sure)
-    if other is None or not has_own_tokens(generation) or not _ends_at_eos(other, limits):
-        return None
-    tokens, ended = generation.token_ids or [], other.token_ids or []
-    undeclared = "eos_token_ids" not in generation.settings | other.settings
-    chose_to_end = len(ended) != _budget(other)
-    if undeclared and chose_to_end and len(tokens) > len(ended) and tokens[: len(ended)] == ended:
-        reason = f"goes on after the model's EOS at token {len(ended) - 1}, where the other ends"
-        return Violation("stopping", len(ended), reason)
-    return None
-
-
-def explain_prefix(pair: Pair, index: int, limits: Limits) -> Explanation:
-    """Why one output ends after `index` tokens, and the other goes on."""
-    violations = {
-        role: violation
-        for role, one, other in zip(ROLES, pair, reversed(pair), strict=True)
-        if (violation := violation_of(one, other, limits)) and violation.index <= index
-    }
-    reasons = [sentence(f"the {role} {violation.reason}") for role, violation in violations.items()]
-    faulty = at_fault([role in violations and violations[role].certain for role in ROLES])
-    if faulty:
-        advice = "Test every token of an accepted block for a stop, and cap drafts by the budget."
-        return Explanation("fault", " ".join(reasons), side_at_fault=faulty, next_step=advice)
-    budgets = {_budget(generation) for generation in pair}
-    if None not in budgets and len(budgets) > 1:
-        reasons.append("The two requests had different budgets.")
-    return Explanation(
-        "unknown",
-        " ".join(reasons) or "Nothing recorded says where the outputs should have ended.",
-        next_step="Give both sides the same max_new_tokens and eos_token_ids, and record them.",
+def shows_its_stop(generation: Generation, limits: Limits) -> bool:
+    """Whether its last token is one that ends an output."""
+    return _settings(generation, replace(limits, stops_at_eos=True)).ends(
+        generation.token_ids or []
     )
 
 
-def judge_endings(pairs: Sequence[Pair], limits: Limits) -> list[Finding]:
-    findings = []
-    for side, role in enumerate(ROLES):
-        violations = [
-            (index, pair[side], violation)
-            for index, pair in enumerate(pairs)
-            if (violation := violation_of(pair[side], pair[1 - side], limits))
-        ]
-        findings += ending_findings(role, violations)
-    return findings
+def hides_its_stop(generation: Generation, limits: Limits) -> bool:
+    """Whether a token was drawn that ended the output, and is left out, as many servers do."""
+    budget, reason = budget_of(generation), generation.finish_reason
+    early = len(generation.token_ids or ()) < budget if budget else reason is not None
+    if not early or reason in ("length", *_INTERRUPTED) or shows_its_stop(generation, limits):
+        return False
+    if limits.eos_token_ids is None:  # engines that list ids list the EOS too; it adds no text
+        texts = generation.token_texts
+        return bool(texts and texts[-1] and (generation.text or "").endswith(texts[-1]))
+    return True
 
 
-def ending_findings(
-    role: str, violations: Iterable[tuple[int, Generation, Violation]]
-) -> list[Finding]:
-    """One finding for each kind of wrong ending. `role` is empty where there is only one side."""
-    kinds: dict[tuple[str, bool], list[tuple[int, Generation, Violation]]] = {}
-    for index, generation, violation in violations:
-        kinds.setdefault((violation.check, violation.certain), []).append(
-            (index, generation, violation)
-        )
-    return [_finding(role, found) for found in kinds.values()]
+def ending_findings(found: Iterable[Found], scenario: str, whose: str = "output") -> list[Finding]:
+    """One finding for each kind of wrong ending. One that is not certain is a warning."""
+    kinds: dict[tuple[str, bool], list[Found]] = {}
+    for each in found:
+        kinds.setdefault((each[2].check, each[2].certain), []).append(each)
+    return [_finding(alike, scenario, whose) for alike in kinds.values()]
 
 
-def _finding(role: str, found: Sequence[tuple[int, Generation, Violation]]) -> Finding:
+def _finding(found: Sequence[Found], scenario: str, whose: str) -> Finding:
     index, generation, violation = found[0]
     tokens = generation.token_ids or []
-    message = f"On prompt {index} the {role or 'output'} {violation.reason}."
+    message = f"On prompt {index} the {whose} {violation.reason}."
     if len(found) > 1:
         message += f" {len(found)} outputs end wrongly in this way."
-    if not violation.certain:
+    if not violation.certain and generation.finish_reason != "length":
         message += " Record the stopping token and eos_token_ids, or a finish_reason, to settle it."
     return Finding(
         check=violation.check,
-        scenario=role,
-        verdict="fail" if violation.certain else "inconclusive",
+        scenario=scenario,
+        verdict="fail" if violation.certain else "warning",
         message=message,
         witness=Witness(
             prompt=generation.prompt_token_ids or [],
@@ -168,24 +175,115 @@ def _finding(role: str, found: Sequence[tuple[int, Generation, Violation]]) -> F
     )
 
 
-def _shows_up(other: Generation, early: Generation, limits: Limits) -> bool:
-    """Whether `other` goes on from where `early` ends, or shows that stops are recorded."""
-    tokens, others = early.token_ids or [], other.token_ids or []
-    goes_on = len(others) > len(tokens) and others[: len(tokens)] == tokens
-    return goes_on or _shows_its_stop(other, limits)
+def _settings(generation: Generation, limits: Limits) -> Settings:
+    settings = Settings.from_mapping(generation.settings)
+    if limits.stops_at_eos and limits.eos_token_ids and not settings.eos_token_ids:
+        return replace(settings, eos_token_ids=tuple(limits.eos_token_ids))
+    return settings
 
 
-def _shows_its_stop(generation: Generation, limits: Limits) -> bool:
-    ends = greedy_settings(generation).ends(generation.token_ids or [])
-    return ends or _ends_at_eos(generation, limits)
+def _early_end(generation: Generation, limits: Limits) -> Violation | None:
+    """It is certain only where the subject's own reason for it is false."""
+    reason, tokens = generation.finish_reason, generation.token_ids or []
+    if not generation.output_is_exact or reason in _INTERRUPTED:
+        return None
+    settings = _settings(generation, replace(limits, stops_at_eos=True))
+    short = shortfall(tokens, settings, budget_of(generation))
+    if says_stopped(generation):
+        return _before_its_minimum(generation, settings)
+    length = _lengths(generation)[0]
+    contexts = (limits.context, limits.model and context_length(limits.model.config))
+    if short is None or any(_fills(length or len(tokens), context) for context in contexts):
+        return None
+    if reason != "length":  # a file may just omit each stopping token
+        return None if generation.settings.get("stop") else replace(short, certain=False)
+    said = f'ends after {len(tokens)} of {budget_of(generation)} tokens with finish_reason "length"'
+    if not length or _fills(length, limits.maybe_full):
+        doubt = "which is right only if the server's context, which is not stated, is full"
+    elif not _ids_cover_the_text(generation, limits):
+        doubt = "but its text holds more than those tokens"
+    else:
+        return replace(short, reason=f"{said}, though the context has room after {length:,}")
+    return replace(short, reason=f"{said}, {doubt}", certain=False)
 
 
-def _ends_at_eos(generation: Generation, limits: Limits) -> bool:
-    """Whether it ends at the model's own EOS, which is in force unless the settings name one."""
-    tokens = generation.token_ids or []
-    in_force = not generation.settings.get("eos_token_ids")
-    return bool(tokens) and in_force and tokens[-1] in (limits.eos_token_ids or ())
+def _before_its_minimum(generation: Generation, settings: Settings) -> Violation | None:
+    tokens, least = generation.token_ids or [], settings.min_new_tokens
+    if generation.settings.get("stop") or settings.stop_sequences:
+        return None  # engines differ on whether the minimum holds those back
+    index = len(tokens) - settings.ends(tokens)
+    if index >= least or index == budget_of(generation):
+        return None
+    return Violation("stopping", index, f"stops at token {index}, under min_new_tokens={least}")
 
 
-def _budget(generation: Generation) -> int | None:
-    return generation.settings.get("max_new_tokens")
+def _lengths(generation: Generation) -> tuple[int, int | None]:
+    """That of prompt and output (0 if unknown), and the output's if it was cut short."""
+    prompt = generation.prompt_token_count or len(generation.prompt_token_ids or ())
+    count = len(generation.token_ids or ())
+    cut = generation.finish_reason == "length" and count < (budget_of(generation) or 0)
+    return prompt and prompt + count, count if cut else None
+
+
+def _with_lengths(limits: Limits, lengths: Collection[tuple[int, int | None]]) -> Limits:
+    """A full context ends the longest sequence, at a round length or whatever the prompt."""
+    if limits.context is not None:
+        return limits
+    longest = max((length for length, _ in lengths), default=0)
+    cuts = {count for length, count in lengths if length == longest} - {None}
+    round_ = any(-longest % step <= _MOST_RESERVED for step in _CONTEXT_STEPS)
+    return replace(limits, maybe_full=longest if round_ or len(cuts) > 1 else None)
+
+
+def _fills(length: int, context: int | None) -> bool:
+    return context is not None and length >= context - min(_MOST_RESERVED, context // 16)
+
+
+def _ids_cover_the_text(generation: Generation, limits: Limits) -> bool:
+    """Ids that are read from logprobs lack each token that had no entry."""
+    text = (generation.text or "").replace(_PART_OF_A_CHARACTER, "").strip()
+    spell = _speller(generation, limits, special=True) if text else None
+    return spell is None or len(spell(len(generation.token_ids or ()))) >= len(text)
+
+
+def _past_stop_string(generation: Generation, limits: Limits) -> Violation | None:
+    stops = [stop for stop in generation.settings.get("stop") or () if stop]
+    if not stops:
+        return None
+    text, spell = generation.text or "", _speller(generation, limits)
+    count = len(generation.token_ids or generation.token_texts or ())
+    least = generation.settings.get("min_new_tokens") or 0
+    if least and spell is None:
+        return None
+    # Some engines look for no stop string until the minimum is reached.
+    start = len(spell(least)) if spell and least else 0
+    listed = spell(count)[start:] if spell else ""
+    for stop in stops:
+        if spell and stop in listed:
+            if (kept := _tokens_to_reach(stop, spell, start, count)) < count:
+                which = "it" if stop in text else "its text ends there, but its list of tokens"
+                return Violation("stopping", kept, f"meets the stop {stop!r}, and {which} runs on")
+        elif not least and text.partition(stop)[2].strip():
+            return Violation("stopping", 0, f"has text beyond the stop {stop!r}")
+    return None
+
+
+def _tokens_to_reach(stop: str, spell: Callable[[int], str], start: int, count: int) -> int:
+    first = bisect_left(range(count), True, key=lambda end: stop in spell(end)[start:])
+    # Engines hold text back while it ends in the middle of a character.
+    ends = range(first, min(first + _LONGEST_CHARACTER, count))
+    return next((end for end in ends if not spell(end).endswith(_PART_OF_A_CHARACTER)), ends.stop)
+
+
+def _speller(
+    generation: Generation, limits: Limits, special: bool = False
+) -> Callable[[int], str] | None:
+    """From a count to the text of so many tokens, where the tokens are the subject's own."""
+    ids, texts = generation.token_ids, generation.token_texts
+    if ids is not None and not generation.output_is_exact:
+        return None
+    tokenizer = limits.tokenizer or (limits.model and limits.model.tokenizer)
+    if ids and tokenizer and max(ids) < len(tokenizer):
+        options = {"skip_special_tokens": not special, "clean_up_tokenization_spaces": False}
+        return lambda count: tokenizer.decode(ids[:count], **options)
+    return (lambda count: "".join(texts[:count])) if texts else None

@@ -9,6 +9,7 @@ import torch
 
 from losscheck.checks.harness.outputs import CheckedOutput, Violation, brief
 from losscheck.checks.harness.run import Run
+from losscheck.judges.endings import overruns, shortfall
 from losscheck.models.toy import Toy
 from losscheck.models.views import Model
 from losscheck.report import Witness
@@ -126,22 +127,19 @@ def judge_ending(
 ) -> CheckedOutput:
     """Cut the output where it should have ended. With `own_stops`, it may end sooner."""
     settings, budget = case.settings, case.max_new_tokens
-    stops = bool(settings.eos_token_ids or settings.stop_sequences)
-    kept = settings.cut(tokens, budget) if stops else tokens[:budget]
-    broken: list[tuple[str, str, str | None]] = []
-    if len(tokens) > len(kept) and settings.ends(kept):
-        cause = "stops are tested only at the end of a block of accepted tokens."
-        broken.append(("stopping", f"runs past the stop at position {len(kept) - 1}", cause))
-    if len(tokens) > budget:
-        echoed = tokens[: len(prompt)] == list(prompt)
-        cause = "the prompt is returned too." if echoed else "a block is not capped by the budget."
-        broken.append(("length", f"has {len(tokens)} tokens", cause))
-    if len(kept) < budget and not settings.ends(kept) and not own_stops:
-        ended = f"ends after {len(kept)} tokens"
-        if stops:
-            broken.append(("stopping", f"{ended}, with no stop (a stopping token is kept)", None))
-        else:
-            broken.append(("length", ended, None))
+    kept, broken = overruns(tokens, settings, budget)
+    echoed = tokens[: len(prompt)] == list(prompt)
+    causes = {
+        "stopping": "stops are tested only at the end of a block of accepted tokens.",
+        "length": "the prompt is returned too."
+        if echoed
+        else "a block is not capped by the budget.",
+    }
+    found = [(each.check, each.reason, causes.get(each.check)) for each in broken]
+    # A function keeps its stopping token and has no context to fill, so any early end is a fault.
+    if not own_stops and (short := shortfall(kept, settings, budget)):
+        stops = settings.eos_token_ids or settings.stop_sequences
+        found.append(("stopping" if stops else "length", short.reason, None))
     violations = (
         Violation(
             check,
@@ -150,7 +148,7 @@ def judge_ending(
             cause,
             Witness(prompt=list(prompt), prefix=kept),
         )
-        for check, what, cause in broken
+        for check, what, cause in found
     )
     return CheckedOutput(tuple(kept), tuple(violations))
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from losscheck.judges import endings
+from losscheck.judges.endings import Limits, hides_its_stop, says_stopped
 from losscheck.judges.greedy.explain import (
     NEXT_STEPS,
     Explanation,
@@ -17,7 +17,6 @@ from losscheck.judges.greedy.explain import (
     sentence,
 )
 from losscheck.judges.greedy.findings import (
-    Judgement,
     describe_allowance,
     gap_chart,
     judge_side,
@@ -26,10 +25,11 @@ from losscheck.judges.greedy.findings import (
 )
 from losscheck.judges.greedy.outputs import ROLES, output_of, reshapes_logits, spell
 from losscheck.judges.greedy.pairing import Pair, first_difference
+from losscheck.judges.greedy.prefixes import PairedEndings, stops_only_at_eos
 from losscheck.judges.greedy.scorer import Assessed, GreedyScorer
 from losscheck.judges.greedy.texts import assess_texts, trust_by_witness
+from losscheck.judges.results import Results
 from losscheck.judges.rounding import Precision, cause_of
-from losscheck.models.compat import context_length
 from losscheck.models.devices import dtype_name
 from losscheck.models.loading import ModelCopies
 from losscheck.report import Divergence, Side, Table
@@ -45,7 +45,7 @@ def compare(
     *,
     names: Sequence[str] = ROLES,
     alpha: float = 1e-6,
-) -> Judgement:
+) -> Results:
     """Explain where each pair parts, and judge every token of both sides on its own prefix."""
     model = scorer.model
     outputs = [
@@ -61,18 +61,19 @@ def compare(
         )
         for one, other in zip(assessed[::2], assessed[1::2], strict=True)
     ]
-    limits = endings.Limits(model.eos_token_ids, context_length(model.config))
-    explainer = _Explainer(model, precision, limits, names)
+    completed = [(one.output.generation, other.output.generation) for one, other in couples]
+    endings = PairedEndings.of(completed, Limits.of(model))
+    explainer = _Explainer(model, precision, endings, names)
     divergences = [found for couple in couples if (found := explainer.divergence(couple))]
     sides = [
         judge_side(role, side, model, precision, alpha / len(ROLES))
         for role, side in zip(ROLES, zip(*couples, strict=True), strict=True)
     ]
-    return Judgement(
+    return Results(
         findings=[
             as_finding(divergences, len(pairs)),
             *(finding for side in sides for finding in side.findings),
-            *endings.judge_endings(pairs, limits),
+            *endings.findings(),
         ],
         divergences=divergences,
         notes=describe_allowance(assessed, noise, precision),
@@ -84,7 +85,7 @@ def compare(
 class _Explainer:
     model: ModelCopies
     precision: Precision
-    limits: endings.Limits
+    endings: PairedEndings
     names: Sequence[str]
 
     def divergence(self, couple: Sequence[Assessed]) -> Divergence | None:
@@ -175,7 +176,7 @@ class _Explainer:
         shorter, longer = sorted(couple, key=lambda assessed: len(assessed.output.tokens))
         ended = shorter.output.generation
         eos = shorter.output.settings.eos_token_ids or self.model.eos_token_ids
-        if eos and endings.hides_its_stop(ended, self.limits):
+        if eos and says_stopped(ended) and hides_its_stop(ended, Limits.of(self.model)):
             if longer.output.tokens[index:] in [[token] for token in eos]:
                 return None  # the same output, with and without its EOS
             leaders, logits = longer.ranking.ids[index, :-1], longer.ranking.logits[index, :-1]
@@ -189,12 +190,12 @@ class _Explainer:
             )
             if len(listed) and cause == longer.cause_at(index) == "rounding":
                 return Explanation("rounding", facts, abs(gap - float(longer.gaps[index])))
-            if cause == "fault" and endings.stops_only_at_eos(ended) and index < longer.trusted:
+            if cause == "fault" and stops_only_at_eos(ended) and index < longer.trusted:
                 return Explanation(
                     "fault", facts, None, at_fault([one is shorter for one in couple])
                 )
         first, second = (assessed.output.generation for assessed in couple)
-        return endings.explain_prefix((first, second), index, self.limits)
+        return self.endings.explain_prefix((first, second), index)
 
     def _next_step(self, couple: Sequence[Assessed], index: int, explained: Explanation) -> str:
         if explained.next_step:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,37 +10,30 @@ import torch
 from losscheck.judges.greedy import leniency
 from losscheck.judges.greedy.outputs import reshapes_logits, spell
 from losscheck.judges.greedy.scorer import Assessed
+from losscheck.judges.results import Results
 from losscheck.judges.rounding import FAULT_FACTOR, Noise, Precision
 from losscheck.judges.sampled.verdicts import SUSPICION
 from losscheck.models.devices import dtype_name
 from losscheck.models.loading import ModelCopies
-from losscheck.report import Chart, Divergence, Finding, Series, Witness
+from losscheck.report import Chart, Finding, Series, Witness
 
 _LENIENT = "a lenient verifier, which accepts a draft that is merely close to the best token"
 
 
-@dataclass(frozen=True)
-class Judgement:
-    findings: list[Finding]
-    divergences: list[Divergence] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    untested: list[str] = field(default_factory=list)
-
-
 def judge_side(
     role: str, side: Sequence[Assessed], model: ModelCopies, precision: Precision, alpha: float
-) -> Judgement:
+) -> Results:
     """Judge each token alone, then their rate. `role` is empty where there is only one side."""
     tokens = _tokens_finding(role, side, model, precision)
     if precision.logit_tolerance is not None:
         skipped = "Leniency: within a logit tolerance, any rate of near-best tokens is allowed."
-        return Judgement([tokens], untested=[skipped])
+        return Results([tokens], untested=[skipped])
     if tokens.verdict == "fail":  # any fault flips near-ties too, so their rate would add nothing
-        return Judgement([tokens])
+        return Results([tokens])
     weighed = leniency.weigh(side)
     if rate := _leniency_finding(role, weighed, alpha):
-        return Judgement([tokens, rate])
-    return Judgement([tokens], untested=[_too_short(role, side, weighed, alpha)])
+        return Results([tokens, rate])
+    return Results([tokens], untested=[_too_short(role, side, weighed, alpha)])
 
 
 def describe_allowance(side: Sequence[Assessed], noise: Noise, precision: Precision) -> list[str]:
@@ -192,3 +184,6 @@ def _too_short(
         f"verifier. Its {tokens:,} tokens met {weighed.chances} telling near-ties and flipped "
         f"{weighed.taken}; it takes {leniency.chances_needed(alpha)} with no flip."
     )
+
+
+Judgement = Results

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 
-from losscheck.judges.greedy.outputs import greedy_settings, has_own_tokens, reshapes_logits
+from losscheck.judges.greedy.outputs import greedy_settings, reshapes_logits
 from losscheck.judges.greedy.pairing import first_difference
 from losscheck.transcript import Generation
 
@@ -20,7 +20,7 @@ def usable_lists(generation: Generation) -> dict[int, TopList]:
     """The lists by position. There are none if any one of them contradicts the output."""
     tokens, lists = generation.token_ids or [], generation.top_logprobs or []
     values = generation.logprobs or [None] * len(tokens)
-    aligned = has_own_tokens(generation) and len(tokens) == len(lists) == len(values)
+    aligned = generation.output_is_exact and len(tokens) == len(lists) == len(values)
     if not aligned or reshapes_logits(greedy_settings(generation)):
         return {}
     usable: dict[int, TopList] = {}

@@ -39,11 +39,6 @@ def reshapes_logits(settings: Settings) -> bool:
     return bool(settings.penalised or settings.logit_bias or masks_eos)
 
 
-def has_own_tokens(generation: Generation) -> bool:
-    """Whether `token_ids` holds the whole output, as the subject produced it."""
-    return generation.token_ids is not None and not generation.retokenised
-
-
 def has_prompt(generation: Generation) -> bool:
     given = (generation.prompt_token_ids, generation.prompt, generation.messages)
     return any(form is not None for form in given)
@@ -51,7 +46,7 @@ def has_prompt(generation: Generation) -> bool:
 
 def completed(generation: Generation, model: ModelCopies) -> Generation:
     """`generation` with whatever ids the model's tokenizer can add."""
-    complete = generation.prompt_token_ids is not None and has_own_tokens(generation)
+    complete = generation.prompt_token_ids is not None and generation.output_is_exact
     if complete and generation.token_texts is None:
         return generation  # without loading the tokenizer
     return with_ids(generation, model.tokenizer) if model.tokenizer else generation
@@ -70,8 +65,9 @@ def output_of(index: int, given: Generation, model: ModelCopies, name: str) -> G
     require_fit(model.config, prompt, tokens, what)
     guessed = given.retokenised or (given.prompt_token_ids is None and generation.retokenised)
     own_prompt = not guessed and generation.prompt_token_count in (None, len(prompt))
-    own_tokens = not given.retokenised and generation.exact_tokens is None
-    generation = generation.model_copy(update={"retokenised": not own_tokens})
+    own_tokens = generation.output_is_exact and (given.output_is_exact or not given.retokenised)
+    trust = {"retokenised": not own_tokens, "prompt_retokenised": False}
+    generation = generation.model_copy(update=trust)
     return GreedyOutput(index, generation, prompt, tokens, own_prompt, own_tokens)
 
 
@@ -102,6 +98,4 @@ def encode_after(tokenizer: Any, before: Sequence[int], text: str) -> list[int]:
 
 
 def only_message(generation: Generation) -> str | None:
-    messages = generation.messages or []
-    content = messages[0].get("content") if len(messages) == 1 else None
-    return content if isinstance(content, str) else None
+    return generation.only_message

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from losscheck.errors import UsageError
-from losscheck.judges import endings
+from losscheck.judges.endings import Limits, says_stopped
 from losscheck.judges.greedy.explain import (
     NEXT_STEPS,
     VERDICTS,
@@ -15,10 +15,11 @@ from losscheck.judges.greedy.explain import (
     as_finding,
     own_view,
 )
-from losscheck.judges.greedy.findings import Judgement
 from losscheck.judges.greedy.lists import TopList, grid_of, margin_shifts, usable_lists
-from losscheck.judges.greedy.outputs import ROLES, has_own_tokens
+from losscheck.judges.greedy.outputs import ROLES
 from losscheck.judges.greedy.pairing import Pair, first_difference
+from losscheck.judges.greedy.prefixes import PairedEndings
+from losscheck.judges.results import Results
 from losscheck.judges.rounding import FAULT_FACTOR, Precision
 from losscheck.report import Divergence, Finding, Side, Table
 from losscheck.report.divergence import Cause
@@ -54,19 +55,20 @@ def compare_reported(
     *,
     names: Sequence[str] = ROLES,
     control: Sequence[Pair] = (),
-) -> Judgement:
+) -> Results:
     """The baseline is the reference. `control` pairs it with other runs of plain decoding."""
     pairs, control = ([_identified(pair) for pair in given] for given in (pairs, control))
     noise = [shift for pair in control for shift in margin_shifts(*pair)]
     bounds = _bounds(precision, max(noise, default=0.0))
-    found = (_divergence(index, pair, names, bounds) for index, pair in enumerate(pairs))
+    endings = PairedEndings.of(pairs, Limits())
+    found = (_divergence(index, pair, names, bounds, endings) for index, pair in enumerate(pairs))
     divergences = [divergence for divergence in found if divergence]
     findings = [as_finding(divergences, len(pairs)), *_own_choices(pairs, bounds)]
     if not any(generation.token_ids or generation.text for pair in pairs for generation in pair):
         empty = "There is no token to judge."
         findings.append(Finding(check="greedy", verdict="inconclusive", message=empty))
-    return Judgement(
-        findings=findings + endings.judge_endings(pairs, endings.Limits()),
+    return Results(
+        findings=findings + endings.findings(),
         divergences=divergences,
         notes=_notes(precision, bounds, control, noise) if divergences else [],
         untested=[
@@ -93,9 +95,9 @@ def _bounds(precision: Precision, control_noise: float) -> _Bounds:
 
 
 def _divergence(
-    number: int, pair: Pair, names: Sequence[str], bounds: _Bounds
+    number: int, pair: Pair, names: Sequence[str], bounds: _Bounds, endings: PairedEndings
 ) -> Divergence | None:
-    by_ids = all(map(has_own_tokens, pair)) and _ids_compare(pair)
+    by_ids = all(generation.output_is_exact for generation in pair) and _ids_compare(pair)
     units: Sequence[Sequence[Hashable]]
     if by_ids:
         units, pieces = [g.token_ids or [] for g in pair], [_pieces(g) for g in pair]
@@ -120,7 +122,7 @@ def _divergence(
             "unknown", reason, next_step="Give both the same chat template and BOS."
         )
     elif ended:
-        explained = endings.explain_prefix(pair, index, endings.Limits())
+        explained = endings.explain_prefix(pair, index)
     else:
         explained = _fork([token for (token,) in tokens], lists, bounds)
     ids = [found[0] if found and found[0] < FIRST_STAND_IN else None for found in tokens]
@@ -241,7 +243,7 @@ def _ids_compare(pair: Pair) -> bool:
 
 def _differ_by_a_stop(pair: Pair, units: Sequence[Sequence[Hashable]]) -> bool:
     one_more = abs(len(units[0]) - len(units[1])) == 1
-    return one_more and all(endings.says_stopped(generation) for generation in pair)
+    return one_more and all(says_stopped(generation) for generation in pair)
 
 
 def _pieces(generation: Generation) -> list[str]:
