@@ -52,13 +52,18 @@ def audit_saved(
     if all(line.failure or (is_greedy(line) and not _reports_values(line)) for line in lines):
         return  # without loading a second copy of the model
     sampled, judged = SampledAudit(options, reference), 0
-    for batch in batches(lines, BATCH_TOKENS):
-        sampled.add(batch)
-        judged += len(batch)
-        options.progress("Judging generations", judged, None)
-        if sampled.proven:
-            results.notes.append(f"Judging stopped at the proof, after {judged:,} generations.")
-            break
+    try:
+        for batch in batches(lines, BATCH_TOKENS):
+            sampled.add(batch)
+            judged += len(batch)
+            options.progress("Judging generations", judged, None)
+            if sampled.proven:
+                note = f"Judging stopped at the proof, after {judged:,} generations."
+                results.notes.append(note)
+                break
+    except KeyboardInterrupt:  # for the report so far
+        sampled.conclude(results)
+        raise
     sampled.conclude(results)
 
 

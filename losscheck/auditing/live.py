@@ -8,12 +8,12 @@ from losscheck.auditing.baseline import open_reference
 from losscheck.auditing.logprob_paths import compare_paths
 from losscheck.auditing.options import AuditOptions, Results
 from losscheck.auditing.plan import AuditPlan, make_plan
+from losscheck.auditing.recording import recording
 from losscheck.auditing.sampled import SampledAudit, batches, is_greedy, judgeable
 from losscheck.auditing.traits import ServerTraits, find_traits
 from losscheck.errors import SubjectError, UsageError
 from losscheck.judges.greedy.lists import coarsest_grid
 from losscheck.settings import SETTING_NAMES
-from losscheck.subjects.recording import Recorded
 from losscheck.subjects.server import Server
 from losscheck.subjects.source import Source
 from losscheck.subjects.sources import is_served
@@ -28,7 +28,17 @@ def audit_live(
     source: Source, baseline: Source | None, options: AuditOptions, results: Results
 ) -> tuple[list[Generation], list[Generation]]:
     """Draw until the verdict is settled. Returns what was drawn, and the trials of stop strings."""
-    recorded = Recorded(source, options.record, resume=options.resume) if options.record else source
+    with recording(source, options.record, options, results) as recorded:
+        return _audit(source, recorded, baseline, options, results)
+
+
+def _audit(
+    source: Source,
+    recorded: Source,
+    baseline: Source | None,
+    options: AuditOptions,
+    results: Results,
+) -> tuple[list[Generation], list[Generation]]:
     plan, traits = make_plan(options, source), ServerTraits(results)
     if is_served(source):
         options.progress("Sending trial requests", 0, None)
@@ -45,9 +55,13 @@ def audit_live(
     if baseline and not options.target and options.settings.get("temperature") != 0:
         reference = open_reference(baseline, judgeable(first), options, results)
     sampled = SampledAudit(options, reference)
-    drawn = _draw(chain([first], stream), sampled, options, results)
-    if traits.echoed:
-        sampled.add(traits.echoed)
+    try:
+        drawn = _draw(chain([first], stream), sampled, options, results)
+        if traits.echoed:
+            sampled.add(traits.echoed)
+    except KeyboardInterrupt:  # for the report so far
+        sampled.conclude(results)
+        raise
     sampled.conclude(results)
     if is_served(source) and results.sound:
         _try_paths(source, plan, drawn, options, results)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,9 @@ from losscheck.judges.judge import SampledJudge
 from losscheck.judges.logprobs.paths import path_tolerance
 from losscheck.judges.logprobs.values import CONVENTIONS
 from losscheck.judges.options import Options
+from losscheck.keywords import gather_prompts, given
 from losscheck.models.devices import dtype_name, resolve_device, resolve_dtype
-from losscheck.models.loading import ModelCopies, is_causal_model
+from losscheck.models.loading import ModelCopies, copies_of
 from losscheck.report import Divergence, Finding
 from losscheck.settings import SETTING_NAMES
 from losscheck.subjects.server import ServerOptions
@@ -41,7 +42,8 @@ class AuditOptions:
     dtype: str | torch.dtype | None = None
     logit_tolerance: float | None = None
     convention: str = "auto"  # when the subject claims to take its logprobs
-    prompts: Sequence[str] = ()
+    prompt: str | Sequence[str] = ()  # put in front of `prompts`
+    prompts: Sequence[str] = ()  # may be given as a file's name
     chat: bool = False
     settings: Mapping[str, Any] = field(default_factory=dict)
     max_new_tokens: int | None = None
@@ -49,7 +51,12 @@ class AuditOptions:
     fill_budget: bool = False  # draw all of `max_tokens`, also once the verdict is settled
     record: str | Path | None = None
     resume: bool = False
-    server: ServerOptions = field(default_factory=ServerOptions)
+    resend: str | Path | None = None
+    concurrency: int | None = None  # the user's limit, if there is one
+    served_model: str | None = None
+    api_key_env: str | None = None
+    timeout: float | None = None
+    server: ServerOptions = field(default_factory=ServerOptions)  # takes in the four above
     seed: int = 0
     alpha: float = 1e-6
     resolution: float | None = None
@@ -77,6 +84,17 @@ class AuditOptions:
             raise UsageError(f"--{'draft' if self.draft else 'convention'} needs --model")
         if self.resume and not self.record:
             raise UsageError("--resume needs --record FILE")
+        object.__setattr__(self, "prompts", gather_prompts(self.prompt, self.prompts))
+        object.__setattr__(self, "prompt", ())
+        if self.resend and (self.prompts or self.settings or self.max_new_tokens):
+            raise UsageError("--resend takes the prompts, settings and lengths from its file")
+        for_server = {
+            "concurrency": self.concurrency,
+            "model": self.served_model,
+            "key_variable": self.api_key_env,
+            "timeout": self.timeout,
+        }
+        object.__setattr__(self, "server", replace(self.server, **given(for_server)))
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "AuditOptions":
@@ -87,11 +105,11 @@ class AuditOptions:
 
     @cached_property
     def target(self) -> ModelCopies | None:
-        return self._pair(self.model)
+        return copies_of(self.model, self.device, self.tokenizer)
 
     @cached_property
     def drafter(self) -> ModelCopies | None:
-        draft = self._pair(self.draft)
+        draft = copies_of(self.draft, self.device, self.tokenizer)
         if draft and self.target and draft.vocabulary != self.target.vocabulary:
             raise UsageError(f"the draft {draft.name} has another vocabulary than the target")
         return draft
@@ -129,16 +147,6 @@ class AuditOptions:
             "device": str(self.device),
             "settings": {name: str(value) for name, value in self.settings.items()},
         }
-
-    def _pair(self, model: Any) -> ModelCopies | None:
-        if model is None or isinstance(model, ModelCopies):
-            return model
-        if isinstance(model, str | Path):
-            return ModelCopies(str(model), self.device)
-        if not is_causal_model(model):
-            kind = type(model).__name__
-            raise UsageError(f"a model is a hub name, a folder or a transformers model, not {kind}")
-        return ModelCopies.of(model, self.tokenizer, type(model).__name__)
 
 
 @dataclass

@@ -1,10 +1,13 @@
 """One audit, from a SOURCE to its report."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
+
+import torch
 
 from losscheck.auditing.baseline import compare_greedy
 from losscheck.auditing.endings import check_endings
@@ -12,43 +15,113 @@ from losscheck.auditing.files import Lines, audit_saved
 from losscheck.auditing.greedy import check_greedy
 from losscheck.auditing.live import audit_live, with_honoured_eos
 from losscheck.auditing.options import AuditOptions, Results
+from losscheck.auditing.resend import resent, saving_what_is_lost
 from losscheck.auditing.sampled import is_greedy, judgeable
 from losscheck.errors import UsageError
+from losscheck.keywords import Progress, given, names_its_keywords
 from losscheck.models.loading import is_causal_model
 from losscheck.report import CHECK_NAMES, Report
+from losscheck.report.interrupted import Interrupted
+from losscheck.subjects.server import ServerOptions
 from losscheck.subjects.source import Source
-from losscheck.subjects.sources import is_saved, open_source
+from losscheck.subjects.sources import Saved, is_saved, open_source
 from losscheck.transcript import Generation
 
 
-def audit(source: Any, **keywords: Any) -> Report:
+@names_its_keywords
+def audit(
+    source: Any,
+    *,
+    model: Any = None,
+    draft: Any = None,
+    tokenizer: Any = None,
+    baseline: Any = None,
+    dtype: str | torch.dtype | None = None,
+    logit_tolerance: float | None = None,
+    convention: str = "auto",
+    prompt: str | Sequence[str] | None = None,
+    prompts: str | Path | Sequence[str] | None = None,
+    chat: bool = False,
+    settings: Mapping[str, Any] | None = None,
+    max_new_tokens: int | None = None,
+    max_tokens: int | None = None,
+    fill_budget: bool = False,
+    resolution: float | None = None,
+    record: str | Path | None = None,
+    resume: bool = False,
+    resend: str | Path | None = None,
+    concurrency: int | None = None,
+    served_model: str | None = None,
+    api_key_env: str | None = None,
+    timeout: float | None = None,
+    server: ServerOptions | None = None,
+    device: str | torch.device = "auto",
+    seed: int = 0,
+    alpha: float = 1e-6,
+    strict: bool = False,
+    progress: Progress | None = None,
+) -> Report:
     """Judge whether the tokens of `source` were drawn from the model, and their logprobs.
 
     `source` is anything that `losscheck audit` takes, a decoder function, a `transformers` model
-    or a `vllm.LLM`. The options are that command's flags: see the fields of `AuditOptions`.
+    or a `vllm.LLM`. The keywords are that command's flags, and None leaves one at its default.
     """
-    started = time.perf_counter()
+    keywords, started = given(locals(), "source"), time.perf_counter()
     if is_causal_model(source):
         keywords = {"model": source, "dtype": source.dtype} | keywords
-    options, results = AuditOptions.from_keywords(keywords), Results()
+    options, results = AuditOptions(**keywords), Results()
     with ExitStack() as stack:
         subject = _open(source, options, stack)
-        baseline = None if options.baseline is None else _open(options.baseline, options, stack)
-        if is_saved(subject):
-            if options.record:
-                raise UsageError("--record is for a source that generates, not for a file")
-            lines = Lines(subject, options)
-            audit_saved(lines, baseline, options, results)
-            judge_whole_outputs(lines, lines, baseline, options, results)
-        else:
-            drawn, stopped = audit_live(subject, baseline, options, results)
-            ended = [*with_honoured_eos(drawn, options), *stopped]
-            judge_whole_outputs(_distinct(drawn), ended, baseline, options, results)
-    described = options.described() | {"baseline": baseline.name if baseline else None}
-    seconds = time.perf_counter() - started
-    return report_of(
-        results, subject.name, options=described, strict=options.strict, seconds=seconds
-    )
+        plain = None if baseline is None else _open(baseline, options, stack)
+        described = options.described() | {"baseline": plain.name if plain else None}
+
+        def report() -> Report:
+            seconds = time.perf_counter() - started
+            return report_of(
+                results, subject.name, options=described, strict=strict, seconds=seconds
+            )
+
+        try:
+            with saving_what_is_lost([subject, plain], options, results):
+                _judge(subject, plain, options, results)
+                _warn_of_a_speculating_baseline(plain, results)
+        except KeyboardInterrupt:
+            raise Interrupted(report()) from None
+    return report()
+
+
+def _judge(
+    subject: Source, baseline: Source | None, options: AuditOptions, results: Results
+) -> None:
+    if options.resend:
+        with resent(subject, options, results) as answers:
+            if answers:
+                _judge_saved(answers, baseline, options, results)
+    elif is_saved(subject):
+        if options.record:
+            raise UsageError("--record is for a source that generates, not for a file")
+        _judge_saved(subject, baseline, options, results)
+    else:
+        drawn, stopped = audit_live(subject, baseline, options, results)
+        ended = [*with_honoured_eos(drawn, options), *stopped]
+        judge_whole_outputs(_distinct(drawn), ended, baseline, options, results)
+
+
+def _judge_saved(
+    saved: Saved, baseline: Source | None, options: AuditOptions, results: Results
+) -> None:
+    lines = Lines(saved, options)
+    audit_saved(lines, baseline, options, results)
+    judge_whole_outputs(lines, lines, baseline, options, results)
+
+
+def _warn_of_a_speculating_baseline(baseline: Source | None, results: Results) -> None:
+    if baseline and results.sound and baseline.speculation_ran():
+        message = (
+            f"The baseline {baseline.name} speculates, so a fault that both sides share would go "
+            "unseen. Turn its speculation off, or judge by --model."
+        )
+        results.add("distribution", "warning", message, scenario="baseline")
 
 
 def judge_whole_outputs(

@@ -12,7 +12,8 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from losscheck.cli.common import Alpha, Device, Html, Json, Seed, Strict, finish, option, progress
+from losscheck.cli import common as flags
+from losscheck.cli.common import as_keywords, finish, option, progress
 from losscheck.cli.replay import with_replay
 from losscheck.errors import UsageError
 
@@ -20,23 +21,21 @@ from losscheck.errors import UsageError
 def audit(
     context: typer.Context,
     source: Annotated[str, typer.Argument(metavar="SOURCE", show_default=False)],
-    model: Annotated[str | None, option("M", "The target: a hub name or a folder.")] = None,
-    draft: Annotated[str | None, option("D", "The draft, to find its faults sooner.")] = None,
+    model: flags.Model = None,
+    draft: flags.Draft = None,
     dtype: Annotated[
         str | None, option("T", "The subject's precision: float32, float16 or bfloat16.")
     ] = None,
-    logit_tolerance: Annotated[
-        float | None, option("X", "For quantised engines: the error to allow, in nats.")
-    ] = None,
+    logit_tolerance: flags.LogitTolerance = None,
     convention: Annotated[
         str, option("NAME", "Require raw, tempered or processed logprobs.")
     ] = "auto",
     baseline: Annotated[
         str | None, option("SOURCE", "The same engine with speculation off.")
     ] = None,
-    prompt: Annotated[list[str] | None, option("TEXT", "A prompt. Repeatable.")] = None,
-    prompts: Annotated[Path | None, option("FILE", "Prompts, one a line.")] = None,
-    chat: Annotated[bool, Option("--chat", help="Make each prompt a user's message.")] = False,
+    prompt: flags.Prompt = None,
+    prompts: flags.Prompts = None,
+    chat: flags.Chat = False,
     settings: Annotated[
         list[str] | None,
         option("NAME=VALUE", "A setting to send, or one that a file omits. Repeatable.", "--set"),
@@ -44,68 +43,39 @@ def audit(
     max_new_tokens: Annotated[
         int | None, option("N", "The length of each output; 48 by default.")
     ] = None,
-    max_tokens: Annotated[int, option("N", "The most tokens to draw in all.")] = 8000,
+    max_tokens: Annotated[int | None, option("N", "The most tokens to draw in all.")] = None,
     fill_budget: Annotated[
         bool, Option("--fill-budget", help="Draw them all, also once the verdict is settled.")
     ] = False,
-    resolution: Annotated[
-        float | None, option("TV", "The total variation that a pass must rule out.")
-    ] = None,
+    resolution: flags.Resolution = None,
     record: Annotated[Path | None, option("FILE", "Save generations as they arrive.")] = None,
-    resume: Annotated[bool, Option("--resume", help="Continue the file in --record.")] = False,
-    concurrency: Annotated[int, option("N", "Servers: requests in flight at once.")] = 4,
-    served_model: Annotated[
-        str | None, option("NAME", "Servers: their name for the model.")
+    resume: flags.Resume = False,
+    resend: flags.Resend = None,
+    concurrency: Annotated[
+        int | None, option("N", "Servers: the most requests in flight at once.")
     ] = None,
-    api_key_env: Annotated[
-        str | None, option("NAME", "Servers: the environment variable that holds the key.")
-    ] = None,
-    timeout: Annotated[float, option("SECONDS", "Servers: the limit for one request.")] = 120.0,
-    json: Json = None,
-    html: Html = None,
-    device: Device = "auto",
-    seed: Seed = 0,
-    alpha: Alpha = 1e-6,
-    strict: Strict = False,
+    served_model: flags.ServedModel = None,
+    api_key_env: flags.ApiKeyEnv = None,
+    timeout: flags.Timeout = 120.0,
+    json: flags.Json = None,
+    html: flags.Html = None,
+    device: flags.Device = "auto",
+    seed: flags.Seed = 0,
+    alpha: flags.Alpha = 1e-6,
+    strict: flags.Strict = False,
 ) -> None:
     """Judge whether tokens were drawn from the model, and whether their logprobs are right.
 
     A SOURCE is a file of saved output, a server's URL, FILE.py:FUNCTION, or one of plain,
     reference, transformers-assisted and transformers-lookup.
     """
-    from losscheck.auditing import audit as run
-    from losscheck.subjects.http import is_url
-    from losscheck.subjects.prompts import read_prompts
-    from losscheck.subjects.server import ServerOptions
+    keywords = as_keywords(locals(), "record") | {"settings": _settings(settings or ())}
 
-    server = ServerOptions(
-        model=served_model, key_variable=api_key_env, concurrency=concurrency, timeout=timeout
-    )
+    from losscheck.auditing import audit as run
+    from losscheck.subjects.urls import is_url
+
     with _kept_if_cut_short(record, is_url(source) and not resume) as path, progress() as track:
-        report = run(
-            source,
-            model=model,
-            draft=draft,
-            baseline=baseline,
-            dtype=dtype,
-            logit_tolerance=logit_tolerance,
-            convention=convention,
-            prompts=[*(prompt or ()), *(read_prompts(prompts) if prompts else ())],
-            chat=chat,
-            settings=_settings(settings or ()),
-            max_new_tokens=max_new_tokens,
-            max_tokens=max_tokens,
-            fill_budget=fill_budget,
-            resolution=resolution,
-            record=path,
-            resume=resume,
-            server=server,
-            seed=seed,
-            alpha=alpha,
-            device=device,
-            strict=strict,
-            progress=track,
-        )
+        report = run(**keywords, record=path, progress=track)
         if path and not record and report.verdict != "error":
             path.unlink(missing_ok=True)
     finish(with_replay(report, context, leave_out=("record", "resume")), json, html)

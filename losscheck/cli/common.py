@@ -6,7 +6,7 @@ Nothing slow is imported at the top of a module in this package: `--help` loads 
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from contextvars import ContextVar
 from pathlib import Path
@@ -15,11 +15,13 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TextIO
 import typer
 
 from losscheck.files import write_atomically
+from losscheck.keywords import Progress, given
 
 if TYPE_CHECKING:
     from losscheck.report import Report
 
 STDOUT = Path("-")
+OUTPUTS = ("json", "html", "markdown")  # the flags that name a file for the report
 
 # Seconds between two lines of progress in a log: for a new step, and within one.
 _NEW_STEP_PAUSE, _SAME_STEP_PAUSE = 1.0, 10.0
@@ -46,12 +48,35 @@ Alpha = Annotated[
 ]
 Strict = Annotated[bool, typer.Option("--strict", help="Let a warning fail the report.")]
 
-Track = Callable[[str, int, int | None], None]
-
 
 def option(metavar: str, help: str, *names: str) -> Any:
     """A flag that takes a value."""
     return typer.Option(*names, metavar=metavar, help=help)
+
+
+Model = Annotated[str | None, option("M", "The target: a hub name or a folder.")]
+Draft = Annotated[str | None, option("D", "The draft: a hub name or a folder.")]
+LogitTolerance = Annotated[
+    float | None, option("X", "For quantised engines: the rounding to allow, in nats.")
+]
+Prompt = Annotated[list[str] | None, option("TEXT", "A prompt. Repeatable.")]
+Prompts = Annotated[Path | None, option("FILE", "Prompts, one a line.")]
+Chat = Annotated[bool, typer.Option("--chat", help="Make each prompt a user's message.")]
+Resume = Annotated[bool, typer.Option("--resume", help="Continue the files being recorded.")]
+Resend = Annotated[
+    Path | None, option("FILE", "Send a recording's requests again, with the same overlap.")
+]
+Resolution = Annotated[float | None, option("TV", "The total variation that a pass must rule out.")]
+ServedModel = Annotated[str | None, option("NAME", "Servers: their name for the model.")]
+ApiKeyEnv = Annotated[
+    str | None, option("NAME", "Servers: the environment variable that holds the key.")
+]
+Timeout = Annotated[float, option("SECONDS", "Servers: the limit for one request.")]
+
+
+def as_keywords(flags: Mapping[str, Any], *but: str) -> dict[str, Any]:
+    """A command's `locals()`, as keywords of its function. Each flag has its keyword's name."""
+    return given(flags, "context", *OUTPUTS, *but)
 
 
 @contextmanager
@@ -66,18 +91,19 @@ def reserved_stdout() -> Iterator[None]:
 
 
 @contextmanager
-def progress() -> Iterator[Track]:
+def progress() -> Iterator[Progress]:
     """Yield `track(description, done, total)`: one bar on a terminal, and plain lines in a log."""
     if not sys.stderr.isatty():
         yield _plain_lines()
         return
 
     from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+    from rich.progress import BarColumn, TextColumn, TimeElapsedColumn
+    from rich.progress import Progress as Bar
 
     from losscheck.report import printable
 
-    with Progress(
+    with Bar(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
         TimeElapsedColumn(),
@@ -92,7 +118,7 @@ def progress() -> Iterator[Track]:
         yield track
 
 
-def _plain_lines() -> Track:
+def _plain_lines() -> Progress:
     from losscheck.report import printable
 
     shown, shown_at = "", time.monotonic()

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -26,12 +27,13 @@ _MOST_NEW_TOKENS = 1_000_000
 
 @dataclass(frozen=True, kw_only=True)
 class DiagnoseOptions:
-    baseline: str | None = None
-    candidate: str | None = None
-    control: str | None = None  # a second run of plain decoding, where there is no model
+    baseline: Any = None  # a source, as are the next two
+    candidate: Any = None
+    control: Any = None  # a second run of plain decoding, where there is no model
     prompts: Sequence[str] = ()
-    model: str | None = None
-    draft: str | None = None
+    model: Any = None  # a hub name, a folder or a `transformers` model
+    draft: Any = None
+    tokenizer: Any = None  # for a model that is in memory
     dtypes: Sequence[torch.dtype] = ()
     logit_tolerance: float | None = None
     batch_sizes: Sequence[int] = (1,)
@@ -68,17 +70,18 @@ class DiagnoseOptions:
             raise UsageError("--save-baseline and --save-candidate name the same file")
 
     @property
-    def specs(self) -> tuple[str, str]:
+    def specs(self) -> tuple[Any, Any]:
         return (
             "plain" if self.baseline is None else self.baseline,
             "reference" if self.candidate is None else self.candidate,
         )
 
     @property
-    def model_names(self) -> tuple[str | None, str | None]:
+    def model_names(self) -> tuple[Any, Any]:
         """The target and the draft. The default pair serves only where everything runs here."""
         used = [s for s, save in zip(self.specs, self.saves, strict=True) if save]
-        here = all(map(is_local, used if self.record_only else self.specs))
+        specs = used if self.record_only else self.specs
+        here = all(isinstance(spec, str) and is_local(spec) for spec in specs)
         model = DEFAULT_MODEL if self.model is None and here else self.model
         return model, DEFAULT_DRAFT if self.draft is None and model == DEFAULT_MODEL else self.draft
 

@@ -1,17 +1,18 @@
 """`diagnose` from end to end: run both sides in each scenario, judge them, and report."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from itertools import product
+from pathlib import Path
 
 import torch
 
 from losscheck.diagnosis.plan import DiagnoseOptions, fresh_requests, repeated_requests
 from losscheck.diagnosis.reproduce import reproduce
 from losscheck.diagnosis.sides import RunShape, Side
-from losscheck.errors import UsageError
+from losscheck.errors import SubjectError, UsageError
 from losscheck.judges.greedy.compare import compare
 from losscheck.judges.greedy.explain import VERDICTS
 from losscheck.judges.greedy.findings import Judgement
@@ -24,10 +25,11 @@ from losscheck.judges.greedy.rounding import Precision
 from losscheck.judges.greedy.scorer import GreedyScorer
 from losscheck.judges.logprobs.paths import path_tolerance, same_tokens
 from losscheck.models.devices import dtype_name, resolve_device
-from losscheck.models.loading import ModelCopies
+from losscheck.models.loading import ModelCopies, copies_of
 from losscheck.report import Divergence, Finding, Report
+from losscheck.report.interrupted import Interrupted
 from losscheck.subjects.source import Request
-from losscheck.subjects.sources import runs_here
+from losscheck.subjects.sources import is_served, runs_here
 
 _CONTROL_CONCURRENCY = 4  # another batch shape than one request at a time
 _TABLE_BATCH = 2
@@ -42,33 +44,56 @@ def diagnose(plan: DiagnoseOptions, track: Track = lambda task, done, total: Non
         if path and path.exists() and not plan.resume:
             raise UsageError(f"{path} exists; choose another name, or continue it with --resume")
     device = resolve_device(plan.options.device)
-    model, draft = (
-        None if name is None else ModelCopies(name, device) for name in plan.model_names
-    )
+    model, draft = (copies_of(each, device, plan.tokenizer) for each in plan.model_names)
+    sides: dict[str, Side] = {}
+    so_far = Judgement([])
+
+    def report(judgement: Judgement) -> Report:
+        return Report(
+            kind="diagnose",
+            subject=" against ".join(side.name for side in reversed(sides.values())),
+            strict=plan.options.strict,
+            options={
+                "model": model.name if model else None,
+                "draft": draft.name if draft else None,
+                "dtype": ",".join(map(dtype_name, plan.dtypes)) or None,
+                "logit_tolerance": plan.logit_tolerance,
+                "device": str(device),
+                "seed": plan.options.seed,
+                "alpha": plan.options.alpha,
+            },
+            seconds=time.monotonic() - started,
+            **vars(judgement),
+        )
+
     with ExitStack() as stack:
-        sides = {
-            role: stack.enter_context(closing(Side(role, spec, plan, model, draft)))
-            for role, spec, save in zip(ROLES, plan.specs, plan.saves, strict=True)
-            if save or not plan.record_only
-        }
-        session = _Session(plan, model, sides, track)
-        judgement = session.record() if plan.record_only else session.judge()
-    return Report(
-        kind="diagnose",
-        subject=" against ".join(side.name for side in reversed(sides.values())),
-        strict=plan.options.strict,
-        options={
-            "model": model.name if model else None,
-            "draft": draft.name if draft else None,
-            "dtype": ",".join(map(dtype_name, plan.dtypes)) or None,
-            "logit_tolerance": plan.logit_tolerance,
-            "device": str(device),
-            "seed": plan.options.seed,
-            "alpha": plan.options.alpha,
-        },
-        seconds=time.monotonic() - started,
-        **vars(judgement),
-    )
+        try:
+            for role, spec, save in zip(ROLES, plan.specs, plan.saves, strict=True):
+                if save or not plan.record_only:
+                    sides[role] = stack.enter_context(closing(Side(role, spec, plan, model, draft)))
+            session = _Session(plan, model, sides, track)
+            for judgement in [session.record()] if plan.record_only else session.judge():
+                so_far = judgement
+        except KeyboardInterrupt:
+            raise Interrupted(report(so_far)) from None
+        except SubjectError:
+            if not (lost := list(_lost_requests(sides.values(), plan))):
+                raise
+            so_far = replace(so_far, findings=[*so_far.findings, *lost])
+    return report(so_far)
+
+
+def _lost_requests(sides: Iterable[Side], plan: DiagnoseOptions) -> Iterator[Finding]:
+    flags = {
+        "--model": plan.model if isinstance(plan.model, str | Path) else None,
+        "--chat": plan.chat,
+        "--served-model": plan.server.model,
+        "--api-key-env": plan.server.key_variable,
+    }
+    for side in sides:
+        if is_served(side.source) and side.source.in_flight.lost:
+            message = side.source.in_flight.save(side.name, flags)
+            yield Finding(check="greedy", scenario=side.role, verdict="error", message=message)
 
 
 class _Session:
@@ -92,7 +117,8 @@ class _Session:
         message = f"Recorded, and not judged yet. To judge it, run diagnose with {flags}."
         return Judgement([Finding(check="greedy", verdict="inconclusive", message=message)])
 
-    def judge(self) -> Judgement:
+    def judge(self) -> Iterator[Judgement]:
+        """The judgement so far, after each scenario, and last the whole."""
         findings, notes, untested = [], self._notes(), []
         gravest: dict[int, tuple[Divergence, RunShape, Pair]] = {}
         for scenario in self.scenarios:
@@ -107,9 +133,11 @@ class _Session:
                     step = self._doubt(found) + found.next_step
                     found = found.model_copy(update={"scenario": label, "next_step": step})
                     gravest[found.prompt_index] = found, scenario, pairs[found.prompt_index]
+            unexplained = [gravest[index][0] for index in sorted(gravest)]
+            yield Judgement([*findings], unexplained, list(dict.fromkeys(notes)), [*untested])
         findings += self._without_logprobs(self.scenarios[0])
         divergences = list(self._reproduced([gravest[index] for index in sorted(gravest)]))
-        return Judgement(findings, divergences, list(dict.fromkeys(notes)), untested)
+        yield Judgement(findings, divergences, list(dict.fromkeys(notes)), untested)
 
     def _doubt(self, found: Divergence) -> str:
         for role, side in self.sides.items():

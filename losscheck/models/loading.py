@@ -88,6 +88,18 @@ class ModelCopies:
         return tuple(token for token in listed if 0 <= token < self.vocabulary)
 
 
+def copies_of(model: Any, device: str | torch.device, tokenizer: Any = None) -> ModelCopies | None:
+    """From a hub name, a folder, or a `transformers` model and perhaps its tokenizer."""
+    if model is None or isinstance(model, ModelCopies):
+        return model
+    if isinstance(model, str | Path):
+        return ModelCopies(str(model), device)
+    if not is_causal_model(model):
+        kind = type(model).__name__
+        raise UsageError(f"a model is a hub name, a folder or a transformers model, not {kind}")
+    return ModelCopies.of(model, tokenizer, type(model).__name__)
+
+
 def is_causal_model(value: Any) -> bool:
     """Whether `value` is a `transformers` model. Telling so imports nothing."""
     return isinstance(value, torch.nn.Module) and hasattr(value, "get_output_embeddings")

@@ -12,6 +12,7 @@ from losscheck.settings import ORDERS, Settings
 from losscheck.subjects import dialects
 from losscheck.subjects.dialects import Form
 from losscheck.subjects.http import Client, Failed, Refused, TimedOut
+from losscheck.subjects.in_flight import InFlight
 from losscheck.subjects.replies import error_in, is_reply, parse_reply
 from losscheck.subjects.source import Capabilities, Request
 from losscheck.subjects.speculation import SpeculationWatch
@@ -59,6 +60,7 @@ class Server:
         self.form = dialects.recognise(self.client, options.model, pair.name if pair else None)
         self.tokenizer = pair.tokenizer if pair else None
         self._eos = pair.eos_token_ids if pair else ()
+        self.in_flight = InFlight()
         self._settled = False
         self._watch = SpeculationWatch(self.client, self.form.dialect)
         self._drafted: int | None = None
@@ -141,7 +143,8 @@ class Server:
 
     def _ask(self, request: Request, form: Form, omit: Collection[str] = ()) -> Generation:
         body = self._body(request, form)
-        answer = self.client.post(form.route, {k: v for k, v in body.items() if k not in omit})
+        with self.in_flight.holding(request):
+            answer = self.client.post(form.route, {k: v for k, v in body.items() if k not in omit})
         try:
             if not is_reply(answer.body):
                 raise ValueError(error_in(answer.body) or "field choices is missing")
