@@ -1,7 +1,8 @@
 """Running a model precisely, and running it in half precision at a bearable speed."""
 
 import copy
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,6 +12,23 @@ from torch import Tensor, nn
 # Up to this many rows torch's own half-precision kernel is as fast as widening the weights.
 _NATIVE_ROWS = 4
 _WIDENED_WEIGHTS = 2**20  # widened at a time, so that they stay in the processor's cache
+
+
+class ScoringModel(ABC):
+    """A model with a forward pass of its own, which scores given tokens and cannot generate."""
+
+    device = torch.device("cpu")
+
+    @abstractmethod
+    def final_states(self, inputs: Sequence[Sequence[int]], first_rows: Sequence[int]) -> Tensor:
+        """What the output layer reads in each input from its first row on, end to end."""
+
+    @abstractmethod
+    def get_output_embeddings(self) -> nn.Module: ...
+
+    @abstractmethod
+    def rounded(self, dtype: torch.dtype) -> "ScoringModel":
+        """A copy that rounds as an engine in `dtype` does."""
 
 
 @contextmanager
@@ -73,6 +91,8 @@ def speed_up_half_precision(model: Any) -> Any:
 
 def rounded_copy(model: Any, dtype: torch.dtype) -> Any:
     """`model` as it would load in `dtype`: buffers, such as rotary frequencies, stay as is."""
+    if isinstance(model, ScoringModel):
+        return model.rounded(dtype)
     return speed_up_half_precision(light_copy(model, dtype))
 
 

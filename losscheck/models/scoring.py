@@ -11,7 +11,7 @@ from torch import Tensor
 from losscheck.models.compat import vocabulary_size
 from losscheck.models.devices import keep_freed_memory
 from losscheck.models.loading import require_fit
-from losscheck.models.precision import widened_product, without_tf32
+from losscheck.models.precision import ScoringModel, widened_product, without_tf32
 
 Scored = tuple[Sequence[int], Sequence[int]]
 """A prompt, and the tokens that followed it."""
@@ -96,6 +96,9 @@ def _hidden_states(
 ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """What the head would read at each output token, and the function from that to logits."""
     inputs = [[*prompt, *tokens[:-1]] for prompt, tokens in window]
+    if isinstance(model, ScoringModel):
+        first_rows = [len(prompt) - 1 for prompt, _ in window]
+        return model.final_states(inputs, first_rows), model.get_output_embeddings()
     states: dict[int, Tensor] = {}
     for batch in _batches([len(ids) for ids in inputs], batch_tokens):
         # Padding on the right needs no mask: no token attends to a later one.
