@@ -15,6 +15,7 @@ from losscheck.cli.check import check
 from losscheck.cli.common import reserved_stdout, show
 from losscheck.cli.diagnose import diagnose
 from losscheck.cli.outputs import anchored, check_outputs
+from losscheck.cli.probe import probe
 from losscheck.cli.report import report
 from losscheck.errors import SubjectError, UsageError
 
@@ -92,7 +93,7 @@ def _losscheck(
     """
 
 
-for _command in (diagnose, audit, check, report):
+for _command in (diagnose, audit, check, probe, report):
     app.command(cls=_Command)(_command)
 
 

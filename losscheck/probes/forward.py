@@ -105,7 +105,9 @@ class Network:
         key, value = (self.linear(f"{name}.{part}_proj", x)[:, :, None] for part in "kv")
         if f"{name}.q_norm" in self.weights:
             query, key = self.norm(f"{name}.q_norm", query), self.norm(f"{name}.k_norm", key)
-        query, key, value = (t.to(self.wide) for t in (_rotated(query, first), _rotated(key, 0), value))
+        query, key, value = (
+            t.to(self.wide) for t in (_rotated(query, first), _rotated(key, 0), value)
+        )
         read = _attend(query, key, value, reach).to(self.dtype)
         if gate.numel():
             read *= gate.sigmoid()

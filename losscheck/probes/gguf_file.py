@@ -69,7 +69,9 @@ def _converted(checkpoint: Checkpoint) -> Weights:
             result[name] = halves.swapaxes(1, 2).reshape(weight.shape)
         elif ".experts.0." in name:
             experts = (name.replace("ts.0.", f"ts.{i}.") for i in range(config["num_experts"]))
-            result[name.replace("ts.0.", "ts.")] = np.stack([checkpoint.weights[e] for e in experts])
+            result[name.replace("ts.0.", "ts.")] = np.stack(
+                [checkpoint.weights[e] for e in experts]
+            )
         elif name.endswith("A_log"):
             result[name] = -np.exp(weight)
         elif name.endswith("dt_bias"):

@@ -37,7 +37,9 @@ def gated_delta(weights: Mapping[str, Tensor], x: Tensor, epsilon: float) -> Ten
     read = read * (read.square().sum(-1, True) / size + epsilon).rsqrt() * weights["norm"][used]
     kept = used.repeat(read.shape[2])
     gate = functional.silu(rounded(functional.linear(x, weights["in_proj_z"][kept])))
-    return functional.linear(rounded(rounded(read).flatten(2) * gate), weights["out_proj"][:, kept]).to(dtype)
+    return functional.linear(
+        rounded(rounded(read).flatten(2) * gate), weights["out_proj"][:, kept]
+    ).to(dtype)
 
 
 def _delta_rule(query: Tensor, key: Tensor, value: Tensor, rate: Tensor, decay: Tensor) -> Tensor:
@@ -64,5 +66,7 @@ def _delta_rule(query: Tensor, key: Tensor, value: Tensor, rate: Tensor, decay: 
         state = starts[:, :, i]
         updates = fresh[:, :, i] - through_state[:, :, i] @ state
         starts[:, :, i + 1] = since_start[:, :, i, -1:] * state + to_end[:, :, i] @ updates
-    read = query * since_start @ starts + query @ key.mT * between @ (fresh - through_state @ starts)
+    read = query * since_start @ starts + query @ key.mT * between @ (
+        fresh - through_state @ starts
+    )
     return read.flatten(2, 3)[:, :, :length]

@@ -22,7 +22,11 @@ def logits(model, sequences, **options):
     return torch.cat([chunk.logits for chunk in score(model, sequences, **options)])[:, LIVE_IDS]
 
 
-SEQUENCES = [(letters(1), letters(40, 1)), (letters(290, 2), letters(200, 3)), ([*b"Hi~"], [97] * 9)]
+SEQUENCES = [
+    (letters(1), letters(40, 1)),
+    (letters(290, 2), letters(200, 3)),
+    ([*b"Hi~"], [97] * 9),
+]
 
 
 def test_the_fast_pass_gives_what_transformers_gives(probe):
