@@ -17,6 +17,7 @@ _HOMES = {
     "check_loglikelihood": "checks.likelihood",
     "audit": "auditing",
     "diagnose": "diagnosis.command",
+    "write_probe": "probes",
     "exact_distribution": "exact",
     "NotEnumerable": "exact",
     "parametrize_with_checks": "plugin.parametrize",
