@@ -1,22 +1,22 @@
 """Generations from a server's reply, live or saved."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from losscheck.subjects.entries import alternatives, checked, entries_in, token_fields
 from losscheck.subjects.reply_shapes import (
     Choice,
     Entry,
-    Logprobs,
     NativeReply,
+    OllamaReply,
     Ranked,
     Reply,
+    Timings,
     Usage,
 )
 from losscheck.transcript import Generation
 from losscheck.transcript.file import KNOWN_SETTINGS, tidy_settings
 
-_ID_AS_TEXT = re.compile(r"token_id:(\d+)")  # vLLM, with `return_tokens_as_token_ids`
 _SETTING_ALIASES = {
     "max_tokens": "max_new_tokens",
     "max_completion_tokens": "max_new_tokens",
@@ -32,7 +32,13 @@ def is_reply(value: Any) -> bool:
     if not isinstance(value, dict) or "token_ids" in value:
         return False
     native = ("stop", "tokens", "completion_probabilities", "generation_settings")
-    return "choices" in value or ("content" in value and any(name in value for name in native))
+    is_native = "content" in value and any(name in value for name in native)
+    return "choices" in value or is_native or is_ollamas(value)
+
+
+def is_ollamas(body: Mapping[str, Any]) -> bool:
+    """Whether it comes from one of Ollama's own routes, whole or as a piece of a stream."""
+    return "done" in body and ("response" in body or "message" in body)
 
 
 def error_in(body: Any) -> str | None:
@@ -49,42 +55,65 @@ def parse_reply(body: Mapping[str, Any], request: Mapping[str, Any]) -> list[Gen
     """One generation for each choice. Raises ValueError where the reply is malformed."""
     if "choices" in body:
         reply = Reply.model_validate(body)
+    elif is_ollamas(body):
+        reply = OllamaReply.model_validate(body).as_reply()
     else:
         native = NativeReply.model_validate(body)
         reply = native.as_reply()
         request = {"prompt": native.prompt, **request, **native.generation_settings}
     if not reply.choices:
         raise ValueError("field choices is empty")
-    return [_generation(choice, reply, request) for choice in reply.choices]
+    shortfall = _shortfall(reply)
+    return [_generation(choice, reply, request, shortfall) for choice in reply.choices]
 
 
-def _generation(choice: Choice, reply: Reply, request: Mapping[str, Any]) -> Generation:
+def _generation(
+    choice: Choice, reply: Reply, request: Mapping[str, Any], shortfall: int
+) -> Generation:
     usage = reply.usage or Usage()
     copies = request.get("n") if isinstance(request.get("n"), int) else 1
     fields = _prompt(request, choice.index // max(copies or 1, 1))
     fields["settings"] = settings = _settings(request, llama_cpp=reply.timings is not None)
     if "seed" in settings and copies and copies > 1:  # vLLM and llama.cpp count up from the seed
         settings["seed"] += choice.index % copies
+    if reply.engine == "ollama" and fields.get("prompt") and not request.get("raw"):
+        turns = {"system": request.get("system"), "user": fields["prompt"]}  # it adds a template
+        fields["messages"] = [{"role": r, "content": text} for r, text in turns.items() if text]
     if seen := choice.prompt_token_ids or reply.prompt_token_ids:
         fields["prompt_token_ids"] = seen
     if len(reply.choices) > 1:  # the counts are totals
         usage = Usage()
     fields["prompt_token_count"] = usage.prompt_tokens or None
     fields["text"] = choice.message.content or "" if choice.message else choice.text
+    if message := choice.message:
+        fields["reasoning"] = message.reasoning_content or message.reasoning or None
     if fields["text"] is None and choice.token_ids is None:
         raise ValueError(f"field choices[{choice.index}] has neither text nor a message")
-    entries = _entries(choice.logprobs)
+    entries = entries_in(choice.logprobs)
     if request.get("echo") or (entries and entries[0].value is None):
         entries = _without_echo(fields, entries, usage)
     # llama.cpp has no entry for a token that ends mid-character, or within a stop string.
     stopped = reply.timings is not None and bool(settings.get("stop"))
-    fields |= _tokens(entries, choice.token_ids, stopped or not (fields["text"] or "").isascii())
-    if choice.message and choice.message.reasoning:  # the tokens cover more than the text
+    fields |= token_fields(
+        entries, choice.token_ids, stopped or not (fields["text"] or "").isascii()
+    )
+    if fields.get("reasoning"):  # the tokens cover more than the text
         fields["token_bytes"] = None
     if ranked := choice.prompt_logprobs or reply.prompt_logprobs:
         fields |= _prompt_scores(ranked, fields.get("prompt_token_ids"))
-    generation = Generation(**fields, finish_reason=choice.finish_reason, drafted=_drafted(reply))
-    return generation if choice.token_ids else _up_to_first_gap(generation, entries, usage)
+    generation = Generation(**fields, finish_reason=choice.finish_reason, **_counts(reply))
+    missing = usage.completion_tokens - len(entries) if usage.completion_tokens else shortfall
+    return checked(generation, entries, choice.token_ids, missing)
+
+
+def _shortfall(reply: Reply) -> int:
+    """How many entries any one of several choices may lack, going by their total count."""
+    total = reply.usage and reply.usage.completion_tokens
+    if len(reply.choices) == 1 or not total:
+        return 0
+    listed = sum(len(entries_in(choice.logprobs)) for choice in reply.choices)
+    stopped = sum(choice.finish_reason == "stop" for choice in reply.choices)  # an EOS for each
+    return total - listed if total - listed > stopped else 0
 
 
 def _prompt(request: Mapping[str, Any], index: int) -> dict[str, Any]:
@@ -118,35 +147,6 @@ def _bias(size: Any) -> Any:
     return float("-inf") if size is None or size is False else size
 
 
-def _entries(logprobs: Logprobs | None) -> list[Entry]:
-    """The tokens of either shape of logprobs."""
-    if logprobs is None or logprobs.content is not None:
-        return [_with_id(entry) for entry in (logprobs and logprobs.content) or []]
-    tokens, values = logprobs.tokens or [], logprobs.token_logprobs or []
-    tops, ids = logprobs.top_logprobs or [], logprobs.token_ids or []
-    if len(values) != len(tokens):
-        raise ValueError(
-            f"field logprobs has {len(tokens)} tokens but {len(values)} token_logprobs"
-        )
-    entries = []
-    for index, (token, value) in enumerate(zip(tokens, values, strict=True)):
-        listed = tops[index] if index < len(tops) else None
-        top = None if listed is None else [Entry(token=t, logprob=v) for t, v in listed.items()]
-        known = token if isinstance(token, int) else ids[index] if len(ids) == len(tokens) else None
-        entry = Entry.model_construct(id=known, token=str(token), logprob=value, top=top)
-        entries.append(_with_id(entry))
-    return entries
-
-
-def _with_id(entry: Entry) -> Entry:
-    for item in (entry, *(entry.top or ())):
-        if match := _ID_AS_TEXT.fullmatch(item.token):
-            item.id = int(match[1])
-            if item.bytes == list(item.token.encode()):
-                item.bytes = None
-    return entry
-
-
 def _without_echo(fields: dict[str, Any], entries: list[Entry], usage: Usage) -> list[Entry]:
     """Move an echoed prompt's logprobs to `fields`, and return the entries of the new tokens."""
     count = usage.prompt_tokens or len(fields.get("prompt_token_ids") or ())
@@ -156,7 +156,7 @@ def _without_echo(fields: dict[str, Any], entries: list[Entry], usage: Usage) ->
         return entries  # the server ignored `echo`
     echoed = entries[:count]
     fields["prompt_logprobs"] = [None, *(entry.value for entry in echoed[1:])]
-    fields["prompt_top_logprobs"] = _alternatives(echoed).get("top_logprobs")
+    fields["prompt_top_logprobs"] = alternatives(echoed).get("top_logprobs")
     if all(entry.id is not None for entry in echoed):
         fields["prompt_token_ids"] = [entry.id for entry in echoed]
     prompt = fields.get("prompt") or "".join(entry.token for entry in echoed)
@@ -166,63 +166,6 @@ def _without_echo(fields: dict[str, Any], entries: list[Entry], usage: Usage) ->
         by_text = all(entry.id is None for entry in entries[count:])
         fields["text"] = "".join(entry.token for entry in entries[count:]) if by_text else None
     return entries[count:]
-
-
-def _tokens(entries: Sequence[Entry], ids: list[int] | None, has_gaps: bool) -> dict[str, Any]:
-    if not entries:
-        return {"token_ids": ids}
-    fields: dict[str, Any] = {"token_ids": ids}
-    placed: Sequence[Entry | None] = entries
-    if any(entry.id is None for entry in entries):
-        fields["token_texts"] = [entry.token for entry in entries]
-    elif ids is None:
-        fields["token_ids"] = [entry.id for entry in entries]
-    elif len(entries) < len(ids) and has_gaps:
-        placed = _aligned(entries, ids)
-    fields["logprobs"] = [entry and entry.value for entry in placed]
-    if any(entry.bytes is not None for entry in entries) and placed is entries:
-        fields["token_bytes"] = [entry.bytes for entry in entries]
-    return fields | _alternatives(placed)
-
-
-def _alternatives(entries: Sequence[Entry | None]) -> dict[str, Any]:
-    tops = [entry.top if entry else None for entry in entries]
-    if not any(tops):
-        return {}
-    by_id = all(item.id is not None for top in tops for item in top or ())
-    tables = [None if top is None else _table(top, by_id) for top in tops]
-    return {"top_logprobs" if by_id else "top_logprobs_by_text": tables}
-
-
-def _table(top: Sequence[Entry], by_id: bool) -> dict[Any, float]:
-    table: dict[Any, float] = {}
-    for item in top:
-        if item.value is not None:  # JSON has no -inf, and null stands for it
-            table.setdefault(item.id if by_id else item.token, item.value)
-    return table
-
-
-def _aligned(entries: Sequence[Entry], ids: Sequence[int]) -> Sequence[Entry | None]:
-    """Entries in their tokens' places, and None where a token has none or the place is in doubt."""
-
-    def earliest(entries: Sequence[Entry], ids: Sequence[int]) -> list[Entry | None]:
-        waiting = list(reversed(entries))
-        return [waiting.pop() if waiting and waiting[-1].id == token else None for token in ids]
-
-    forward, backward = earliest(entries, ids), earliest(entries[::-1], ids[::-1])[::-1]
-    if sum(entry is not None for entry in forward) < len(entries):
-        return entries
-    return [a if a is b else None for a, b in zip(forward, backward, strict=True)]
-
-
-def _up_to_first_gap(generation: Generation, entries: Sequence[Entry], usage: Usage) -> Generation:
-    """Without a list of ids to align with, the ids stop being whole where an entry may be lost."""
-    wide = [i for i, entry in enumerate(entries) if not entry.token.isascii()]
-    if not wide or (usage.completion_tokens or 0) <= len(entries) or not generation.token_ids:
-        return generation
-    whole = {"text": generation.text, "finish_reason": generation.finish_reason}
-    doubt = {"retokenised": True, "exact_tokens": wide[0], "token_bytes": None}
-    return generation.head(wide[0]).model_copy(update=whole | doubt)
 
 
 def _prompt_scores(
@@ -241,8 +184,14 @@ def _prompt_scores(
     }
 
 
-def _drafted(reply: Reply) -> int | None:
-    details = (reply.sglext or {}).get("spec_tokens_details")
-    if isinstance(details, dict):
-        return details.get("spec_num_proposed_drafts")
-    return reply.timings.draft_n if reply.timings else None
+def _counts(reply: Reply) -> dict[str, int | None]:
+    """What the reply tells of drafts and of the prefix cache."""
+    timings, details = reply.timings or Timings(), (reply.usage or Usage()).prompt_tokens_details
+    cached = details.cached_tokens if details else timings.cache_n
+    drafts = timings.draft_n, timings.draft_n_accepted
+    if isinstance(told := (reply.sglext or {}).get("spec_tokens_details"), dict):
+        drafts = told.get("spec_num_proposed_drafts"), told.get("spec_num_correct_drafts")
+    metrics = reply.metrics if isinstance(reply.metrics, dict) else {}
+    if isinstance(told := metrics.get("speculative_decoding"), dict):
+        drafts = told.get("num_draft_tokens"), told.get("num_accepted_draft_tokens")
+    return {"drafted": drafts[0], "accepted": drafts[1], "cached_tokens": cached}

@@ -1,9 +1,13 @@
 """The shapes of servers' replies, as far as losscheck reads them."""
 
 import math
+import re
 from typing import Any
 
 from pydantic import AliasChoices, BaseModel, Field
+
+_MLX_FINGERPRINT = re.compile(r"\d[\w.]*-\d[\w.+]*-(macOS|Linux|Windows)")  # its and MLX's version
+_MODEL_AT_REVISION = re.compile(r".+@(main|[0-9a-f]{40})")  # as `transformers serve` names it
 
 
 class Entry(BaseModel):
@@ -43,8 +47,9 @@ class Ranked(BaseModel):
 class Message(BaseModel):
     content: str | None = None
     reasoning: str | None = Field(
-        default=None, validation_alias=AliasChoices("reasoning_content", "reasoning")
+        default=None, validation_alias=AliasChoices("reasoning", "thinking")
     )
+    reasoning_content: str | None = None
 
 
 class Choice(BaseModel):
@@ -58,18 +63,24 @@ class Choice(BaseModel):
     )
     prompt_token_ids: list[int] | None = None
     prompt_logprobs: list[dict[int, Ranked] | None] | None = None
-    stop_reason: int | str | None = Field(
-        default=None, validation_alias=AliasChoices("stop_reason", "matched_stop")
-    )
+    stop_reason: int | str | None = None  # vLLM: the stop token or string
+    matched_stop: Any = None  # SGLang
+
+
+class PromptDetails(BaseModel):
+    cached_tokens: int | None = None
 
 
 class Usage(BaseModel):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    prompt_tokens_details: PromptDetails | None = None
 
 
 class Timings(BaseModel):
     draft_n: int | None = None
+    draft_n_accepted: int | None = None
+    cache_n: int | None = None
 
 
 class Reply(BaseModel):
@@ -81,6 +92,25 @@ class Reply(BaseModel):
     prompt_logprobs: list[dict[int, Ranked] | None] | None = None
     timings: Timings | None = None  # llama.cpp
     sglext: dict[str, Any] | None = None  # SGLang
+    metrics: Any = None  # vLLM
+    kv_transfer_params: Any = None  # vLLM
+    model: Any = None
+    system_fingerprint: Any = None
+
+    @property
+    def engine(self) -> str | None:
+        """The engine that sent it, where the reply shows that."""
+        mark = str(self.system_fingerprint)
+        signs = {
+            "ollama": mark == "fp_ollama",
+            "llama.cpp": self.timings is not None,
+            "vllm": mark.startswith("vllm") or "kv_transfer_params" in self.model_fields_set,
+            "sglang": self.sglext
+            or any("matched_stop" in c.model_fields_set for c in self.choices),
+            "mlx-lm": _MLX_FINGERPRINT.match(mark),
+            "transformers": _MODEL_AT_REVISION.fullmatch(str(self.model)),
+        }
+        return next((name for name, seen in signs.items() if seen), None)
 
 
 class NativeReply(BaseModel):
@@ -108,5 +138,29 @@ class NativeReply(BaseModel):
         usage = Usage(prompt_tokens=self.tokens_evaluated, completion_tokens=self.tokens_predicted)
         timings = self.timings or Timings()
         if self.generation_settings.get("speculative.types", "none") != "none":
-            timings = Timings(draft_n=timings.draft_n or 0)  # it leaves out a count of 0
+            timings.draft_n = timings.draft_n or 0  # it leaves out a count of 0
         return Reply(choices=[choice], usage=usage, timings=timings)
+
+
+class OllamaReply(BaseModel):
+    """A reply of Ollama's own /api/generate or /api/chat."""
+
+    done: bool
+    done_reason: str | None = None
+    response: str | None = None
+    thinking: str | None = None
+    message: Message | None = None
+    logprobs: list[Entry] | None = None
+    prompt_eval_count: int | None = None
+    eval_count: int | None = None
+
+    def as_reply(self) -> Reply:
+        if not self.done or self.done_reason in ("load", "unload"):
+            raise ValueError("the reply ends before its output does")
+        choice = Choice(
+            message=self.message or Message(content=self.response, reasoning=self.thinking),
+            logprobs=Logprobs(content=self.logprobs),
+            finish_reason=self.done_reason,
+        )
+        usage = Usage(prompt_tokens=self.prompt_eval_count, completion_tokens=self.eval_count)
+        return Reply(choices=[choice], usage=usage, system_fingerprint="fp_ollama")

@@ -10,19 +10,26 @@ from typing import Any
 
 from losscheck.errors import UsageError
 from losscheck.subjects.prompts import JSON_SUFFIXES
-from losscheck.subjects.replies import error_in, is_reply, parse_reply
+from losscheck.subjects.replies import error_in, is_ollamas, is_reply, parse_reply
 from losscheck.transcript import Generation
 from losscheck.transcript.file import generation_from
 from losscheck.transcript.records import MAX_RECORD_CHARACTERS, Record, read_lines, read_records
 
 _OPENS_RECORDS = re.compile(r"\s*(```\w*\s*)?(\[\s*)?\{|\s*(data:|event:|: |HTTP/\d)")
 # A model may well write JSON, so a file of another name must also show one of our fields.
-_KNOWN_FIELD = re.compile(r'"(choices|token_ids|prompt_token_ids|prompt|stop|tokens|error)"\s*:')
+_KNOWN_FIELD = re.compile(
+    r'"(choices|token_ids|prompt_token_ids|prompt|stop|tokens|error|done_reason)"\s*:'
+    r'|"created_at"\s*:\s*"[^"]*",\s*"(response|message)"'  # a piece of Ollama's stream
+)
 _SNIFFED_CHARACTERS = 65_536
 _GROWING_FIELDS = {
     "text",
     "content",
+    "response",
+    "reasoning",
     "reasoning_content",
+    "thinking",
+    "logprobs",
     "tokens",
     "token_ids",
     "token_logprobs",
@@ -116,7 +123,7 @@ def _whole_replies(records: Iterable[Record]) -> Iterator[Record]:
 
 def _is_piece(record: Record) -> bool:
     value = record.value if isinstance(record.value, dict) else {}
-    if value.get("object") == "chat.completion.chunk":
+    if value.get("object") == "chat.completion.chunk" or is_ollamas(value):
         return True
     return record.event and not error_in(value)
 
@@ -166,7 +173,7 @@ def _grow(whole: dict[str, Any], piece: dict[str, Any]) -> None:
 
 def _finished(body: dict[str, Any]) -> bool:
     if "choices" not in body:
-        return body.get("stop") is True
+        return body.get("stop") is True or body.get("done") is True
     return all(choice.get("finish_reason") for choice in body["choices"].values())
 
 

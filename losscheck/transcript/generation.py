@@ -1,6 +1,6 @@
 """One line of a transcript."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
@@ -10,6 +10,7 @@ TokenId = Annotated[int, Field(ge=0, lt=2**63)]
 Count = Annotated[int, Field(ge=0)]
 Byte = Annotated[int, Field(ge=0, le=255)]
 Keyword = Annotated[str, AfterValidator(lambda word: word.strip().lower())]
+Mismatch = Literal["entries", "count", "ids"]
 
 
 class Generation(BaseModel):
@@ -24,6 +25,7 @@ class Generation(BaseModel):
     prompt: str | None = None
     messages: list[dict[str, Any]] | None = None  # a chat, in place of `prompt`
     text: str | None = None
+    reasoning: str | None = None  # what a chat reply keeps apart from its text
     settings: dict[str, Any] = {}  # those of `Settings`, `max_new_tokens`, `seed` and `stop`
     finish_reason: Keyword | None = None
 
@@ -45,6 +47,10 @@ class Generation(BaseModel):
     prompt_retokenised: bool = False  # the prompt's ids are among them
     exact_tokens: Count | None = None  # of a retokenised output, this many lead with their own ids
     prompt_token_count: Count | None = None  # as the subject counted them
+    # Why tokens that came with the text were dropped: the logprob entries name other tokens,
+    # or are not one for each token, or the ids spell another text.
+    mismatch: Mismatch | None = None
+    defaults_of: str | None = None  # the engine whose defaults stand for settings left out
 
     # What happened on the way.
     drafted: Count | None = None  # draft tokens, where the subject claims to speculate
@@ -52,7 +58,6 @@ class Generation(BaseModel):
     cached_tokens: Count | None = None  # prompt tokens that the prefix cache served
     redraws: Count = 0  # attempts that failed after the subject may have begun to generate
     failure: str | None = None  # why there is no output at all
-    refused: str | None = None  # with `failure`: the field or feature that the server turned down
     refused: str | None = None  # the field that the server turned down, or "context length"
     request_key: str | None = None  # matches the line to its request when a recording is resumed
 
@@ -72,7 +77,11 @@ class Generation(BaseModel):
     def head(self, count: int) -> "Generation":
         """The first `count` new tokens, without what describes the whole output."""
         kept = {name: value[:count] for name in _PER_TOKEN if (value := getattr(self, name))}
-        return self.model_copy(update=kept | {"text": None, "finish_reason": None})
+        return self.model_copy(update=kept | dict.fromkeys(("text", "reasoning", "finish_reason")))
+
+    def text_alone(self, mismatch: Mismatch) -> "Generation":
+        """Without its tokens, which cannot be trusted."""
+        return self.model_copy(update=dict.fromkeys(_PER_TOKEN) | {"mismatch": mismatch})
 
     def plus(self, token: int) -> "Generation":
         """With one more token, of which nothing else is known."""

@@ -58,7 +58,7 @@ def test_ids_with_a_gap_are_not_passed_off_as_whole(file):
     both = saved("llamacpp_native_partial_utf8.json")
     del both["response"]["tokens"]
     (reply,) = read_generations(file(both))
-    assert (reply.token_ids, reply.output_is_exact) == ([], False)
+    assert (reply.token_ids, reply.output_is_exact) == (None, False)
 
 
 def test_streams_add_up_to_the_whole_reply(file):
