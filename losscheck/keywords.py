@@ -2,9 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from difflib import get_close_matches
-from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from losscheck.errors import UsageError
@@ -46,11 +45,3 @@ def given(arguments: Mapping[str, Any], *but: str) -> dict[str, Any]:
         for name, value in arguments.items()
         if value is not None and name not in but and not name.startswith("_")
     }
-
-
-def gather_prompts(prompt: str | Sequence[str], prompts: str | Path | Sequence[str]) -> list[str]:
-    """The texts of the keywords `prompt` and `prompts`. The second may name a file."""
-    from losscheck.subjects.prompts import read_prompts
-
-    first = [prompt] if isinstance(prompt, str) else prompt
-    return [*first, *(read_prompts(prompts) if isinstance(prompts, str | Path) else prompts)]

@@ -14,11 +14,12 @@ from losscheck.judges.judge import SampledJudge
 from losscheck.judges.logprobs.paths import path_tolerance
 from losscheck.judges.logprobs.values import CONVENTIONS
 from losscheck.judges.options import Options
-from losscheck.keywords import gather_prompts, given
+from losscheck.keywords import given
 from losscheck.models.devices import dtype_name, resolve_device, resolve_dtype
 from losscheck.models.loading import ModelCopies, copies_of
 from losscheck.report import Divergence, Finding
 from losscheck.settings import SETTING_NAMES
+from losscheck.subjects.prompts import gather_prompts
 from losscheck.subjects.server import ServerOptions
 from losscheck.transcript.file import tidy_settings
 

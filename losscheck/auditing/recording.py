@@ -19,18 +19,17 @@ def recording(
         yield source
         return
     recorded = Recorded(source, path, resume=options.resume)
-    before = recorded.path.stat() if recorded.path.exists() else None
+    when = f"{datetime.fromtimestamp(recorded.path.stat().st_mtime):%Y-%m-%d %H:%M}"
     try:
-        yield recorded
+        with recorded:
+            yield recorded
     finally:
-        if before and recorded.resumed:
-            when = f"{datetime.fromtimestamp(before.st_mtime):%Y-%m-%d %H:%M}"
-            finished = recorded.path.stat().st_size == before.st_size
+        if recorded.resumed:
             results.notes.append(
-                f"The tokens are old: all {recorded.resumed:,} generations come from the finished "
+                f"The tokens are old: all {recorded.resumed:,} generations come from the "
                 f"recording {path}, last written {when}. None was drawn from the subject as it is "
                 "now. To draw afresh, leave out --resume and record to another file."
-                if finished
+                if not recorded.extended
                 else f"The first {recorded.resumed:,} generations are old: they come from the "
                 f"recording {path}, last written {when}."
             )

@@ -11,6 +11,7 @@ from losscheck.auditing.recording import recording
 from losscheck.errors import SubjectError, UsageError
 from losscheck.models.devices import dtype_name, resolve_dtype
 from losscheck.models.loading import require_fit
+from losscheck.subjects.recording import outputs_of
 from losscheck.subjects.source import Source
 from losscheck.subjects.sources import Saved, is_saved, is_served
 from losscheck.subjects.waves import Wave, load_waves
@@ -30,12 +31,14 @@ def resent(source: Source, options: AuditOptions, results: Results) -> Iterator[
     with tempfile.TemporaryDirectory(prefix="losscheck-") as folder:
         path = options.record or Path(folder, "answers.jsonl")
         with recording(source, path, options, results) as recorded:
-            answered = _send(waves, recorded, options, results)
+            total = sum(outputs_of(each, source) for wave in waves for each in wave.requests)
+            answered = _send(waves, total, recorded, options, results)
         yield Saved(str(path), options.target, keep_failures=True) if answered else None
 
 
-def _send(waves: Sequence[Wave], source: Source, options: AuditOptions, results: Results) -> int:
-    total = sum(request.n for wave in waves for request in wave.requests if not request.cancel)
+def _send(
+    waves: Sequence[Wave], total: int, source: Source, options: AuditOptions, results: Results
+) -> int:
     answered, problem, counts_drafts = 0, None, False
     most = options.concurrency
     try:

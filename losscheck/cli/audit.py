@@ -59,6 +59,7 @@ def audit(
     timeout: flags.Timeout = 120.0,
     json: flags.Json = None,
     html: flags.Html = None,
+    junit: flags.Junit = None,
     device: flags.Device = "auto",
     seed: flags.Seed = 0,
     alpha: flags.Alpha = 1e-6,
@@ -78,7 +79,7 @@ def audit(
         report = run(**keywords, record=path, progress=track)
         if path and not record and report.verdict != "error":
             path.unlink(missing_ok=True)
-    finish(with_replay(report, context, leave_out=("record", "resume")), json, html)
+    finish(with_replay(report, context, leave_out=("record", "resume")), json, html, junit)
 
 
 @contextmanager

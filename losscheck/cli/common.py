@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from losscheck.report import Report
 
 STDOUT = Path("-")
-OUTPUTS = ("json", "html", "markdown")  # the flags that name a file for the report
+OUTPUTS = ("json", "html", "markdown", "junit")  # the flags that name a file for the report
 
 # Seconds between two lines of progress in a log: for a new step, and within one.
 _NEW_STEP_PAUSE, _SAME_STEP_PAUSE = 1.0, 10.0
@@ -35,6 +35,10 @@ Json = Annotated[
 Html = Annotated[
     Path | None,
     typer.Option("--html", metavar="FILE", help="Save the report as one self-contained page."),
+]
+Junit = Annotated[
+    Path | None,
+    typer.Option("--junit", metavar="FILE", help="Save the report as JUnit XML, for CI."),
 ]
 Device = Annotated[
     str, typer.Option("--device", metavar="DEVICE", help="auto, cpu, cuda, cuda:1, ...")
@@ -138,26 +142,23 @@ def finish(
     report: "Report",
     json: Path | None = None,
     html: Path | None = None,
+    junit: Path | None = None,
     markdown: Path | None = None,
 ) -> NoReturn:
     """Print the report, save it where asked, and exit with the code of its verdict."""
-    show(report, json, html, markdown)
+    show(report, {"json": json, "html": html, "junit": junit, "markdown": markdown})
     raise typer.Exit(report.exit_code)
 
 
-def show(
-    report: "Report", json: Path | None, html: Path | None, markdown: Path | None = None
-) -> None:
+def show(report: "Report", outputs: Mapping[str, Path | None], text: str | None = None) -> None:
+    """Print `text`, by default the report, and save the report in each format of `outputs`."""
     from losscheck import render
 
     # Printed first, so that a full disk does not lose it.
-    screen = sys.stderr if STDOUT in (json, html, markdown) else _stdout.get()
-    emit(render.to_terminal(report, screen), screen)
-    for path, to_text in (
-        (json, render.to_json),
-        (html, render.to_html),
-        (markdown, render.to_markdown),
-    ):
+    screen = sys.stderr if STDOUT in outputs.values() else _stdout.get()
+    emit(text or render.to_terminal(report, screen), screen)
+    for name, path in outputs.items():
+        to_text = getattr(render, f"to_{name}")
         if path == STDOUT:
             emit(to_text(report))
         elif path:

@@ -53,6 +53,7 @@ def diagnose(
     timeout: flags.Timeout = 120.0,
     json: flags.Json = None,
     html: flags.Html = None,
+    junit: flags.Junit = None,
     device: flags.Device = "auto",
     seed: flags.Seed = 0,
     alpha: flags.Alpha = 1e-6,
@@ -71,4 +72,4 @@ def diagnose(
 
     with progress() as track:
         report = run(**keywords, progress=track)
-    finish(with_replay(report, context, _NOT_REPLAYED), json, html)
+    finish(with_replay(report, context, _NOT_REPLAYED), json, html, junit)

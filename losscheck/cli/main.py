@@ -12,14 +12,14 @@ from typer.core import TyperCommand
 from losscheck import __version__
 from losscheck.cli.audit import audit
 from losscheck.cli.check import check
-from losscheck.cli.common import reserved_stdout, show
+from losscheck.cli.common import OUTPUTS, reserved_stdout, show
 from losscheck.cli.diagnose import diagnose
 from losscheck.cli.outputs import anchored, check_outputs
 from losscheck.cli.probe import probe
 from losscheck.cli.report import report
 from losscheck.errors import SubjectError, UsageError
 
-_OUTPUT_FLAGS = ("--json", "--html", "--markdown")
+_OUTPUT_FLAGS = [f"--{name}" for name in OUTPUTS]
 _INTERRUPTED = 130  # as a shell reports Ctrl-C
 
 
@@ -53,7 +53,7 @@ class _Command(TyperCommand):
             return super().invoke(ctx)
         except KeyboardInterrupt as interrupt:
             if so_far := getattr(interrupt, "report", None):
-                show(so_far, ctx.params["json"], ctx.params["html"])
+                show(so_far, {name: ctx.params.get(name) for name in OUTPUTS})
             raise
 
 

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 
 import typer
 
+from losscheck.cli.common import OUTPUTS
+
 if TYPE_CHECKING:
     from losscheck.report import Report
 
@@ -17,7 +19,7 @@ def with_replay(report: "Report", context: typer.Context, leave_out: Collection[
     words = ["losscheck", context.info_name or ""]
     for parameter in context.command.params:
         given = context.params.get(parameter.name or "")
-        if parameter.name in ("json", "html", *leave_out) or given in (None, parameter.default):
+        if parameter.name in (*OUTPUTS, *leave_out) or given in (None, parameter.default):
             continue
         flag = parameter.opts[:1] if parameter.param_type_name == "option" else []
         for value in given if isinstance(given, list | tuple) else [given]:

@@ -5,24 +5,38 @@ from typing import Annotated
 
 import typer
 
-from losscheck.cli.common import Html, Json, Strict, finish
+from losscheck.cli.common import Html, Json, Junit, Strict, finish, option, show
 
 
 def report(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="What --json saved.")],
+    against: Annotated[
+        Path | None, option("FILE", "An earlier report: list what changed since then.")
+    ] = None,
     markdown: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Save it as Markdown, for a bug report; - prints it."),
     ] = None,
     json: Json = None,
     html: Html = None,
+    junit: Junit = None,
     strict: Strict = False,
 ) -> None:
-    """Show a saved JSON report again, or convert it.
+    """Show a saved JSON report again, convert it, or compare it with an earlier one.
 
-    The exit code is that of the report's verdict.
+    The exit code is that of the report's verdict. With --against, it is 1 if anything got worse,
+    and otherwise 0.
     """
     from losscheck.render import read_report
+    from losscheck.render.changes import changes, describe_changes
 
-    saved = read_report(file)
-    finish(saved.model_copy(update={"strict": strict or saved.strict}), json, html, markdown)
+    new, *earlier = (
+        saved.model_copy(update={"strict": strict or saved.strict})
+        for saved in map(read_report, [file, against] if against else [file])
+    )
+    if not earlier:
+        finish(new, json, html, junit, markdown)
+    outputs = {"json": json, "html": html, "junit": junit, "markdown": markdown}
+    show(new, outputs, describe_changes(new, *earlier))
+    worse = any(change.direction == "worse" for change in changes(new, *earlier))
+    raise typer.Exit(1 if worse else 0)

@@ -10,9 +10,10 @@ from losscheck.diagnosis import run
 from losscheck.diagnosis.plan import DiagnoseOptions
 from losscheck.errors import UsageError
 from losscheck.judges.options import Options
-from losscheck.keywords import Progress, gather_prompts, names_its_keywords
+from losscheck.keywords import Progress, names_its_keywords
 from losscheck.models.devices import resolve_dtype
 from losscheck.report import Report
+from losscheck.subjects.prompts import gather_prompts
 from losscheck.subjects.server import ServerOptions
 
 Numbers = int | str | Sequence[int]  # a string lists them with commas, as the flag does

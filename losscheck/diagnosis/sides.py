@@ -1,6 +1,7 @@
 """The two sides of a diagnosis: opening them, and getting their generations."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -89,11 +90,12 @@ class Side:
         at_once = scenario.concurrency if source.capabilities.served else scenario.batch_size
         if runs_here(source):
             source = replace(source, dtype=scenario.dtype or source.model.stored_dtype)
-        if save:
-            source = Recorded(source, save, resume=self.plan.resume)
         generations: list[Generation] = []
         track(f"Running the {self.role}", 0, len(requests))
-        for generation in source.generate(requests, concurrency=at_once):
-            generations.append(generation)
-            track(f"Running the {self.role}", len(generations), len(requests))
+        with ExitStack() as stack:
+            if save:
+                source = stack.enter_context(Recorded(source, save, resume=self.plan.resume))
+            for generation in source.generate(requests, concurrency=at_once):
+                generations.append(generation)
+                track(f"Running the {self.role}", len(generations), len(requests))
         return Run(generations, source.speculation_ran())

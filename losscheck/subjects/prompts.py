@@ -1,5 +1,6 @@
 """Prompt files: plain text with one prompt a line, or JSON."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from losscheck.errors import UsageError
@@ -22,6 +23,12 @@ def read_prompts(path: str | Path) -> list[str]:
     if not prompts:
         raise UsageError(f"{path} holds no prompts")
     return prompts
+
+
+def gather_prompts(prompt: str | Sequence[str], prompts: str | Path | Sequence[str]) -> list[str]:
+    """The texts of the keywords `prompt` and `prompts`. The second may name a file."""
+    first = [prompt] if isinstance(prompt, str) else prompt
+    return [*first, *(read_prompts(prompts) if isinstance(prompts, str | Path) else prompts)]
 
 
 def _prompt_in(record: Record) -> str:

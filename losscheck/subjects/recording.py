@@ -1,85 +1,177 @@
 """Writing a source's generations to a transcript as they arrive, and resuming from one."""
 
+import fcntl
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from itertools import chain, tee
+from itertools import chain, count, islice, tee
 from pathlib import Path
+from typing import BinaryIO, Self
 
 from losscheck.errors import UsageError
 from losscheck.subjects.source import Capabilities, Request, Source, with_defaults
-from losscheck.transcript import Generation, read_transcript
-from losscheck.transcript.file import append_line, open_transcript
+from losscheck.subjects.sources import is_served
+from losscheck.subjects.waves import describe_sent
+from losscheck.transcript import FORMAT_VERSION, Generation, read_transcript
+
+_LINE_START = b'{"format_version"'
 
 
 class Recorded:
-    """A source that first serves the lines already in `path`, then appends to it."""
+    """A source that first serves the lines already in `path`, then appends to it.
+
+    No other run can record there until its `with` block ends. It changes the file only when it
+    has a new line to add.
+    """
 
     def __init__(self, source: Source, path: str | Path, *, resume: bool = False) -> None:
         self.source, self.name, self.path = with_defaults(source), source.name, Path(path)
         self.resumed = 0
         self._drafted = False
-        self._saved: Iterator[Generation] = iter(())
-        if resume and self.path.is_file():
-            _drop_torn_line(self.path)
-            self._saved = read_transcript(self.path)
-        elif self.path.exists():
-            raise UsageError(f"{path} exists; choose another name, or continue it with --resume")
+        self._waves = count()
+        self._file = _locked(self.path, resume)
+        self._release = weakref.finalize(self, _release, self._file, self.path.absolute())
+        try:
+            self._ends = _ends_of_whole_lines(self._file, self.path)
+        except UsageError:
+            self._release()
+            raise
+        self._saved = islice(read_transcript(self.path.absolute()), len(self._ends))
+        self.extended = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._release()
 
     @property
     def capabilities(self) -> Capabilities:
         return replace(self.source.capabilities, saved=False, served=False, local=False)
 
     def close(self) -> None:
+        self._release()
         self.source.close()
 
     def generate(
         self, requests: Iterable[Request], *, concurrency: int | None = None
     ) -> Iterator[Generation]:
-        waiting = iter(requests)
+        waiting, wave = iter(requests), next(self._waves)
         for request in waiting:
-            if (saved := next(self._saved, None)) is None:
-                yield from self._fresh(chain([request], waiting), concurrency)
+            if not (saved := self._saved_answers(request)):
+                yield from self._fresh(chain([request], waiting), concurrency, wave)
                 return
-            self.resumed += 1
-            if saved.request_key != self._key(request):
-                raise UsageError(
-                    f"cannot resume {self.path}: its generation {self.resumed} was made from "
-                    "another source, prompt, seed or setting"
-                )
-            self._drafted |= bool(saved.drafted)
-            yield saved
+            self.resumed += len(saved)
+            self._drafted |= any(line.drafted for line in saved)
+            yield from saved
 
     def speculation_ran(self) -> bool | None:
         return self._drafted or self.source.speculation_ran()
 
-    def _fresh(self, requests: Iterator[Request], concurrency: int | None) -> Iterator[Generation]:
+    def _saved_answers(self, request: Request) -> list[Generation]:
+        """All of the request's generations, or none if the run was killed among them."""
+        wanted, key = outputs_of(request, self.source), self._key(request)
+        saved = list(islice(self._saved, wanted))
+        for number, line in enumerate(saved, self.resumed + 1):
+            if line.request_key != key:
+                raise UsageError(
+                    f"cannot resume {self.path}: its generation {number} was made from "
+                    "another source, prompt, seed or setting"
+                )
+        return saved if len(saved) == wanted else []
+
+    def _fresh(
+        self, requests: Iterator[Request], concurrency: int | None, wave: int
+    ) -> Iterator[Generation]:
         requests, to_send = tee(requests)
-        generations = self.source.generate(to_send, concurrency=concurrency)
-        first = next(generations)  # a source that cannot start leaves no empty file in the way
-        with open_transcript(self.path, append=True) as file:
-            for request, generation in zip(requests, chain([first], generations), strict=True):
-                generation = generation.model_copy(update={"request_key": self._key(request)})
-                append_line(file, generation)
-                yield generation
+        generations = iter(self.source.generate(to_send, concurrency=concurrency))
+        if is_served(self.source):
+            concurrency = concurrency or self.source.options.concurrency
+        for request in requests:
+            keyed = {"request_key": self._key(request)}
+            choices = range(outputs_of(request, self.source))
+            lines = [next(generations).model_copy(update=keyed) for _ in choices]
+            self._append(
+                [
+                    {"format_version": FORMAT_VERSION}
+                    | line.model_dump(exclude_defaults=True)
+                    | {"sent": describe_sent(request, line, concurrency, wave, choice)}
+                    for choice, line in enumerate(lines)
+                ]
+            )
+            yield from lines
+
+    def _append(self, lines: Sequence[object]) -> None:
+        text = "".join(json.dumps(line) + "\n" for line in lines)
+        try:
+            if not self.extended:
+                self.extended = True
+                self._file.truncate(kept := self._ends[self.resumed - 1] if self.resumed else 0)
+                self._file.seek(max(kept - 1, 0))
+                text = text if self._file.read(1) in (b"", b"\n") else "\n" + text
+            self._file.write(text.encode())
+            self._file.flush()
+        except OSError as error:
+            raise UsageError(f"cannot write {self.path}: {error.strerror}") from error
 
     def _key(self, request: Request) -> str:
         described = json.dumps([self.name, request.described()], sort_keys=True)
         return hashlib.sha256(described.encode()).hexdigest()[:16]
 
 
-def _drop_torn_line(path: Path) -> None:
-    """Remove what a killed run left of its last line, and nothing that anyone else wrote."""
+def outputs_of(request: Request, source: Source) -> int:
+    """How many generations `source` gives for `request`."""
+    return request.n if source.capabilities.served else 1
+
+
+def _locked(path: Path, resume: bool) -> BinaryIO:
+    """The system drops the lock with the process, so a killed run blocks no other."""
+    exists = UsageError(f"{path} exists; choose another name, or continue it with --resume")
     try:
-        with open(path, "rb+") as file:
-            whole = 0
-            for line in file:
-                if line.endswith(b"\n"):
-                    whole += len(line)
-                elif line.startswith(b'{"format_version"'[: len(line)]):
-                    file.truncate(whole)
-                else:
-                    raise UsageError(f"cannot resume {path}: it is not a recording")
+        if path.exists() and not path.is_file():
+            raise exists
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = open(path, "ab+")  # noqa: SIM115  (it stays open, to hold the lock)
     except OSError as error:
-        raise UsageError(f"cannot resume {path}: {error.strerror}") from error
+        raise UsageError(f"cannot write {path}: {error.strerror}") from error
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        raise UsageError(f"another run is recording to {path}; choose another name") from None
+    except OSError:  # some cluster file systems have no locks, and that is no reason to stop
+        pass
+    if path.stat().st_size and not resume:
+        file.close()
+        raise exists
+    return file
+
+
+def _release(file: BinaryIO, path: Path) -> None:
+    with suppress(OSError), file:
+        if not path.stat().st_size:  # a source that cannot start leaves no empty file in the way
+            path.unlink()
+
+
+def _ends_of_whole_lines(file: BinaryIO, path: Path) -> list[int]:
+    """Where each generation ends. What a killed run left of its last line is not among them."""
+    file.seek(0)
+    ends, end = [], 0
+    for line in file:
+        end += len(line)
+        if line.strip() and (line.endswith(b"\n") or _is_json(line)):
+            ends.append(end)
+        elif line.strip() and not line.startswith(_LINE_START[: len(line)]):
+            raise UsageError(f"cannot resume {path}: it is not a recording")
+    return ends
+
+
+def _is_json(line: bytes) -> bool:
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError):
+        return False
+    return True
