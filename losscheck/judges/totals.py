@@ -1,11 +1,13 @@
 """Everything that `SampledJudge` has seen so far. The findings are made from these sums alone."""
 
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Literal, Self, get_args
+
+import numpy as np
 
 from losscheck.judges.sums import Array, Example, Occurrences, Sums, zero
 
-SkipReason = Literal["greedy", "no temperature", "shared seed", "prompt"]
+SkipReason = Literal["greedy", "no temperature", "shared seed", "prompt", "empty", "no top logprobs"]
 """Why a line says nothing about the distribution."""
 
 Trust = Literal["ids", "text"]
@@ -37,6 +39,19 @@ class Drift(Sums):
 
 
 @dataclass(slots=True)
+class Peaks(Sums):
+    """`[3, J]`: for each alternative, the largest r / p of any token, and its line and index."""
+
+    table: Array = field(default_factory=zero)
+
+    def add(self, other: Self) -> None:
+        if self.table.ndim and other.table.ndim:
+            self.table = np.where(other.table[0] > self.table[0], other.table, self.table)
+        else:
+            self.table = self.table + other.table
+
+
+@dataclass(slots=True)
 class SupportTotals(Sums):
     tokens: int = 0
     outside: int = 0  # those that the settings filter out
@@ -46,12 +61,20 @@ class SupportTotals(Sums):
 
 
 @dataclass(slots=True)
-class CandidateTotals(Sums):
-    """What the tokens say of one candidate. "Distinct" leaves out draws after a repeated prefix."""
+class TokenTotals(Sums):
+    """The bets on some tokens. "Distinct" leaves out draws after a repeated prefix."""
 
     bets: BetTotals = field(default_factory=BetTotals)
     distinct_bets: BetTotals = field(default_factory=BetTotals)
     drift: Drift = field(default_factory=Drift)
+    peaks: Peaks = field(default_factory=Peaks)
+
+
+@dataclass(slots=True)
+class CandidateTotals(TokenTotals):
+    """What all the tokens say of one candidate."""
+
+    by_position: dict[str, TokenTotals] = field(default_factory=dict)  # for each kind
     support: SupportTotals = field(default_factory=SupportTotals)
     distinct_support: SupportTotals = field(default_factory=SupportTotals)
     impossible: Occurrences = field(default_factory=Occurrences)  # on lines that do not count too

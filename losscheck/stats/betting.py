@@ -21,13 +21,27 @@ FRACTIONS = np.sort([*2.0 ** -np.arange(0, 10.1, 0.5), 0.9])
 _TILTS = 2.0 ** np.arange(-4, 3.1, 0.5)
 _SPARSE_TILTS = _TILTS[2::2]
 
+_CACHED_VALUES = 4096  # whose payoffs fit a CPU's cache
 _LARGEST_EXPONENT = 500.0
 _LEAST = 1e-30  # the least e-value of one token, so that sums stay finite
 
 
 def log_payoffs(excess: Floats) -> Floats:
     """`[..., FRACTIONS]`: the log e-values of a token for which r / p - 1 is `excess`."""
-    return np.log(np.maximum(1 + excess[..., None] * FRACTIONS, _LEAST))
+    payoffs = excess.reshape(-1) * FRACTIONS[:, None]
+    payoffs += 1
+    payoffs[-1].clip(min=_LEAST, out=payoffs[-1])  # only a fraction of 1 can lose everything
+    return np.moveaxis(np.log(payoffs, out=payoffs).reshape(-1, *excess.shape), 0, -1)
+
+
+def summed_log_payoffs(excess: Floats, groups: Floats) -> Floats:
+    """`[G, J, FRACTIONS]`: the `log_payoffs` of `excess [J, T]`, over `groups [T, G]` of tokens."""
+    sums = np.zeros((len(FRACTIONS), len(excess), groups.shape[-1]))
+    used, step = np.flatnonzero(excess.any(-1)), max(1, _CACHED_VALUES // len(groups))
+    for start in range(0, len(used), step):
+        bets = used[start : start + step]
+        sums[:, bets] = np.moveaxis(log_payoffs(excess[bets]), -1, 0) @ groups
+    return sums.T
 
 
 def log_mean(log_e_values: ArrayLike, axis: int = -1) -> Floats:

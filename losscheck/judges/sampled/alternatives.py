@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from losscheck.judges import mechanisms
-from losscheck.judges.sampled import cells as history
+from losscheck.judges.sampled import repeats as history
 from losscheck.judges.sampled.cells import Cells
 
 Weights = Callable[[Cells], NDArray[np.floating]]
@@ -195,7 +195,8 @@ def _scaled(factors: NDArray[np.floating]) -> Weights:
 
 
 def _rank(c: Cells) -> NDArray[np.floating]:
-    return np.arange(c.p.shape[-1], dtype=np.float64)
+    assert c.rank is not None
+    return c.rank
 
 
 def _level(c: Cells) -> NDArray[np.floating]:

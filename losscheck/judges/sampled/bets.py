@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice, pairwise, starmap
 
 import numpy as np
 import torch
@@ -12,14 +13,20 @@ from losscheck.judges.sampled.alternatives import ALTERNATIVES
 from losscheck.judges.sampled.blocks import Place, to_numpy
 from losscheck.judges.sampled.cells import VIEWS, Cells
 from losscheck.judges.sampled.distributions import TargetDistributions
+from losscheck.judges.sampled.positions import kinds_of
 from losscheck.judges.sums import Example, Occurrences
-from losscheck.judges.totals import BetTotals, CandidateTotals, Drift, SupportTotals
-from losscheck.stats.betting import Floats, log_payoffs
+from losscheck.judges.totals import BetTotals, CandidateTotals, Drift, Peaks, SupportTotals, TokenTotals
+from losscheck.stats.betting import Floats, summed_log_payoffs
 
 Mask = NDArray[np.bool_]
+Runs = dict[int, slice]
+"""The rows of each line in a block."""
 
 # The subject may round this many times worse than the low-precision copy before it is blamed.
 LOW_PRECISION_FACTOR = 2
+
+_CACHED_WEIGHTS = 2**16  # worked on at once, so that they stay in a CPU's cache
+_COLUMNS = {view: [j for j, a in enumerate(ALTERNATIVES) if a.view == view] for view in VIEWS}
 
 
 @dataclass(frozen=True)
@@ -29,17 +36,24 @@ class Trail:
     quantiles: dict[tuple[str, int], float] = field(default_factory=dict)
     log_chances: dict[int, float] = field(default_factory=dict)  # of each line so far
 
-    def follow(self, view: str, cells: Cells, places: Sequence[Place]) -> Cells:
+    def follow(self, view: str, cells: Cells, runs: Runs) -> Cells:
         """`cells`, with the quantile of the token before each."""
-        previous = []
-        for (line, _), quantile in zip(places, cells.at_chosen(cells.quantile), strict=True):
-            previous.append([self.quantiles.get((view, line.number), 0.5)])
-            self.quantiles[view, line.number] = quantile
-        return replace(cells, previous=np.array(previous))
+        quantiles = cells.at_chosen(cells.quantile)
+        previous = np.roll(quantiles, 1)
+        for number, rows in runs.items():
+            previous[rows.start] = self.quantiles.get((view, number), 0.5)
+            self.quantiles[view, number] = quantiles[rows.stop - 1]
+        return replace(cells, previous=previous[:, None])
 
     def weigh(self, places: Sequence[Place], chances: Floats) -> None:
-        for (line, _), value in zip(places, np.log(chances.clip(min=1e-30)), strict=True):
-            self.log_chances[line.number] = self.log_chances.get(line.number, 0.0) + value
+        values = np.log(chances.clip(min=1e-30))
+        for number, rows in _runs(places).items():
+            self.log_chances[number] = self.log_chances.get(number, 0.0) + values[rows].sum()
+
+
+def _runs(places: Sequence[Place]) -> Runs:
+    stops = {line.number: row + 1 for row, (line, _) in enumerate(places)}
+    return dict(zip(stops, starmap(slice, pairwise([0, *stops.values()])), strict=True))
 
 
 def score_block(distributions: TargetDistributions, trail: Trail) -> CandidateTotals:
@@ -81,64 +95,66 @@ def score_bets(
 
     Rounding is taken to give any distribution within `odds` of p.
     """
-    excess, distance, bound = np.zeros((3, len(places), len(ALTERNATIVES)))
-    drift = np.zeros((2, *excess.shape))
+    terms, runs = np.zeros((5, len(ALTERNATIVES), len(places))), _runs(places)
     for view, cells in views.items():
-        columns = [j for j, each in enumerate(ALTERNATIVES) if each.view == view]
-        cells = trail.follow(view, cells, places)
-        terms = _terms(cells, columns, odds)
-        excess[:, columns], distance[:, columns], bound[:, columns] = terms[:3]
-        if cells.low_precision_ps:
-            drift[:, :, columns] = terms[3:]
-    plain = log_payoffs(excess)
-    bounded = plain - log_payoffs(bound)
+        _fill_terms(terms, trail.follow(view, cells, runs), _COLUMNS[view], odds[:, 0])
+    excess, distance, bound, drift = *terms[:3], terms[3:]
     fresh = np.array([line.fresh[index] for line, index in places])
+    kinds = {kind: rows & inside for kind, rows in kinds_of(places).items()}
+    kinds = {"all": inside} | {kind: rows for kind, rows in kinds.items() if rows.any()}
+    # Two columns for each kind: all of its rows, and those at distinct prefixes.
+    groups = np.column_stack([each for rows in kinds.values() for each in (rows, rows & fresh)])
+    counts, groups = groups.sum(0).tolist(), groups.astype(np.float64)
+    plain = summed_log_payoffs(excess, groups)
+    sums = [plain, plain - summed_log_payoffs(bound, groups)]
+    sums += [(each @ groups).T for each in (distance, np.square(excess))]
+    bets = [BetTotals(*each) for each in zip(counts, *sums, strict=True)]
+    drifts = np.stack([each @ groups[:, 1::2] for each in (drift, np.abs(drift), drift * drift)])
+    where = np.array([(line.number, index) for line, index in places]).T
+    found = {
+        kind: (bets[2 * i], bets[2 * i + 1], Drift(*drifts[..., i]), _peaks(excess, rows, where))
+        for i, (kind, rows) in enumerate(kinds.items())
+    }
+    totals = CandidateTotals(*found.pop("all"))
+    totals.by_position = {kind: TokenTotals(*each) for kind, each in found.items()}
+    return totals
 
-    def over(rows: Mask) -> BetTotals:
-        return BetTotals(
-            tokens=int(rows.sum()),
-            plain=plain[rows].sum(0),
-            bounded=bounded[rows].sum(0),
-            distance=distance[rows].sum(0),
-            variance=np.square(excess[rows]).sum(0),
-        )
 
-    drift = drift[:, inside & fresh]
-    return CandidateTotals(
-        bets=over(inside),
-        distinct_bets=over(inside & fresh),
-        drift=Drift(drift.sum(1), np.abs(drift).sum(1), np.square(drift).sum(1)),
-    )
+def _peaks(excess: Floats, rows: Mask, where: Floats) -> Peaks:
+    if not rows.any():
+        return Peaks()
+    best = np.flatnonzero(rows)[excess[:, rows].argmax(-1)]
+    return Peaks(np.vstack([excess[np.arange(len(best)), best] + 1, where[:, best]]))
 
 
-def _terms(cells: Cells, columns: Sequence[int], odds: Floats) -> Floats:
-    """`[3 + copies, T, J]`. For each alternative r, kept to the cells that p allows: r / p - 1 at
+def _fill_terms(terms: Floats, cells: Cells, columns: Sequence[int], odds: Floats) -> None:
+    """`[3 + copies, J, T]`. For each alternative r, kept to the cells that p allows: r / p - 1 at
     the chosen cell, the total variation, and the mean of r / p - 1 at worst and for each copy."""
-    allowed = (cells.p > 0).astype(np.float64)
-    inverse = allowed / np.where(cells.p > 0, cells.p, 1)
-    near_cutoff = np.zeros_like(cells.p) if cells.near_cutoff is None else cells.near_cutoff
-    sure = np.maximum(1 - near_cutoff.sum(-1), 1e-12)
-    terms = np.zeros((3 + len(cells.low_precision_ps), len(cells.p), len(columns)))
-    for column, j in enumerate(columns):
-        weights = ALTERNATIVES[j].weights(cells)
-        if weights is cells.p:  # it does not apply here
-            continue
-        total = _dot(weights, allowed)
-        gains = weights * inverse
-        gains /= np.where(total > 0, total, 1)[:, None]
+    p, rows = cells.p.T, np.arange(len(cells.p))
+    allowed = (p > 0).astype(np.float64)
+    inverse = allowed / np.where(p > 0, p, 1)
+    weighed = ((j, ALTERNATIVES[j].weights(cells)) for j in columns)
+    applying = ((j, weights.T) for j, weights in weighed if weights is not cells.p)
+    while some := dict(islice(applying, max(1, _CACHED_WEIGHTS // p.size))):
+        gains = np.array([*some.values()])
+        total = _dot(gains, allowed)
+        gains *= inverse
+        gains *= 1 / np.where(total > 0, total, 1)[:, None]
         gains -= allowed
         losses = np.minimum(gains, 0)
-        distance = -_dot(losses, cells.p)
+        distance = -_dot(losses, p)
         # Rounding can raise winning cells by `odds`, and filter out losing ones near the cutoff.
-        worst = ((odds[:, 0] - 1) * distance - _dot(losses, near_cutoff)) / sure
-        drifts = [_dot(gains, low_precision) for low_precision in cells.low_precision_ps]
-        found = [cells.at_chosen(gains), distance, np.minimum(worst, gains.max(-1)), *drifts]
-        terms[..., column] = np.where(total > 0, found, 0)
-    return terms
+        worst = (odds - 1) * distance
+        if cells.near_cutoff is not None:
+            worst -= _dot(losses, cells.near_cutoff.T)
+            worst /= np.maximum(1 - cells.near_cutoff.sum(-1), 1e-12)
+        drifts = [_dot(gains, each.T) for each in cells.low_precision_ps]
+        found = [gains[:, cells.chosen, rows], distance, np.minimum(worst, gains.max(1)), *drifts]
+        terms[: len(found), list(some)] = np.where(total > 0, found, 0)
 
 
-def _dot(first: NDArray[np.floating], second: NDArray[np.floating]) -> Floats:
-    return np.einsum("tc,tc->t", first, second)
+def _dot(stacked: Floats, cells: Floats) -> Floats:
+    return np.einsum("jct,ct->jt", stacked, cells)
 
 
 def _count_tokens(

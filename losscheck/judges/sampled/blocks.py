@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from losscheck.contexts import Contexts, Span
 from losscheck.judges.sampled.lines import Line
 from losscheck.models.loading import require_fit, vocabulary_size
 from losscheck.models.scoring import score
-from losscheck.settings import Context, Settings
+from losscheck.settings import Settings
 
 # Logits in a chunk from the model's head, which is fastest on many rows at once, and in a block,
 # whose dozen working copies should stay in a CPU's cache.
 _CHUNK_LOGITS = 2**24
 _CPU_BLOCK_LOGITS = 2**21
-_MOST_ROWS = 256
+_MOST_ROWS = 1024
 
 Place = tuple[Line, int]
 
@@ -48,15 +50,18 @@ class Block:
     @cached_property
     def tokens(self) -> Tensor:
         """`[T, 1]`, ready for `gather`."""
-        ids = [[line.tokens[index]] for line, index in self.places]
-        return torch.tensor(ids, device=self.target.device)
+        ids = np.array([line.tokens[index] for line, index in self.places])
+        return torch.from_numpy(ids[:, None]).to(self.target.device)
 
     @cached_property
     def fresh(self) -> NDArray[np.bool_]:
         return np.array([line.fresh[index] for line, index in self.places])
 
-    def contexts(self) -> Iterator[Context]:
-        return ((line.prompt, line.tokens[:index]) for line, index in self.places)
+    @cached_property
+    def contexts(self) -> Contexts:
+        runs = ([*run] for _, run in groupby(self.places, lambda place: id(place[0])))
+        firsts = ((*run[0], len(run)) for run in runs)
+        return Contexts(Span(line.prompt, line.tokens, at, at + n) for line, at, n in firsts)
 
 
 def to_numpy(tensor: Tensor) -> NDArray[Any]:
@@ -70,7 +75,7 @@ def scored_blocks(models: Models, lines: Sequence[Line]) -> Iterator[Block]:
     for line in lines:
         for model in present.values():
             require_fit(model.config, line.prompt, line.tokens, f"generation {line.number + 1}")
-    kinds = {id(line): (line.trust, line.skip_reason or "", repr(line.settings)) for line in lines}
+    kinds = {id(line): (line.trust, line.skip_reason or "", _shaping(line)) for line in lines}
     lines = sorted(lines, key=lambda line: kinds[id(line)])
     width = vocabulary_size(models.target.config)
     budget = _CPU_BLOCK_LOGITS if models.target.device.type == "cpu" else _CHUNK_LOGITS
@@ -101,6 +106,12 @@ def scored_blocks(models: Models, lines: Sequence[Line]) -> Iterator[Block]:
             start += count
     if places:
         yield flush()
+
+
+def _shaping(line: Line) -> str:
+    """The settings that shape the line's distributions."""
+    unused = ("stop_sequences", *(() if line.settings.min_new_tokens else ("eos_token_ids",)))
+    return repr([item for item in vars(line.settings).items() if item[0] not in unused])
 
 
 def _fitted(rows: Tensor, width: int) -> Tensor:

@@ -13,8 +13,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from losscheck.judges.sampled.blocks import Block, to_numpy
-from losscheck.judges.sampled.distributions import TargetDistributions
+from losscheck.judges.sampled.blocks import to_numpy
+from losscheck.judges.sampled.distributions import HEAD, LOWEST_LEVEL, TargetDistributions
+from losscheck.judges.sampled.repeats import REPEATS_LAST, UNSEEN, repeats
 from losscheck.stats.betting import Floats
 
 # Past the best tokens, a cell spans a factor of 2 in p and, with a draft, a factor of 2 in q / p.
@@ -22,10 +23,6 @@ _LEVELS, _LEVEL_NATS = 16, 0.7
 # A leak shows most in the tokens that q favours a hundredfold, so the ratios reach further up.
 _RATIOS, _RATIOS_BELOW_1, _RATIO_NATS = 11, 3, 0.7
 _ID_RANGES = 64
-_HISTORY = 512  # tokens of context that bets on repetition look back over
-
-# The cells by history. A token goes in the last that fits it.
-UNSEEN, IN_PROMPT, IN_OUTPUT, REPEATS_PAIR, REPEATS_TRIPLE, REPEATS_LAST = range(6)
 
 
 @dataclass(frozen=True)
@@ -38,6 +35,7 @@ class Cells:
     near_cutoff: Floats | None = None  # the part of p that rounding could filter out
     q: Floats | None = None
     level: Floats | None = None  # by rank: a token's log odds against the best one
+    rank: Floats | None = None  # by rank, `[C]`: each cell's place, counting empty cells too
     temperature: float = 1.0
     previous: Floats | None = None  # [T, 1]: the quantile of the token before
 
@@ -61,10 +59,40 @@ def normalised(weights: Floats, otherwise: Floats | float = 0.0) -> Floats:
 
 
 def by_rank(distributions: TargetDistributions, low_precision_ps: list[Tensor]) -> Cells:
-    """The best tokens one by one, then the rest by level."""
+    """The best tokens one by one, then the rest by level, then all that have next to no chance."""
     values, tokens = distributions.best
-    head, scale = tokens.shape[-1], 1 / (distributions.temperature * _LEVEL_NATS)
-    lowest = values[:, -1:].clamp(min=-1e30)
+    head, logits, temperature = tokens.shape[-1], distributions.logits, distributions.temperature
+    level = to_numpy(values - values[:, :1]) / temperature
+    below = np.zeros(0)
+    if head == HEAD < logits.shape[-1]:
+        index, below = _tail(distributions)
+    else:
+        index = torch.full_like(logits, head, dtype=torch.long)
+    last = head + len(below)
+    index.scatter_(-1, tokens, torch.arange(head, device=index.device).expand_as(tokens))
+    index.masked_fill_(distributions.negligible, last)
+
+    def pool(distribution: Tensor) -> Tensor:
+        return distribution.new_zeros(len(logits), last + 1).scatter_add_(-1, index, distribution)
+
+    level = np.concatenate([level, level[:, -1:] - [*below, np.inf]], -1)
+    cells = _cells(
+        distributions,
+        low_precision_ps,
+        pool,
+        index.gather(-1, distributions.block.tokens),
+        q=None if distributions.q is None else normalised(_by_column(pool(distributions.q))),
+        level=np.asfortranarray(np.maximum(level, LOWEST_LEVEL)),
+        rank=np.append(np.arange(last), max(last, HEAD)),
+        temperature=temperature,
+    )
+    return _trimmed(cells)
+
+
+def _tail(distributions: TargetDistributions) -> tuple[Tensor, Floats]:
+    """Each token's cell if it is not among the best, and how far below them each cell lies."""
+    lowest = distributions.best[0][:, -1:].clamp(min=-1e30)
+    scale = 1 / (distributions.temperature * _LEVEL_NATS)
     cell = (lowest - distributions.logits).mul_(scale).clamp_(0, _LEVELS - 1).floor_()
     ratios = 1
     if distributions.draft_logits is not None:
@@ -73,27 +101,7 @@ def by_rank(distributions: TargetDistributions, low_precision_ps: list[Tensor]) 
         gap -= (distributions.logits / distributions.temperature).log_softmax(-1)
         gap.div_(_RATIO_NATS).add_(_RATIOS_BELOW_1).nan_to_num_(0).clamp_(0, ratios - 1)
         cell = cell.mul_(ratios).add_(gap.floor_())
-    tail = _LEVELS * ratios if head < cell.shape[-1] else 0
-    index = cell.add_(head).long()
-    index.scatter_(-1, tokens, torch.arange(head, device=index.device).expand_as(tokens))
-
-    def pool(distribution: Tensor) -> Tensor:
-        return distribution.new_zeros(len(distribution), head + tail).scatter_add_(
-            -1, index, distribution
-        )
-
-    level = np.maximum(to_numpy(values - values[:, :1]) / distributions.temperature, -100)
-    below = (np.arange(tail) // ratios + 0.5) * _LEVEL_NATS
-    cells = _cells(
-        distributions,
-        low_precision_ps,
-        pool,
-        index.gather(-1, distributions.block.tokens),
-        q=None if distributions.q is None else normalised(to_numpy(pool(distributions.q))),
-        level=np.concatenate([level, level[:, -1:] - below], -1),
-        temperature=distributions.temperature,
-    )
-    return _trimmed(cells)
+    return cell.add_(HEAD).long(), (np.arange(_LEVELS * ratios) // ratios + 0.5) * _LEVEL_NATS
 
 
 def _trimmed(cells: Cells) -> Cells:
@@ -103,9 +111,9 @@ def _trimmed(cells: Cells) -> Cells:
         return cells
 
     def cut(rows: Any) -> Any:
-        return None if rows is None else np.column_stack([rows[:, :end], rows[:, end:].sum(-1)])
+        return None if rows is None else np.vstack([rows.T[:end], rows.T[end:].sum(0)]).T
 
-    assert cells.level is not None
+    assert cells.level is not None and cells.rank is not None
     distributions = {name: cut(getattr(cells, name)) for name in ("p", "q", "near_cutoff")}
     chosen, low_precision_ps = cells.chosen.clip(max=end), tuple(map(cut, cells.low_precision_ps))
     return replace(
@@ -113,6 +121,7 @@ def _trimmed(cells: Cells) -> Cells:
         chosen=chosen,
         low_precision_ps=low_precision_ps,
         level=cells.level[:, : end + 1],
+        rank=cells.rank[: end + 1],
         **distributions,
     )
 
@@ -140,40 +149,19 @@ def by_parity(distributions: TargetDistributions, low_precision_ps: list[Tensor]
 
 def by_history(distributions: TargetDistributions, low_precision_ps: list[Tensor]) -> Cells:
     """Whether a token would repeat something from its context."""
-    tokens, kinds, shares = (
-        torch.from_numpy(array).to(distributions.p.device)
-        for array in _history(distributions.block)
-    )
+    block = distributions.block
+    ids, kinds = (torch.from_numpy(part).to(block.target.device) for part in repeats(block.contexts))
 
     def pool(distribution: Tensor) -> Tensor:
         pooled = distribution.new_zeros(len(distribution), REPEATS_LAST + 1)
-        pooled.scatter_add_(-1, kinds, distribution.gather(-1, tokens) * shares)
+        pooled.scatter_add_(-1, kinds, distribution.index_select(-1, ids))
         # Never less than the error of the subtraction, so that the cell cannot seem impossible.
         total = distribution.sum(-1)
-        pooled[:, UNSEEN] = torch.maximum(total - pooled.sum(-1), total * 1e-6)
+        pooled[:, UNSEEN] = torch.maximum(total - pooled[:, UNSEEN + 1 :].sum(-1), total * 1e-6)
         return pooled
 
-    chosen = (kinds * (tokens == distributions.block.tokens)).amax(-1, keepdim=True)
+    chosen = (kinds * (ids == block.tokens)).amax(-1, keepdim=True)
     return _cells(distributions, low_precision_ps, pool, chosen)
-
-
-def _history(block: Block) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
-    """Each row's context `[T, W]`, the cell of each of its tokens, and 1 on one copy of each."""
-    contexts = [(prompt[-_HISTORY:], output[-_HISTORY:]) for prompt, output in block.contexts()]
-    width = max(3, min(_HISTORY, max(len(prompt) + len(output) for prompt, output in contexts)))
-    tokens = np.full((len(contexts), width), -1)
-    kinds = np.full_like(tokens, IN_PROMPT)
-    for row, (prompt, output) in enumerate(contexts):
-        recent = [*prompt, *output][-width:]
-        tokens[row, width - len(recent) :] = recent
-        kinds[row, width - len(output) :] = IN_OUTPUT
-    after_last = tokens[:, :-1] == tokens[:, -1:]
-    kinds[:, 1:][after_last] = REPEATS_PAIR
-    kinds[:, 2:][after_last[:, 1:] & (tokens[:, :-2] == tokens[:, -2:-1])] = REPEATS_TRIPLE
-    kinds[:, -1] = REPEATS_LAST
-    tokens, kinds = np.divmod(np.sort(tokens * 8 + kinds), 8)
-    last_copy = (np.diff(tokens, append=-2) != 0) & (tokens >= 0)
-    return tokens.clip(min=0), kinds * last_copy, last_copy.astype(np.float32)
 
 
 def _cells(
@@ -183,16 +171,19 @@ def _cells(
     chosen: Tensor,
     **rest: Any,
 ) -> Cells:
-    p = normalised(to_numpy(pool(distributions.p)))
+    p, near_cutoff = normalised(_by_column(pool(distributions.p))), distributions.near_cutoff
     return Cells(
         p,
         to_numpy(chosen[:, 0]),
-        tuple(normalised(to_numpy(pool(low_precision)), p) for low_precision in low_precision_ps),
-        None
-        if distributions.near_cutoff is None
-        else np.minimum(to_numpy(pool(distributions.near_cutoff)), p),
+        tuple(normalised(_by_column(pool(each)), p) for each in low_precision_ps),
+        None if near_cutoff is None else np.minimum(_by_column(pool(near_cutoff)), p),
         **rest,
     )
+
+
+def _by_column(pooled: Tensor) -> Floats:
+    """Stored so that sums over a few cells run along all the rows at once."""
+    return pooled.cpu().numpy().astype(np.float64, order="F")
 
 
 VIEWS = {"rank": by_rank, "id": by_id, "parity": by_parity, "history": by_history}

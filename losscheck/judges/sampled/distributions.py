@@ -15,6 +15,8 @@ from losscheck.settings import Settings, process_logits
 _DEVIATIONS = 8
 _MEASURED_TOKENS = 16  # the best ones, on which the low-precision copy's error is measured
 _LEAST_MASS = 1e-30  # of an allowed token, where float32 would underflow
+HEAD = 100  # tokens that have a cell each
+LOWEST_LEVEL = -100.0  # in log odds against the best token; those below it count as one
 MOST_NATS = 30.0  # a margin that allows anything, and whose exponential is still finite
 
 
@@ -54,9 +56,14 @@ class TargetDistributions:
         return None if self.block.draft is None else self._penalised(self.block.draft)
 
     @cached_property
+    def negligible(self) -> Tensor:
+        return self.logits < self.logits.amax(-1, keepdim=True) + LOWEST_LEVEL * self.temperature
+
+    @cached_property
     def best(self) -> tuple[Tensor, Tensor]:
-        """The 100 highest logits and their tokens."""
-        values, tokens = self.logits.topk(min(100, self.logits.shape[-1]))
+        """The highest logits and their tokens: `HEAD` of them, less those that no row needs."""
+        needed = self.logits.shape[-1] - int(self.negligible.count_nonzero(-1).min())
+        values, tokens = self.logits.topk(min(HEAD, max(needed, 2), self.logits.shape[-1]))
         return values, tokens
 
     @cached_property
@@ -75,8 +82,10 @@ class TargetDistributions:
         """`[T, 1]`: the margin by the low-precision copy, and 0 without one."""
         if self.low_precision_logits is None or self.allowance.dtype is None:
             return self.logits.new_zeros((len(self.logits), 1))
-        values, tokens = (part[:, :_MEASURED_TOKENS] for part in self.best)
+        values, tokens = self.logits.topk(min(_MEASURED_TOKENS, self.logits.shape[-1]))
         errors = self.low_precision_logits.gather(-1, tokens) - values
+        # A token that the model all but bans has a huge logit, whose rounding says nothing.
+        errors.masked_fill_(values < values[:, :1] + LOWEST_LEVEL, math.nan)
         spread = (errors - errors.nanmean(-1, keepdim=True)).square().nanmean(-1, keepdim=True)
         # A row where the low-precision copy was lucky still gets about a unit in the last place.
         last_place = torch.finfo(self.allowance.dtype).eps * (values[:, :1].abs() / 2 + 4)
@@ -162,7 +171,7 @@ class TargetDistributions:
 
     def _penalised(self, rows: Tensor) -> Tensor:
         steps = replace(self.block.settings, temperature=0.0, order=self.order)
-        return process_logits(rows, steps, self.block.contexts())
+        return process_logits(rows, steps, self.block.contexts)
 
     def _shaped(self, rows: Tensor) -> Tensor:
         stated = self.block.settings

@@ -10,8 +10,9 @@ from scipy.special import logsumexp
 from losscheck.judges.sampled.alternatives import ALTERNATIVES
 from losscheck.judges.sampled.bets import LOW_PRECISION_FACTOR
 from losscheck.judges.sampled.distributions import FLOAT32_MARGIN
+from losscheck.judges.sampled.positions import KINDS
 from losscheck.judges.sampled.prior import FRACTION_PRIOR, PRIOR
-from losscheck.judges.totals import BetTotals, CandidateTotals, SupportTotals
+from losscheck.judges.totals import BetTotals, CandidateTotals, SupportTotals, TokenTotals
 from losscheck.stats import betting
 from losscheck.stats.betting import FRACTIONS, Floats
 
@@ -27,25 +28,22 @@ OUTSIDE_RATE = 1e-3
 
 _REQUIRED = np.array([each.required for each in ALTERNATIVES])
 _WARMER = [each.name for each in ALTERNATIVES].index("temperature x1.1")
-_BY_TOKEN_SHARE = 0.1  # of the mixture; a share of a tenth costs 2.3 nats
+# Of the mixture. A share of a tenth costs its own bets 2.3 nats, and the others 0.1.
+_BY_TOKEN_SHARE = _BY_POSITION_SHARE = 0.1
 
 
 @dataclass(frozen=True)
-class Evidence:
-    totals: CandidateTotals
+class BetEvidence:
+    """What the bets on the alternatives show, on all the tokens or on some."""
+
+    totals: TokenTotals
     low_precision: bool  # whether a low-precision copy measured the rounding
-    exact: bool  # whether one impossible token is proof
     copies: bool  # whether lines were copied, so that a repeated prefix is no fresh draw
-    stops_hidden: bool  # whether lines lack the token that ended them
 
     @property
     def bets(self) -> BetTotals:
         """The sums over every independent token."""
         return self.totals.distinct_bets if self.copies else self.totals.bets
-
-    @property
-    def support(self) -> SupportTotals:
-        return self.totals.distinct_support if self.copies else self.totals.support
 
     @property
     def tokens(self) -> int:
@@ -84,6 +82,34 @@ class Evidence:
         mixed = np.logaddexp(distinct + math.log(share), every + math.log(1 - share))
         return logsumexp(mixed, -1, FRACTION_PRIOR)
 
+    @cached_property
+    def mixed(self) -> float:
+        """The log e-value of all the alternatives together."""
+        return float(logsumexp(self.log_e_values, b=PRIOR))
+
+
+@dataclass(frozen=True)
+class Evidence(BetEvidence):
+    totals: CandidateTotals
+    exact: bool  # whether one impossible token is proof
+    stops_hidden: bool  # whether lines lack the token that ended them
+
+    @property
+    def support(self) -> SupportTotals:
+        return self.totals.distinct_support if self.copies else self.totals.support
+
+    @cached_property
+    def by_position(self) -> dict[str, BetEvidence]:
+        sums = {kind: self.totals.by_position.get(kind, TokenTotals()) for kind in KINDS}
+        return {kind: BetEvidence(sums[kind], self.low_precision, self.copies) for kind in KINDS}
+
+    @property
+    def leading(self) -> tuple[str | None, BetEvidence]:
+        """The kind of position that shows the most, unless all the tokens show about as much."""
+        kind, best = max(self.by_position.items(), key=lambda item: item[1].mixed)
+        ahead = best.mixed + math.log(_BY_POSITION_SHARE / len(KINDS)) > max(self.mixed, 0)
+        return (kind, best) if ahead else (None, self)
+
     @property
     def counts(self) -> Floats:
         """`[3, V]`: how often each id came, how often it should have, and what rounding may add."""
@@ -103,8 +129,9 @@ class Evidence:
     @cached_property
     def log_e_value(self) -> float:
         """Nats against the distribution of the tokens that the settings allow."""
-        named = logsumexp(self.log_e_values, b=PRIOR) + math.log(1 - _BY_TOKEN_SHARE)
-        return float(np.logaddexp(named, self.by_token[0] + math.log(_BY_TOKEN_SHARE)))
+        by_position = betting.log_mean([each.mixed for each in self.by_position.values()])
+        shares = [1 - _BY_TOKEN_SHARE - _BY_POSITION_SHARE, _BY_TOKEN_SHARE, _BY_POSITION_SHARE]
+        return float(logsumexp([self.mixed, self.by_token[0], by_position], b=shares))
 
     @cached_property
     def distances(self) -> Floats:

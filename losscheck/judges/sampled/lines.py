@@ -5,6 +5,7 @@ import zlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Final
 
 from losscheck.errors import UsageError
@@ -21,6 +22,8 @@ GREEDY: Final = "greedy"
 NO_TEMPERATURE: Final = "no temperature"
 SHARED_SEED: Final = "shared seed"
 PROMPT: Final = "prompt"
+EMPTY: Final = "empty"
+UNLISTED: Final = "no top logprobs"
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,10 @@ class Line:
     def counted(self) -> bool:
         return self.skip_reason is None
 
+    @cached_property
+    def budget(self) -> int | None:
+        return self.generation.settings.get("max_new_tokens")
+
     @property
     def trust(self) -> Trust:
         """The group of the totals that it goes in: re-tokenised text is kept apart."""
@@ -47,11 +54,9 @@ class Line:
     @property
     def lacks_its_stop(self) -> bool:
         """Whether the token that ended it may have been left out, as many servers do."""
-        stated = self.generation.settings
         if self.generation.finish_reason == "length" or self.settings.ends(self.tokens):
             return False
-        budget = stated.get("max_new_tokens")
-        return bool(self.generation.finish_reason or (budget and len(self.tokens) < budget))
+        return bool(self.generation.finish_reason or len(self.tokens) < (self.budget or 0))
 
     def example(
         self, index: int, text: str, expected: float | None = None, observed: float | None = None
@@ -105,6 +110,10 @@ class LineFilter:
     def copied(self) -> bool:
         """Whether the whole transcript is several copies of a shorter one."""
         return math.gcd(*self.outputs.values()) > 1
+
+    def part(self) -> "LineFilter":
+        """A filter for other lines, which shares the seeds and the prefixes with this one."""
+        return LineFilter(self.by_ids, seeds=self.seeds, prefixes=self.prefixes)
 
     def admit(self, generation: Generation) -> Line:
         number, self.lines = self.lines, self.lines + 1

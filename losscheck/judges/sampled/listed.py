@@ -48,7 +48,8 @@ def score_listed(
     else:  # the rest's mass is not known, so judge only which of the surely kept tokens came
         weights = np.pad(np.exp(level) * _surely_kept(values, settings, margin), ((0, 0), (0, 1)))
     level = np.concatenate([level, level[:, -1:] - _UNLISTED_NATS], -1)
-    cells = Cells(normalised(weights), chosen, level=level, temperature=line.settings.temperature)
+    rank, temperature = np.arange(width + 1.0), line.settings.temperature
+    cells = Cells(normalised(weights), chosen, level=level, rank=rank, temperature=temperature)
     chances = cells.at_chosen(cells.p)
     nats = min(margin * allowance.systematic / settings.temperature, MOST_NATS)
     odds = np.full((len(places), 1), math.exp(nats))

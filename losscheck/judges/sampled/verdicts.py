@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
-import numpy as np
-
 from losscheck.judges.sampled.alternatives import ALTERNATIVES
+from losscheck.judges.sampled.causes import cause_of, strongest
 from losscheck.judges.sampled.config import DISTRIBUTION_SHARE, SUPPORT_SHARE, JudgeConfig
 from losscheck.judges.sampled.evidence import RISK, Evidence
 from losscheck.judges.sampled.lines import NO_TEMPERATURE, SHARED_SEED
@@ -18,7 +17,6 @@ from losscheck.report import Chart, Finding, Series, Table
 # in 50, and far more seldom in practice, since nearly every bet has lost by then.
 SUSPICION = math.log(50)
 
-_AS_GOOD = 2.0  # nats: a free fraction gains more than this by chance in one run of 40
 _USUAL_TOKENS = 2500  # what a pass takes, for when there are too few to extrapolate from
 _LEAST_LISTED = 0.5  # the share of tokens that top logprobs must cover for a pass to mean much
 
@@ -66,7 +64,7 @@ def best_candidate(totals: Totals, config: JudgeConfig, trust: Trust) -> Candida
     candidates: list[Candidate] = []
     for distribution in config.distributions[: None if sampled.candidates_differ else 1]:
         sums = sampled.candidates[distribution] if sampled.candidates else CandidateTotals()
-        evidence = Evidence(sums, config.low_precision, config.exact, copies, hidden)
+        evidence = Evidence(sums, config.low_precision, copies, config.exact, hidden)
         candidates.append(Candidate(config, totals, trust, distribution, evidence))
     return min(
         candidates,
@@ -97,7 +95,7 @@ def _distribution(candidate: Candidate, history: History) -> Finding:
     evidence = candidate.evidence
     fields: dict[str, Any] = {"verdict": "inconclusive"}
     if evidence.log_e_value > SUSPICION:
-        fields["cause"], fields["tables"] = _cause(evidence), [_leading_bets(evidence)]
+        fields["cause"], fields["tables"] = cause_of(evidence), [_leading_bets(evidence)]
     if evidence.log_e_value >= candidate.needed:
         fields["message"] = (
             f"{evidence.tokens:,} tokens do not follow {_subject(candidate)}: "
@@ -265,22 +263,6 @@ def _unstated(totals: Totals) -> str:
     )
 
 
-def _cause(evidence: Evidence) -> str:
-    log_e_values, token = evidence.by_token
-    if token is not None and log_e_values > evidence.log_e_values.max():
-        seen, expected, _ = evidence.counts[:, token]
-        return (
-            f"some ids are favoured or suppressed, as by a logit bias: id {token} came "
-            f"{seen:,.0f} times, where {expected:,.1f} were expected"
-        )
-    # The floor is not the same for every bet, so the best fit is sought without it.
-    fits = np.where(evidence.log_e_values[:, None] > 0, evidence.bets.plain, -np.inf)
-    best = ALTERNATIVES[int(fits.max(-1).argmax())]
-    # A kindred fault in every token is simpler than a mixture, and wins unless it fits worse.
-    whole = np.where([each.family == best.family for each in ALTERNATIVES], fits[:, -1], -np.inf)
-    return (ALTERNATIVES[whole.argmax()] if whole.max() >= fits.max() - _AS_GOOD else best).cause
-
-
 def _required(evidence: Evidence) -> list[int]:
     return [
         j for j, each in enumerate(ALTERNATIVES) if each.required and evidence.distances[j] > 1e-9
@@ -305,6 +287,7 @@ def _leading_bets(evidence: Evidence) -> Table:
         (float(w), each.name) for w, each in zip(evidence.log_e_values, ALTERNATIVES, strict=True)
     ]
     bets.append((evidence.by_token[0], "single ids"))
+    bets += [(each.mixed, f"any fault in {kind}") for kind, each in evidence.by_position.items()]
     rows = [
         [name, _odds(log_e_values)]
         for log_e_values, name in sorted(bets, reverse=True)[:5]
@@ -327,6 +310,8 @@ def _details(candidate: Candidate, verdict: str) -> dict[str, Any]:
         details["ruled_out"] = {
             ALTERNATIVES[j].name: float(evidence.reaches[j]) for j in _required(evidence)
         }
+    elif evidence.log_e_value > SUSPICION and (peak := strongest(evidence)):
+        details["strongest"] = asdict(peak)
     if evidence.low_precision and evidence.tokens:
         details["temperature_floor"] = evidence.temperature_floor
     return details
