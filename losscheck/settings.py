@@ -1,7 +1,7 @@
 """Sampling settings, and the one definition of logits -> probabilities."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
 from typing import Any
@@ -10,12 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from losscheck.contexts import Context as Context
+from losscheck.contexts import Contexts, Span, require_in_vocabulary
 from losscheck.engines import ENGINES, LLAMA_CPP, SGLANG, Engine, Penalties
 from losscheck.errors import UsageError
 from losscheck.grammars import Grammar, grammar_from
-
-Context = tuple[Sequence[int], Sequence[int]]
-"""What came before one row of logits: the prompt, and the output so far."""
 
 _ORDER_ONLY = "-order"
 
@@ -166,6 +165,12 @@ def pinned_orders(engine: str) -> list[str]:
     return [name for name in (engine + _ORDER_ONLY, engine) if name in ORDERS]
 
 
+def orders_of(order: str) -> list[str]:
+    """The order that is named, and any other that its engine may follow with no sign of it."""
+    other = _RULES[order].other_order
+    return [order, other] if other else [order]
+
+
 def distinct_orders(settings: Settings, candidates: Iterable[str]) -> dict[str, list[str]]:
     """The engines among `candidates`, grouped by the distribution that they give."""
     active = settings.active().keys()
@@ -193,10 +198,9 @@ def distinct_orders(settings: Settings, candidates: Iterable[str]) -> dict[str, 
 
 def contexts_along(
     prompt: Sequence[int], tokens: Sequence[int], start: int = 0, stop: int | None = None
-) -> Iterator[Context]:
+) -> Contexts:
     """The context in which each of `tokens[start:stop]` was chosen."""
-    for index in range(start, len(tokens) if stop is None else stop):
-        yield prompt, tokens[:index]
+    return Contexts([Span(prompt, tokens, start, len(tokens) if stop is None else stop)])
 
 
 def process_logits(logits: Tensor, settings: Settings, contexts: Iterable[Context] = ()) -> Tensor:
@@ -212,14 +216,14 @@ def process_logits(logits: Tensor, settings: Settings, contexts: Iterable[Contex
     rows = rows if len(shape) == 2 else rows.reshape(-1, shape[-1])
     masks_eos = bool(settings.min_new_tokens and settings.eos_token_ids)
     remembers = settings.penalised or masks_eos or settings.grammar
-    history = list(contexts) if remembers else []
+    history = Contexts.of(contexts if remembers else ())
     if remembers and len(history) != len(rows):
         raise UsageError(f"{len(rows)} rows of logits need as many contexts, not {len(history)}")
     if settings.grammar:
         return _constrained(rows, settings, settings.grammar, history).reshape(shape)
     if masks_eos:
         eos, least = settings.eos_token_ids, settings.min_new_tokens
-        early = [eos if len(output) < least else () for _, output in history]
+        early = [eos if length < least else () for length in history.output_lengths()]
         if any(early):
             rows = rows.masked_fill(_counts(early, rows) > 0, -math.inf)
     for step in ORDERS[settings.order]:
@@ -256,9 +260,7 @@ def kth_largest(rows: Tensor, k: int) -> Tensor:
     return rows.topk(k).values[:, -1:]
 
 
-def _constrained(
-    rows: Tensor, settings: Settings, grammar: Grammar, history: Sequence[Context]
-) -> Tensor:
+def _constrained(rows: Tensor, settings: Settings, grammar: Grammar, history: Contexts) -> Tensor:
     allowed = [list(grammar.allowed(output)) for _, output in history]
     legal = _counts(allowed, rows) > 0
     legal |= ~legal.any(-1, keepdim=True)  # the fault lies with the token that left the grammar
@@ -292,18 +294,18 @@ def _nucleus_edge(rows: Tensor, top_p: float) -> Tensor:
 
 
 def _biased(rows: Tensor, bias: Mapping[int, float]) -> Tensor:
-    _require_in_vocabulary(bias, rows.shape[-1])
+    require_in_vocabulary(bias, rows.shape[-1])
     shift = rows.new_zeros(rows.shape[-1])
     shift[list(bias)] = rows.new_tensor(list(bias.values()))
     return rows + shift
 
 
-def _penalised(rows: Tensor, settings: Settings, history: Sequence[Context]) -> Tensor:
-    rule, start = _RULES[settings.order].penalties, -settings.penalty_window
+def _penalised(rows: Tensor, settings: Settings, history: Contexts) -> Tensor:
+    rule, window = _RULES[settings.order].penalties, settings.penalty_window
 
     def counted(with_prompt: bool) -> Tensor:
-        seen = [[*prompt, *output] if with_prompt else output for prompt, output in history]
-        return _counts([tokens[start:] for tokens in seen] if start else seen, rows)
+        counts = history.counts(rows.shape[-1], with_prompt=with_prompt, window=window)
+        return torch.from_numpy(counts).to(rows)
 
     def scaled(rows: Tensor) -> Tensor:
         if (penalty := settings.repetition_penalty) == 1:
@@ -326,14 +328,8 @@ def _counts(sequences: Sequence[Sequence[int]], like: Tensor) -> Tensor:
     vocabulary = like.shape[-1]
     cells: list[int] = []
     for row, tokens in enumerate(sequences):
-        _require_in_vocabulary(tokens, vocabulary)
+        require_in_vocabulary(tokens, vocabulary)
         cells += [row * vocabulary + token for token in tokens]
     index = torch.tensor(cells, dtype=torch.long, device=like.device)
     flat = like.new_zeros(like.numel()).index_add_(0, index, like.new_ones(len(cells)))
     return flat.view(like.shape)
-
-
-def _require_in_vocabulary(tokens: Iterable[int], vocabulary: int) -> None:
-    for token in tokens:
-        if not 0 <= token < vocabulary:
-            raise UsageError(f"token id {token} is outside the vocabulary of {vocabulary}")

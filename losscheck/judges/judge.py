@@ -1,38 +1,46 @@
 """Judging a stream of generations: their distribution, support, logprobs and ranks."""
 
-import math
+import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 from itertools import repeat
-from typing import Any
+from typing import Any, Self
 
 from losscheck.errors import UsageError
 from losscheck.judges.logprobs import values
-from losscheck.judges.logprobs.ranking import record_listed_ranks, record_model_ranks
+from losscheck.judges.logprobs.ranking import record_listed_ranks
 from losscheck.judges.logprobs.structure import record_structure
 from losscheck.judges.logprobs.verdicts import logprob_findings
 from losscheck.judges.options import Options
 from losscheck.judges.rounding import Precision
-from losscheck.judges.sampled.bets import Trail, count_filtered_out, score_block
-from losscheck.judges.sampled.blocks import Block, Models, scored_blocks
+from losscheck.judges.sampled.blocks import Models
+from losscheck.judges.sampled.causes import Strongest, strongest
 from losscheck.judges.sampled.config import JudgeConfig
-from losscheck.judges.sampled.distributions import TargetDistributions, filters
-from losscheck.judges.sampled.lines import SHARED_SEED, Line, LineFilter, listings
-from losscheck.judges.sampled.listed import READINGS, score_listed, usable_width
-from losscheck.judges.sampled.verdicts import History, best_candidate, sampling_findings
-from losscheck.judges.totals import CandidateTotals, SampledTotals, Totals, Trust
+from losscheck.judges.sampled.lines import EMPTY, SHARED_SEED, Line, LineFilter, listings
+from losscheck.judges.sampled.listed import READINGS, usable_width
+from losscheck.judges.sampled.verdicts import Candidate, History, best_candidate, sampling_findings
+from losscheck.judges.scoring import Scoring
+from losscheck.judges.totals import SkipReason, Totals
+from losscheck.models.compat import vocabulary_size
 from losscheck.models.precision import rounded_copy
 from losscheck.report import Finding, Verdict, worst
-from losscheck.settings import ORDERS, distinct_orders
+from losscheck.settings import ORDERS, orders_of, pinned_orders
 from losscheck.transcript import Generation
 
-PARTIAL_VERSION = 2
+PARTIAL_VERSION = 3
 _CHECKS = ("distribution", "support", "logprobs", "ranks")
-_BATCH_TOKENS = 1024
+# Lines with the same settings are scored together, so a small vocabulary takes larger batches.
+_BATCH_TOKENS, _BATCH_LOGITS = 1024, 2**23
 
-# An honest line n repeats an earlier one of probability under this / n^2 about once in a thousand
-# transcripts, and all that follows is that repeated prefixes are left out.
-_COINCIDENCE = 1e-4
+
+@dataclass(frozen=True)
+class Tally:
+    """What became of the lines: each was judged, or was left out for one reason."""
+
+    lines: int
+    judged: int
+    tokens: int  # the independent ones among those judged
+    skipped: dict[SkipReason, int]
 
 
 class SampledJudge:
@@ -40,7 +48,8 @@ class SampledJudge:
 
     With a `target`, tokens are judged against that model, and a `draft` adds bets on faults of
     speculation. Without one, they are judged against top logprobs. For `shard=(i, n)`, give each
-    of n judges every line, and `merge` their `partial()` results.
+    of n judges every line, and `merge` their `partial()` results. A line is judged in the order
+    of settings that it states; `order` is for those that state none.
     """
 
     def __init__(
@@ -59,6 +68,8 @@ class SampledJudge:
         if not 0 <= shard[0] < shard[1]:
             raise UsageError(f"shard must be (i, n) with 0 <= i < n, not {shard!r}")
         orders = _candidates("order", order, ORDERS)
+        if order != "auto":
+            orders = [each for name in pinned_orders(order) for each in orders_of(name)]
         self._precision = Precision.of(options.dtype, logit_tolerance)
         self._allowance = self._precision.for_sampling(
             "own logprobs" if target is None else "model"
@@ -81,10 +92,28 @@ class SampledJudge:
             draft=draft is not None and target is not None,
         )
         self._shard = shard
-        self._filter = LineFilter(by_ids=self._models is not None)
+        self._start(LineFilter(by_ids=self._models is not None), ())
+
+    def _start(self, line_filter: LineFilter, wholes: Sequence[Self]) -> None:
+        self._filter, self._wholes = line_filter, wholes
+        self._filters = [line_filter]  # with those of its parts
         self._totals = Totals()
         self._history: list[tuple[int, float]] = []
         self._longest_list = 0
+
+    def part(self, alpha: float | None = None) -> Self:
+        """A judge for some lines by themselves. What it is given counts for this judge too.
+
+        It shares the models, and the seeds and prefixes that have gone by. It numbers its own
+        lines. Its `alpha` is spent beside this judge's, and is the same unless given.
+        """
+        part = copy.copy(self)
+        if alpha is not None:
+            part._config = self._config.model_copy(update={"alpha": Options(alpha=alpha).alpha})
+        part._start(self._filter.part(), [self, *self._wholes])
+        for whole in part._wholes:
+            whole._filters.append(part._filter)
+        return part
 
     def add(
         self, generations: Iterable[Generation], reference: Iterable[Generation] | None = None
@@ -94,19 +123,33 @@ class SampledJudge:
             self._use_second_server()
         others = repeat(None) if reference is None else reference
         for batch in self._batches(zip(generations, others, strict=reference is not None)):
+            scoring = Scoring(self._config, self._allowance)
             for line, _, _ in batch:
-                self._take_stock(line)
+                _take_stock(scoring.totals, line)
             if self._models:
-                self._score(self._models, [line for line, _, _ in batch])
+                first_misfit = not self._totals.displaced.starts_tried
+                scoring.by_model(self._models, [line for line, _, _ in batch], first_misfit)
             else:
                 for line, lister, width in batch:
-                    self._read(line, lister, width)
-            self._mark()
+                    scoring.by_listing(line, lister, width)
+            for judge in (self, *self._wholes):
+                judge._totals.add(scoring.totals)
+                evidence = judge._best().evidence
+                judge._history.append((evidence.tokens, evidence.log_e_value))
 
     @property
     def tokens(self) -> int:
         """How many independent sampled tokens have been judged."""
         return self._history[-1][0] if self._history else 0
+
+    def tally(self) -> Tally:
+        judged = sum(sampled.lines for sampled in self._totals.sampled.values())
+        skipped = {reason: count for reason, count in self._totals.skipped.items() if count}
+        return Tally(judged + sum(skipped.values()), judged, self.tokens, skipped)
+
+    def strongest(self) -> Strongest | None:
+        """The token that speaks most against the model. Ask a part, whose lines it numbers."""
+        return strongest(self._best().evidence)
 
     @property
     def verdict(self) -> Verdict:
@@ -131,8 +174,13 @@ class SampledJudge:
         }
 
     def _final_config(self) -> JudgeConfig:
-        seen = {"copied": self._filter.copied, "lines": self._filter.lines}
-        return self._config.model_copy(update=seen)
+        copied = any(each.copied for each in self._filters)
+        lines = sum(each.lines for each in self._filters)
+        return self._config.model_copy(update={"copied": copied, "lines": lines})
+
+    def _best(self) -> Candidate:
+        by_ids = self._totals.sampled["ids"].lines
+        return best_candidate(self._totals, self._final_config(), "ids" if by_ids else "text")
 
     def _use_second_server(self) -> None:
         self._allowance = self._precision.for_sampling("second server")
@@ -143,7 +191,9 @@ class SampledJudge:
         self, pairs: Iterable[tuple[Generation, Generation | None]]
     ) -> Iterator[list[tuple[Line, Generation, int]]]:
         """This shard's lines, each with the holder of its top logprobs and their usable number."""
-        batch, size = [], 0
+        batch, size, most = [], 0, _BATCH_TOKENS
+        if self._models:
+            most = max(most, _BATCH_LOGITS // vocabulary_size(self._models.target))
         for generation, reference in pairs:
             line, lister = self._filter.admit(generation), reference or generation
             longest = max((len(entry or ()) for entry in listings(lister)[1]), default=0)
@@ -151,104 +201,20 @@ class SampledJudge:
             if line.number % self._shard[1] != self._shard[0]:
                 continue
             batch.append((line, lister, usable_width(longest, self._longest_list)))
-            size += len(line.prompt) + len(line.tokens) + 1
-            if size >= _BATCH_TOKENS:
+            size += len(line.tokens) + 1
+            if size >= most:
                 yield batch
                 batch, size = [], 0
         if batch:
             yield batch
 
-    def _take_stock(self, line: Line) -> None:
-        record_structure(self._totals.structure, line)
-        record_listed_ranks(self._totals.ranks, line)
-        if line.skip_reason:
-            self._totals.skipped[line.skip_reason] += 1
-        else:
-            self._totals.sampled[line.trust].lines += 1
-            self._totals.hidden_stops += line.lacks_its_stop
 
-    def _score(self, models: Models, lines: list[Line]) -> None:
-        prompts = [line.echo for line in lines if line.echo]
-        wanted = [line for line in (*lines, *prompts) if self._worth_scoring(line)]
-        trails = {order: Trail() for order in self._config.distributions}
-        misfits = values.Misfits()
-        for block in scored_blocks(models, wanted):
-            self._settle(block, trails, misfits)
-        values.record_displacements(self._totals.displaced, misfits)
-        if misfits.first and not self._totals.displaced.starts_tried:
-            self._try_other_starts(models, misfits.first[0])
-        self._count_copies(lines, trails[self._config.distributions[0]])
-
-    def _worth_scoring(self, line: Line) -> bool:
-        reports = values.reports_values(line) or line.generation.ranks
-        return bool(line.tokens and (line.counted or reports or self._only_support(line)))
-
-    def _only_support(self, line: Line) -> bool:
-        """In float32 an impossible token is proof, even on a line that is no fresh draw."""
-        return line.skip_reason == SHARED_SEED and self._allowance.exact and filters(line.settings)
-
-    def _settle(self, block: Block, trails: Mapping[str, Trail], misfits: values.Misfits) -> None:
-        line = block.places[0][0]
-        groups = distinct_orders(block.settings, self._config.distributions)
-        found, by_order = SampledTotals(candidates_differ=int(len(groups) > 1)), {}
-        for first, orders in groups.items():
-            distributions = TargetDistributions(block, first, self._allowance)
-            sums = CandidateTotals()
-            if line.counted:
-                sums = score_block(distributions, trails[first])
-            elif self._only_support(line):
-                count_filtered_out(sums, distributions)
-            for order in orders:
-                found.candidates[order] = sums
-                by_order[order] = distributions
-        self._totals.sampled[line.trust].add(found)
-        values.record_values(self._totals, by_order, misfits)
-        record_model_ranks(self._totals.ranks, by_order[self._config.distributions[0]])
-
-    def _try_other_starts(self, models: Models, line: Line) -> None:
-        """See whether a BOS token explains a line whose logprobs fit no convention."""
-        self._totals.displaced.starts_tried += 1
-        bos = getattr(models.target.config, "bos_token_id", None)
-        for prompt in values.other_starts(line, bos):
-            trial = Totals()
-            try:
-                for block in scored_blocks(models, [replace(line, prompt=prompt)]):
-                    distributions = {
-                        order: TargetDistributions(block, order, self._allowance)
-                        for order in self._config.distributions
-                    }
-                    values.record_values(trial, distributions, values.Misfits())
-            except UsageError:  # the longer prompt does not fit, or the BOS is no token
-                continue
-            if len(line.tokens) > 3 and {
-                f.verdict for f in logprob_findings(trial, self._config)
-            } == {"pass"}:
-                self._totals.displaced.other_start += 1
-
-    def _read(self, line: Line, lister: Generation, width: int) -> None:
-        if not line.counted:
-            return
-        tokens, lists = listings(lister)
-        if tokens[: len(line.tokens)] != line.tokens[: len(tokens)]:
-            raise UsageError(f"the reference for generation {line.number + 1} has other tokens")
-        shaped = line.settings.temperature != 1 or filters(line.settings)
-        found = SampledTotals(candidates_differ=int(shaped))
-        for reading in READINGS:
-            sums, trail = score_listed(line, lists, width, reading, self._allowance)
-            found.candidates[reading] = sums
-        self._totals.sampled[line.trust].add(found)
-        self._count_copies([line], trail)
-
-    def _count_copies(self, lines: Iterable[Line], trail: Trail) -> None:
-        for line in lines:
-            chance = trail.log_chances.get(line.number, 0.0)
-            if line.duplicate and chance < math.log(_COINCIDENCE / (line.number + 1) ** 2):
-                self._totals.improbable_duplicates += 1
-
-    def _mark(self) -> None:
-        trust: Trust = "ids" if self._totals.sampled["ids"].lines else "text"
-        evidence = best_candidate(self._totals, self._final_config(), trust).evidence
-        self._history.append((evidence.tokens, evidence.log_e_value))
+def _take_stock(totals: Totals, line: Line) -> None:
+    record_structure(totals.structure, line)
+    record_listed_ranks(totals.ranks, line)
+    totals.hidden_stops += line.counted and line.lacks_its_stop
+    if line.skip_reason or not line.tokens:
+        totals.skipped[line.skip_reason or EMPTY] += 1
 
 
 def merge(parts: Sequence[Mapping[str, Any]]) -> list[Finding]:

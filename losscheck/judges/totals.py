@@ -7,7 +7,9 @@ import numpy as np
 
 from losscheck.judges.sums import Array, Example, Occurrences, Sums, zero
 
-SkipReason = Literal["greedy", "no temperature", "shared seed", "prompt", "empty", "no top logprobs"]
+SkipReason = Literal[
+    "greedy", "no temperature", "shared seed", "prompt", "empty", "no top logprobs"
+]
 """Why a line says nothing about the distribution."""
 
 Trust = Literal["ids", "text"]
@@ -86,6 +88,7 @@ class CandidateTotals(TokenTotals):
 @dataclass(slots=True)
 class SampledTotals(Sums):
     lines: int = 0
+    stated_orders: dict[str, int] = field(default_factory=dict)  # lines that state each
     candidates_differ: int = 0  # how often the choice of a candidate mattered
     candidates: dict[str, CandidateTotals] = field(default_factory=dict)
 

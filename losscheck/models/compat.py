@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from importlib import metadata
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -67,6 +68,13 @@ def context_length(model: Any) -> int | None:
 
 def vocabulary_size(model: Any) -> int:
     return _text_config(model).vocab_size
+
+
+def has_router(model: Any) -> bool:
+    """Whether it is a mixture of experts, where rounding can swap experts and make logits jump."""
+    config = _text_config(model)
+    sizes = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+    return any(np.max(getattr(config, name, None) or 0) > 1 for name in sizes)
 
 
 def new_cache(model: Any) -> Any:

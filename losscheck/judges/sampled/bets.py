@@ -15,7 +15,14 @@ from losscheck.judges.sampled.cells import VIEWS, Cells
 from losscheck.judges.sampled.distributions import TargetDistributions
 from losscheck.judges.sampled.positions import kinds_of
 from losscheck.judges.sums import Example, Occurrences
-from losscheck.judges.totals import BetTotals, CandidateTotals, Drift, Peaks, SupportTotals, TokenTotals
+from losscheck.judges.totals import (
+    BetTotals,
+    CandidateTotals,
+    Drift,
+    Peaks,
+    SupportTotals,
+    TokenTotals,
+)
 from losscheck.stats.betting import Floats, summed_log_payoffs
 
 Mask = NDArray[np.bool_]
@@ -60,7 +67,7 @@ def score_block(distributions: TargetDistributions, trail: Trail) -> CandidateTo
     """All that a scored block says about the distribution and the support."""
     block = distributions.block
     chances = to_numpy(distributions.p.gather(-1, block.tokens)[:, 0])
-    inside = chances > 0
+    inside = (chances > 0) & distributions.usable
     low_precision_ps = (
         [low_precision * distributions.kept for low_precision in distributions.low_precision_ps]
         if distributions.filtered
@@ -208,6 +215,7 @@ def record_filtered_out(
             return None
         line, index = places[rows.argmax()]
         stated = ", ".join(f"{key}={value}" for key, value in line.settings.active().items())
+        stated += (" and " if stated else "") + "its grammar" if line.settings.grammar else ""
         text = f"id {line.tokens[index]} has probability 0 under {stated or 'the model'}"
         return line.example(index, text, expected=0.0)
 

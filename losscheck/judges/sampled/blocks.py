@@ -111,7 +111,8 @@ def scored_blocks(models: Models, lines: Sequence[Line]) -> Iterator[Block]:
 def _shaping(line: Line) -> str:
     """The settings that shape the line's distributions."""
     unused = ("stop_sequences", *(() if line.settings.min_new_tokens else ("eos_token_ids",)))
-    return repr([item for item in vars(line.settings).items() if item[0] not in unused])
+    shaping = [item for item in vars(line.settings).items() if item[0] not in unused]
+    return repr([line.states_order, *shaping])
 
 
 def _fitted(rows: Tensor, width: int) -> Tensor:

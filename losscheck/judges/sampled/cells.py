@@ -150,7 +150,9 @@ def by_parity(distributions: TargetDistributions, low_precision_ps: list[Tensor]
 def by_history(distributions: TargetDistributions, low_precision_ps: list[Tensor]) -> Cells:
     """Whether a token would repeat something from its context."""
     block = distributions.block
-    ids, kinds = (torch.from_numpy(part).to(block.target.device) for part in repeats(block.contexts))
+    ids, kinds = (
+        torch.from_numpy(part).to(block.target.device) for part in repeats(block.contexts)
+    )
 
     def pool(distribution: Tensor) -> Tensor:
         pooled = distribution.new_zeros(len(distribution), REPEATS_LAST + 1)

@@ -4,11 +4,13 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from losscheck.judges.rounding import FLOAT32_MARGIN, Allowance
-from losscheck.judges.sampled.blocks import Block
+from losscheck.judges.sampled.blocks import Block, to_numpy
 from losscheck.settings import Settings, process_logits
 
 # The gap between two logits errs by 1.4 times what one does, so this is 5.7 of its deviations.
@@ -31,6 +33,7 @@ class TargetDistributions:
     block: Block
     order: str
     allowance: Allowance
+    masked: bool = True  # whether a grammar applies
 
     @property
     def temperature(self) -> float:
@@ -157,6 +160,11 @@ class TargetDistributions:
         return kept * (1 - self.near_cutoff.sum(-1)).clamp(min=0), kept, most
 
     @property
+    def usable(self) -> NDArray[np.bool_] | bool:
+        """The rows whose rounding is bounded well enough to bet on."""
+        return True
+
+    @property
     def _edge_moves(self) -> bool:
         """Whether errors in the tokens above the filter's edge can move it."""
         return self.block.settings.top_p < 1 or self.block.settings.min_p > 0
@@ -171,6 +179,7 @@ class TargetDistributions:
 
     def _penalised(self, rows: Tensor) -> Tensor:
         steps = replace(self.block.settings, temperature=0.0, order=self.order)
+        steps = steps if self.masked else replace(steps, grammar=None)
         return process_logits(rows, steps, self.block.contexts)
 
     def _shaped(self, rows: Tensor) -> Tensor:
@@ -180,6 +189,64 @@ class TargetDistributions:
         return process_logits(rows, steps)
 
 
+class RedrawnDistributions(TargetDistributions):
+    """Filters that run without the grammar, and again with it if the token drawn is illegal.
+
+    A token that crosses either filter's edge moves every chance, so such rows are not bet on.
+    """
+
+    @cached_property
+    def _stages(self) -> list[TargetDistributions]:
+        return [
+            TargetDistributions(self.block, self.order, self.allowance, m) for m in (False, True)
+        ]
+
+    @cached_property
+    def _unsure(self) -> Tensor:
+        ranges = (stage.mass_range for stage in self._stages)
+        return torch.stack([most - least for least, _, most in ranges]).amax(0) > _MASS_ERROR
+
+    @property
+    def usable(self) -> NDArray[np.bool_]:
+        return to_numpy(~self._unsure)
+
+    @cached_property
+    def odds(self) -> Tensor:
+        return (self._stages[0].odds * self._stages[1].odds).clamp(max=math.exp(MOST_NATS))
+
+    @cached_property
+    def low_precision_ps(self) -> list[Tensor]:
+        rows = self.block.low_precision
+        return [] if rows is None else [self._redrawn(rows).softmax(-1).nan_to_num_(0)]
+
+    @cached_property
+    def near_cutoff(self) -> Tensor:
+        return self.p * self._unsure[:, None]
+
+    @cached_property
+    def floor(self) -> Tensor:
+        return torch.minimum(*(stage.floor for stage in self._stages))
+
+    @cached_property
+    def mass_range(self) -> tuple[Tensor, Tensor, Tensor]:
+        kept = (self.unfiltered * self.kept).sum(-1)
+        return kept * ~self._unsure, kept, torch.where(self._unsure, 1, kept)
+
+    @cached_property
+    def _shaped_logits(self) -> Tensor:
+        return self._redrawn(self.block.target)
+
+    def _redrawn(self, rows: Tensor) -> Tensor:
+        settings = replace(self.block.settings, order=self.order)
+        return process_logits(rows, settings, self.block.contexts)
+
+
+def distributions_of(block: Block, order: str, allowance: Allowance) -> TargetDistributions:
+    redraws = block.settings.grammar and replace(block.settings, order=order).redraws
+    return (RedrawnDistributions if redraws else TargetDistributions)(block, order, allowance)
+
+
+_MASS_ERROR = 1e-6  # of a float32 sum
 _FAR = 1e30
 
 

@@ -12,7 +12,7 @@ from losscheck.errors import UsageError
 from losscheck.judges.sums import Example
 from losscheck.judges.totals import SkipReason, Trust
 from losscheck.report import Witness
-from losscheck.settings import Settings
+from losscheck.settings import Settings, distinct_orders, orders_of
 from losscheck.transcript import Generation
 
 Listing = dict[int, float]
@@ -45,6 +45,22 @@ class Line:
     @cached_property
     def budget(self) -> int | None:
         return self.generation.settings.get("max_new_tokens")
+
+    @property
+    def states_order(self) -> bool:
+        return self.generation.settings.get("order") is not None
+
+    def orders(self, candidates: Sequence[str]) -> dict[str, list[str]]:
+        """The orders that give it different distributions, and the candidates that each serves.
+
+        An order that the line states serves them all.
+        """
+        if not self.states_order:
+            return distinct_orders(self.settings, candidates)
+        stated, *others = distinct_orders(self.settings, orders_of(self.settings.order))
+        groups = {stated: [name for name in candidates if name not in others]}
+        groups |= {name: [name] for name in others if name in candidates}
+        return {order: names for order, names in groups.items() if names}
 
     @property
     def trust(self) -> Trust:

@@ -65,7 +65,7 @@ def score_listed(
 
 def _needs_logits(settings: Settings) -> bool:
     """Penalties and biases can raise a token from outside the list, or need its raw logit."""
-    return bool(settings.penalised or settings.logit_bias or settings.min_new_tokens)
+    return bool(settings.reshapes_logits or settings.min_new_tokens)
 
 
 def _table(line: Line, entries: dict[int, Listing], width: int) -> tuple[Floats, np.ndarray]:

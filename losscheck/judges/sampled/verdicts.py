@@ -9,7 +9,7 @@ from losscheck.judges.sampled.alternatives import ALTERNATIVES
 from losscheck.judges.sampled.causes import cause_of, strongest
 from losscheck.judges.sampled.config import DISTRIBUTION_SHARE, SUPPORT_SHARE, JudgeConfig
 from losscheck.judges.sampled.evidence import RISK, Evidence
-from losscheck.judges.sampled.lines import NO_TEMPERATURE, SHARED_SEED
+from losscheck.judges.sampled.lines import EMPTY, NO_TEMPERATURE, SHARED_SEED, UNLISTED
 from losscheck.judges.totals import CandidateTotals, Totals, Trust
 from losscheck.report import Chart, Finding, Series, Table
 
@@ -33,6 +33,13 @@ class Candidate:
     trust: Trust
     distribution: str
     evidence: Evidence
+
+    @property
+    def name(self) -> str:
+        """The order that the lines state, where no choice among the candidates was left."""
+        sampled = self.totals.sampled[self.trust]
+        stated = self.config.basis == "model" and not sampled.candidates_differ
+        return (stated and " and ".join(sorted(sampled.stated_orders))) or self.distribution
 
     @property
     def needed(self) -> float:
@@ -79,6 +86,8 @@ def best_candidate(totals: Totals, config: JudgeConfig, trust: Trust) -> Candida
 def sampling_findings(totals: Totals, config: JudgeConfig, history: History = ()) -> list[Finding]:
     """Nothing, where no line was sampled."""
     kinds = [trust for trust, sampled in totals.sampled.items() if sampled.lines]
+    if not kinds and (totals.skipped[EMPTY] or totals.skipped[UNLISTED]):
+        kinds = ["ids"]
     if not kinds:
         if not totals.skipped[NO_TEMPERATURE]:
             return []
@@ -249,9 +258,10 @@ def _subject(candidate: Candidate) -> str:
     if candidate.config.basis != "model":
         owner = "their own" if candidate.config.basis == "own logprobs" else "the second server's"
         return f"{owner} top logprobs"
-    if candidate.totals.sampled[candidate.trust].candidates_differ:
-        best = "" if len(candidate.config.distributions) == 1 else ", which fits best"
-        return f"the model with its settings in the order of {candidate.distribution}{best}"
+    sampled = candidate.totals.sampled[candidate.trust]
+    if sampled.candidates_differ or sampled.stated_orders:
+        best = ", which fits best" if sampled.candidates_differ else ""
+        return f"the model with its settings in the order of {candidate.name}{best}"
     return "the model"
 
 
@@ -303,7 +313,7 @@ def _details(candidate: Candidate, verdict: str) -> dict[str, Any]:
         "distinct_prefixes": evidence.totals.distinct_bets.tokens,
         "log_e_value": evidence.log_e_value,
         "log_e_value_needed": candidate.needed,
-        "order" if candidate.config.basis == "model" else "reading": candidate.distribution,
+        "order" if candidate.config.basis == "model" else "reading": candidate.name,
     }
     if verdict == "pass":
         details["bound"] = evidence.bound
