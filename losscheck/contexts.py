@@ -1,6 +1,7 @@
 """What came before each row of logits, held so that counting it is linear in a line's length."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -59,7 +60,7 @@ class Contexts:
                 if window:
                     full = later[known + later > window]
                     rows[full, ids[known + full - window - 1]] -= 1
-                for before, after in zip(rows, rows[1:], strict=False):  # far faster than cumsum
+                for before, after in pairwise(rows):  # far faster than cumsum
                     after += before
         return counts
 

@@ -81,7 +81,8 @@ def test_every_engines_order_passes_unless_another_is_pinned(order):
         Settings(temperature=0.5, top_k=4, top_p=0.85, min_p=0.1, order=order), lines=90
     )
     assert judge(lines).verdict == "pass"
-    assert judge(lines, order="sglang" if order == "llama.cpp" else "llama.cpp").verdict == "fail"
+    other = "sglang" if ORDERS[order][-1] == "temperature" else "llama.cpp"
+    assert judge(lines, order=other).verdict == "fail"
 
 
 def one_impossible_token():
