@@ -61,6 +61,12 @@ class Answer:
     redraws: int  # earlier attempts that failed after the server may have begun to generate
 
 
+@dataclass(frozen=True)
+class _Call:
+    body: dict[str, Any] | None = None  # None for a GET
+    until: Callable[[str], bool] | None = None  # whether to hang up, given the reply so far
+
+
 class Client:
     """Any number of threads may share one.
 
@@ -102,7 +108,7 @@ class Client:
     def look_up(self, path: str) -> Any:
         """What a GET returns, as JSON or else as text; None where the server has no such page."""
         try:
-            content, _ = self._send(path, None, retries=3)
+            content, _ = self._send(path, _Call(), retries=3)
         except (Refused, Failed):
             return None
         try:
@@ -111,33 +117,43 @@ class Client:
             return content
 
     def post(self, path: str, body: dict[str, Any]) -> Answer:
-        content, redraws = self._send(path, body, self._retries)
+        content, redraws = self._send(path, _Call(body), self._retries)
         try:
             return Answer(json.loads(content), redraws)
         except (ValueError, RecursionError):
-            shown = self._excerpt(content)
+            shown = self.excerpt(content)
             raise SubjectError(f"{self.name} answered {path} with no JSON: {shown}") from None
 
-    def _send(self, path: str, body: dict[str, Any] | None, retries: int) -> tuple[str, int]:
+    def stream(
+        self, path: str, body: dict[str, Any], until: Callable[[str], bool] | None = None
+    ) -> Answer:
+        """The reply as text. The connection is dropped once `until` holds of what has arrived."""
+        return Answer(*self._send(path, _Call(body, until), self._retries))
+
+    def pause(self, seconds: float) -> None:
+        if seconds and self._closed.wait(seconds):
+            raise SubjectError(f"the connection to {self.name} was closed")
+
+    def _send(self, path: str, call: _Call, retries: int) -> tuple[str, int]:
         """Send the same body, seed and all, until it is served or the retries are spent."""
         redraws = waits = 0
         while True:
             pause = 0.1 * 2 ** min(redraws + waits, 6)
             try:
-                status, headers, content = self._routed(path, body)
+                status, headers, content = self._routed(path, call)
             except (httpx.ConnectError, httpx.ConnectTimeout) as error:
                 waits += 1
                 if not self._reached or waits > retries:
-                    reason = self._excerpt(str(error))
+                    reason = self.excerpt(str(error))
                     raise Unreachable(f"cannot connect to {self.name}: {reason}") from None
             except httpx.TimeoutException:
                 redraws += 1
                 problem = f"gave no answer to {path} in time; --timeout allows more"
-                if body is None or redraws > min(retries, 1):  # each one is a long wait
+                if call.body is None or redraws > min(retries, 1):  # each one is a long wait
                     raise TimedOut(f"{self.name} {problem}") from None
             except httpx.HTTPError as error:
                 redraws += 1
-                problem = f"broke off {path}: {self._excerpt(str(error))}"
+                problem = f"broke off {path}: {self.excerpt(str(error))}"
             else:
                 if status == 200:
                     return self._redact_reply(content.decode(errors="replace")), redraws
@@ -153,34 +169,31 @@ class Client:
                     raise Refused(f"{self.name} stays busy: it {problem}", status, reason)
             if redraws > retries:
                 raise Failed(f"{self.name} {problem} ({redraws} attempts)")
-            if self._closed.wait(pause):
-                raise SubjectError(f"the connection to {self.name} was closed")
+            self.pause(pause)
 
-    def _routed(self, path: str, body: dict[str, Any] | None) -> tuple[int, httpx.Headers, bytes]:
+    def _routed(self, path: str, call: _Call) -> tuple[int, httpx.Headers, bytes]:
         if not path.startswith("/v1/"):
-            return self._with_key(self.root + path, body)
+            return self._with_key(self.root + path, call)
         answers = []
         for base in self._bases:
-            answers.append(answer := self._with_key(base + path.removeprefix("/v1"), body))
-            if answer[0] == 200 and body is not None:
+            answers.append(answer := self._with_key(base + path.removeprefix("/v1"), call))
+            if answer[0] == 200 and call.body is not None:
                 self._bases = [base]
             if answer[0] not in _NOT_HERE:
                 return answer
         return answers[0]
 
-    def _with_key(self, path: str, body: dict[str, Any] | None) -> tuple[int, httpx.Headers, bytes]:
+    def _with_key(self, path: str, call: _Call) -> tuple[int, httpx.Headers, bytes]:
         for key in dict.fromkeys([self._key, *self._keys]):
-            status, headers, content = self._once(path, body, key)
+            status, headers, content = self._once(path, call, key)
             if status not in (401, 403):
                 self._key = key
                 break
         return status, headers, content
 
-    def _once(
-        self, path: str, body: dict[str, Any] | None, key: str | None
-    ) -> tuple[int, httpx.Headers, bytes]:
+    def _once(self, path: str, call: _Call, key: str | None) -> tuple[int, httpx.Headers, bytes]:
         url = self._url.copy_with(path=path)
-        timeout = min(self._timeout, _LOOKUP_TIMEOUT) if body is None else self._timeout
+        timeout = min(self._timeout, _LOOKUP_TIMEOUT) if call.body is None else self._timeout
         deadline = time.monotonic() + timeout
         headers = {"Content-Type": "application/json"}
         headers |= {"Authorization": f"Bearer {key}"} if key else {}
@@ -188,9 +201,9 @@ class Client:
             with (
                 self._watching() as trace,
                 self._http.stream(
-                    "GET" if body is None else "POST",
+                    "GET" if call.body is None else "POST",
                     url,
-                    content=None if body is None else json.dumps(body),
+                    content=None if call.body is None else json.dumps(call.body),
                     headers=headers,
                     auth=None if key else self._basic,
                     timeout=httpx.Timeout(timeout, connect=min(timeout, _LOOKUP_TIMEOUT)),
@@ -198,7 +211,7 @@ class Client:
                 ) as response,
             ):
                 self._reached = True
-                content = self._read(response, deadline)
+                content = self._read(response, deadline, call)
             target = response.next_request.url if response.next_request else None
             if target is None or (target.scheme, target.netloc) != (url.scheme, url.netloc):
                 break
@@ -218,10 +231,12 @@ class Client:
         finally:
             self._sockets.pop(trace, None)
 
-    def _read(self, response: httpx.Response, deadline: float) -> bytes:
+    def _read(self, response: httpx.Response, deadline: float, call: _Call) -> bytes:
         content = bytearray()
         for piece in response.iter_bytes():
             content += piece
+            if call.until and response.is_success and call.until(content.decode(errors="replace")):
+                break
             if time.monotonic() > deadline:
                 raise httpx.ReadTimeout("the reply trickles")
             if len(content) > MAX_RECORD_CHARACTERS:
@@ -233,9 +248,9 @@ class Client:
         text = content.decode(errors="replace")
         with suppress(ValueError, RecursionError):
             text = error_in(json.loads(text)) or text
-        return self._excerpt(text)
+        return self.excerpt(text)
 
-    def _excerpt(self, text: str) -> str:
+    def excerpt(self, text: str) -> str:
         return " ".join(self.redact(text)[:2000].split())[:300] or "no reason given"
 
     def _advice(self, status: int) -> str:

@@ -93,7 +93,8 @@ def test_an_eos_that_is_left_out_is_put_back():
     asked = requests(10, 30)
     honest = [line.token_ids for line in generate(StandIn(), asked)]
     assert any(ids[-1] == EOS for ids in honest)
-    assert [line.token_ids for line in generate(StandIn(hides_eos=True), asked)] == honest
+    hiding = StandIn("generic", hides_eos=True)
+    assert [line.token_ids for line in generate(hiding, asked)] == honest
 
 
 def test_retries_keep_order_and_seed_and_honour_retry_after(pauses, expected):
