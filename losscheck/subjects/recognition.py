@@ -23,7 +23,7 @@ _MLX_FINGERPRINT = re.compile(r"(\d+\.\d+\.\d+)-\d+\.\d+\.\d+\S*?-(macOS|Darwin|
 _MLX_OWN_MODEL = "default_model"  # any other name loads that model, without the server's adapter
 _MOST_NAMED = 8
 
-Card = Mapping[str, Any]  # an entry of /v1/models
+Card = dict[str, Any]  # an entry of /v1/models
 
 
 @dataclass(frozen=True)
