@@ -1,13 +1,16 @@
 """Choosing the check for a function from the arguments that it names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from losscheck.checks import decoder, ranks, sampler, verifier
-from losscheck.checks.harness.plan import carry_out
+from losscheck.checks.harness.plan import CheckPlan, carry_out
+from losscheck.checks.harness.pool import in_workers, run_check
+from losscheck.checks.harness.run import require_valid_workers
 from losscheck.errors import UsageError
 from losscheck.report import Report
-from losscheck.subjects.function import parameters_of
+from losscheck.subjects.function import load_function, parameters_of
 
 # The first kind with one of its names among the function's arguments is taken.
 _TELLING_NAMES = {
@@ -17,7 +20,7 @@ _TELLING_NAMES = {
     "ranks": ("logprobs", "token_ids"),
     "sampler": ("logits",),
 }
-_PLANS = {
+_PLANS: dict[str, Callable[..., CheckPlan]] = {
     "tree": verifier.plan_tree,
     "verifier": verifier.plan,
     "decoder": decoder.plan,
@@ -39,14 +42,37 @@ def kind_of(f: Callable[..., Any]) -> str:
 
 def check(f: Callable[..., Any], **options: Any) -> Report:
     """The check of its kind. `against` is a second rank function."""
-    if (kind := kind_of(f)) == "ranks":
-        return ranks.check_ranks(f, **options)
-    return carry_out(_PLANS[kind](f, **options))
+    return run_check(_PLANS[kind_of(f)], f, **options)
+
+
+def check_file(address: str, **options: Any) -> Report:
+    """The check of FILE.py:FUNCTION, which only the workers import.
+
+    `baseline` and `against` are such addresses too.
+    """
+    workers, timeout = options.get("workers"), options.get("timeout")
+    require_valid_workers(workers, timeout)
+    if workers == 0:
+        return carry_out(plan_file(address, options))
+    progress = options.pop("progress", None)
+    return in_workers(partial(plan_file, address, options), workers, timeout, progress)
+
+
+def plan_file(address: str, options: Mapping[str, Any]) -> CheckPlan:
+    f = load_function(address)
+    others = {
+        name: load_function(options[name]) for name in ("baseline", "against") if name in options
+    }
+    return _PLANS[kind_of(f)](f, **{**options, **others})
 
 
 def scenario_labels(f: Callable[..., Any], **options: Any) -> list[str]:
     """Values for `only` that run the scenarios one at a time, and together cover the check."""
-    plan, labels = _PLANS[kind_of(f)](f, **options), []
+    return labels_of(_PLANS[kind_of(f)](f, **options))
+
+
+def labels_of(plan: CheckPlan) -> list[str]:
+    labels = []
     for scenario in plan.selected:
         wanted = [c for c in scenario.checks if plan.options.selects(c, scenario.name)]
         checks = ["all"] if len(wanted) == len(scenario.checks) else wanted

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
-from losscheck.errors import UsageError
+from losscheck.checks.harness.calls import Calls, Declined, Input, own_traceback
+from losscheck.errors import SubjectError, UsageError
 from losscheck.judges.rounding import FLOAT32_MARGIN
 from losscheck.keywords import names_its_keywords
 from losscheck.models.scoring import Scored, score
-from losscheck.report import Finding, Report
-from losscheck.subjects.function import bind, describe_exception
+from losscheck.report import Coverage, Finding, Report
+from losscheck.subjects.function import Subject, bind
 
 # Model-written. In all but the first two, the halves tokenise differently together and apart.
 PAIRS = (
@@ -77,16 +78,45 @@ def check_loglikelihood(
     if not pairs:
         raise UsageError("pairs is empty, so there is nothing to check")
     subject = bind(f, ("context", "continuation"))
+    calls, said = Calls(), []
+    counts = Coverage(scenario="likelihood", check="logprobs", planned=len(pairs))
     try:
-        said = [float(subject({"context": a, "continuation": b})) for a, b in pairs]
-    except Exception as error:
-        message = f"The subject raised {describe_exception(error)}"
+        for pair in pairs:
+            said.append(_asked(calls, subject, *pair))
+    except (SubjectError, Declined) as error:  # it has one scenario, so it cannot decline that
+        message = f"{error}\n{own_traceback(error)}".rstrip()
         finding = Finding(check="logprobs", scenario="likelihood", verdict="error", message=message)
+        counts = counts.model_copy(update={"sent": len(said) + 1, "answered": len(said)})
     else:
         finding = _judged(said, pairs, model, tokenizer, logit_tolerance)
+        split = [_apart(tokenizer.encode, *pair) for pair in pairs]
+        counts = counts.model_copy(
+            update=dict.fromkeys(("sent", "answered", "judged"), len(said))
+            | {
+                "tokens": sum(len(summed) for _, summed in split),
+                "longest_prompt": max(len(read) for read, _ in split),
+                "longest_output": max(len(summed) for _, summed in split),
+                "rows_at_once": 1,
+            }
+        )
     telling = any(_counts_differ(tokenizer.encode, *pair) for pair in pairs)
     untested = [] if telling else [_NO_TELLING_PAIR]
-    return Report(kind="likelihood", subject=subject.label, findings=[finding], untested=untested)
+    return Report(
+        kind="likelihood",
+        subject=subject.label,
+        findings=[finding],
+        coverage=[counts],
+        untested=untested,
+    )
+
+
+def _asked(calls: Calls, subject: Subject, context: str, continuation: str) -> float:
+    arguments = {"context": context, "continuation": continuation}
+    answer = calls.make(subject, arguments, lambda: "The subject", Input(None, 1))
+    try:
+        return float(answer)
+    except (TypeError, ValueError, RuntimeError):
+        raise SubjectError(f"The subject returned {answer!r:.80}; expected one number") from None
 
 
 def _counts_differ(encode: Callable[[str], list[int]], context: str, continuation: str) -> bool:

@@ -4,7 +4,6 @@ Conventions differ only on ties, so most scenarios plant them.
 """
 
 import math
-import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,10 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from losscheck.checks.harness.plan import CheckPlan, carry_out, read_options
+from losscheck.checks.harness.calls import Input
+from losscheck.checks.harness.plan import CheckPlan, read_options
+from losscheck.checks.harness.pool import run_check
 from losscheck.checks.harness.run import Run, Scenario
 from losscheck.errors import SubjectError, UsageError
 from losscheck.judges.logprobs.ranking import CONVENTIONS, Convention
+from losscheck.keywords import Progress, given, names_its_keywords
 from losscheck.report import Finding, Report, Witness
 from losscheck.subjects.function import Subject, bind, show_call
 
@@ -26,20 +28,35 @@ KNOWN = ("logprobs", "token_ids", "device")
 _TIES_ASKED = 4  # of the tokens that tie in a row; sort positions must all differ
 
 
+@names_its_keywords
 def check_ranks(
-    f: Callable[..., Any], g: Callable[..., Any] | None = None, **options: Any
+    f: Callable[..., Any],
+    g: Callable[..., Any] | None = None,
+    *,
+    against: Callable[..., Any] | None = None,
+    seed: int = 0,
+    alpha: float = 1e-6,
+    tolerance: float | None = None,
+    resolution: float | None = None,
+    dtype: str | torch.dtype | None = None,
+    device: str | torch.device = "auto",
+    method: str = "auto",
+    only: str | Sequence[str] | None = None,
+    skip: str | Sequence[str] | None = None,
+    strict: bool = False,
+    max_samples: int | None = None,
+    shard: tuple[int, int] | None = None,
+    timeout: float | None = None,
+    workers: int | None = None,
+    progress: Progress | None = None,
 ) -> Report:
     """Check a function from `logprobs [B, V]` and `token_ids [B]` to ranks `[B]`.
 
     `f` passes if one convention (>, >= or sort position; from 0 or 1) fits every row. With `g`,
-    the two must also agree on every row.
+    or `against`, the two must also agree on every row.
     """
-    g = options.pop("against", g)
-    report = carry_out(plan(f, g, **options))
-    if g is None:
-        return report
-    findings = [_replayed_against(finding, bind(g, KNOWN)) for finding in report.findings]
-    return report.model_copy(update={"findings": findings})
+    against = g if against is None else against
+    return run_check(plan, **given(locals(), "g"))
 
 
 def plan(
@@ -53,7 +70,8 @@ def plan(
         Scenario(name, ("ranks",), partial(_run, subjects, rows)) for name, rows in _ROWS.items()
     ]
     chosen = read_options("ranks", options, ())
-    return CheckPlan("ranks", subjects[0], chosen, scenarios, review=one_convention)
+    other = subjects[1] if subjects[1:] else None
+    return CheckPlan("ranks", subjects[0], chosen, scenarios, review=one_convention, against=other)
 
 
 def _normal(rng: np.random.Generator, rows: int, vocabulary: int, scale: float = 2.0) -> Tensor:
@@ -126,6 +144,7 @@ def _run(
         [rank for batch in batches for rank in _ask(run, subject, rows, batch)]
         for subject in subjects
     )
+    run.calls.tokens += len(questions)
     misses = {each: _misses(each, questions, first) for each in CONVENTIONS}
     fitting = [str(each) for each in CONVENTIONS if not misses[each]]
     if not fitting:
@@ -145,7 +164,8 @@ def _ask(run: Run, subject: Subject, rows: Tensor, batch: Sequence[_Question]) -
         "token_ids": torch.tensor([each.token for each in batch], device=run.device),
         "device": run.device,
     }
-    answer = run.call(subject, arguments, lambda: show_call(subject, arguments))
+    asked = Input((subject.label, tuple(batch)), len(batch))
+    answer = run.calls.make(subject, arguments, lambda: show_call(subject, arguments), asked)
     try:
         ranks = torch.as_tensor(answer, device="cpu").double()
         valid = ranks.shape in ((len(batch),), (len(batch), 1)) and bool((ranks % 1 == 0).all())
@@ -242,13 +262,3 @@ def _described(question: _Question) -> str:
 
 def _listed(conventions: Sequence[str]) -> str:
     return " or ".join(f"({each})" for each in conventions)
-
-
-def _replayed_against(finding: Finding, other: Subject) -> Finding:
-    if not (replay := finding.replay):
-        return finding
-    if replay.startswith("losscheck check "):
-        replay += f" --against {shlex.quote(other.address or f'FILE.py:{other.label}')}"
-    else:
-        replay = replay.replace(", ", f", {other.label.rpartition(':')[2]}, ", 1)
-    return finding.model_copy(update={"replay": replay})

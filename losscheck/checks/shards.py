@@ -6,17 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from losscheck.checks.harness.plan import settle_order
+from losscheck.checks.harness.conclusion import settle_order
 from losscheck.checks.harness.sampling import conclude, with_location
 from losscheck.checks.harness.tokens import explain_tallies
 from losscheck.checks.kinds import check
 from losscheck.errors import UsageError
 from losscheck.judges.options import require_alike
-from losscheck.report import Finding, Report, worst
+from losscheck.report import Coverage, Finding, Report, with_shortfalls, worst
 from losscheck.stats.sequential import Tally, decide
 from losscheck.subjects.function import Subject
 
 _SOURCE = "subject's source file"  # a host may hold a stale copy under the same name
+_COUNTS = ("planned", "sent", "answered", "judged", "tokens")
+_REACH = ("tokens_needed", "longest_prompt", "longest_output", "rows_at_once")
 
 
 def check_shard(f: Callable[..., Any], *, shard: tuple[int, int], **options: Any) -> dict[str, Any]:
@@ -42,14 +44,34 @@ def merge_shards(parts: Sequence[Mapping[str, Any]]) -> Report:
         for group in groups.values()
         if group[0].scenario or group[0].verdict != "pass"
     ]
+    coverage = _summed(reports)
     return reports[0].model_copy(
         update={
-            "findings": [*findings, *settle_order(findings)],
+            "findings": with_shortfalls([*findings, *settle_order(findings)], coverage),
+            "coverage": coverage,
+            "notes": list(dict.fromkeys(note for report in reports for note in report.notes)),
             "untested": list(dict.fromkeys(item for report in reports for item in report.untested)),
             "options": options | {"shard": None, "shards": len(reports)},
             "seconds": sum(report.seconds for report in reports),
         }
     )
+
+
+def _summed(reports: Sequence[Report]) -> list[Coverage]:
+    """Each scenario's counts over all the shards, and the furthest that any of them reached."""
+    rows: dict[str, list[Coverage]] = defaultdict(list)
+    for each in (each for report in reports for each in report.coverage):
+        rows[each.scenario].append(each)
+    summed = []
+    for parts in rows.values():
+        values: dict[str, Any] = {name: sum(getattr(p, name) for p in parts) for name in _COUNTS}
+        values |= {name: max(getattr(p, name) for p in parts) for name in _REACH}
+        values["settings"] = list(dict.fromkeys(name for p in parts for name in p.settings))
+        values["declined"] = next((p.declined for p in parts if p.declined), None)
+        if not all(p.sent or p.declined for p in parts):  # in some shard it did not run
+            values["declined"] = None
+        summed.append(parts[0].model_copy(update=values))
+    return summed
 
 
 def _merged(findings: Sequence[Finding], shards: int) -> Finding:

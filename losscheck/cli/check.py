@@ -61,6 +61,13 @@ def check(
     against: Annotated[
         str | None, option(_ADDRESS, "Rank functions: a second one that must agree.")
     ] = None,
+    timeout: Annotated[
+        float | None, option("SECONDS", "The longest that one call of the function may take.")
+    ] = None,
+    workers: Annotated[
+        int | None,
+        option("N", "Worker processes: by default one for each core. 0 runs it in this process."),
+    ] = None,
     json: Json = None,
     html: Html = None,
     device: Device = "auto",
@@ -72,10 +79,7 @@ def check(
 
     The kind of subject follows from the names of its parameters.
     """
-    from losscheck.subjects.function import load_function
-
     with progress() as track:
-        function = load_function(subject)
         flags: dict[str, Any] = {
             "only": only or None,
             "skip": skip or None,
@@ -85,20 +89,21 @@ def check(
             "resolution": resolution,
             "max_samples": max_samples,
             "order": order,
-            "baseline": None if baseline is None else load_function(baseline),
+            "baseline": baseline,
             "greedy": greedy or None,
             "batched": False if unbatched else None,
             "children": children,
-            "against": None if against is None else load_function(against),
+            "against": against,
+            "timeout": timeout,
+            "workers": workers,
         }
         given = {name: value for name, value in flags.items() if value is not None}
 
         from losscheck.checks import kinds
 
         given |= {"device": device, "seed": seed, "alpha": alpha, "strict": strict}
-        report = None if list_scenarios else kinds.check(function, progress=track, **given)
+        report = None if list_scenarios else kinds.check_file(subject, progress=track, **given)
     if report is None:
-        given.pop("against", None)
-        emit("".join(f"{label}\n" for label in kinds.scenario_labels(function, **given)))
+        emit("".join(f"{label}\n" for label in kinds.labels_of(kinds.plan_file(subject, given))))
     else:
         finish(report, json, html)

@@ -66,6 +66,8 @@ class Checker:
         strict: bool | None = None,
         max_samples: int | None = None,
         shard: tuple[int, int] | None = None,
+        timeout: float | None = None,
+        workers: int | None = None,
         progress: Progress | None = None,
         order: str | None = None,
         greedy: bool | None = None,

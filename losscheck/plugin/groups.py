@@ -10,9 +10,6 @@ from losscheck.plugin.records import Place, Record
 from losscheck.plugin.scenario import AUDIT, without_left_out
 from losscheck.report import Finding, Report
 
-# A subject has not passed without one of these. A finding of "run" already says why it has none.
-_CENTRAL = ("distribution", "greedy", "ranks", "run")
-
 
 @dataclass(frozen=True)
 class Judgement:
@@ -84,19 +81,22 @@ def _merger(place: Place) -> Callable[..., Report]:
 def _review(place: Place, group: list[Record]) -> Judgement:
     """What a single call of the check would have concluded after its last scenario."""
     from losscheck.checks import ranks
-    from losscheck.checks.harness.plan import settle_order
+    from losscheck.checks.harness.conclusion import ALL_DECLINED, judges_tokens, settle_order
 
     reports = [Report.model_validate(record.body) for record in group]
     findings = [finding for report in reports for finding in report.findings if finding.scenario]
     concluded = (ranks.one_convention if reports[0].kind == "ranks" else settle_order)(findings)
     ran = len({record.place.label.partition("[")[2] for record in group if record.place})
     missing = place.total - ran
-    if not missing and not any(f.check in _CENTRAL for r in reports for f in r.findings):
-        message = "The subject declined every scenario that judges its choice of tokens."
-        concluded = [Finding(check="run", verdict="inconclusive", message=message)]
+    # A finding of "run" already says why the subject's tokens were not judged.
+    told = any(f.check in ("ranks", "run") for report in reports for f in report.findings)
+    audited = place.label == AUDIT and any(report.findings for report in reports)
+    if not (missing or told or audited or judges_tokens(findings)):
+        concluded = [Finding(check="run", verdict="inconclusive", message=ALL_DECLINED)]
     update = {
         "findings": concluded,
         "divergences": [],
+        "coverage": [],
         "untested": [f"{missing} of its {place.total} scenarios did not run"] * (missing > 0),
         "seconds": 0.0,
     }

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from losscheck.plugin.records import Record
-from losscheck.render.outline import one_line, tally
+from losscheck.render.outline import one_line, reach, tally
 from losscheck.report import Finding, Report, environment
 
 _WARNINGS_SHOWN = 10
@@ -33,6 +33,12 @@ def merge_records(
         subject=subjects.pop() if len(subjects) == 1 else name,
         findings=findings,
         divergences=[divergence for report in reports for divergence in report.divergences],
+        coverage=[
+            each.model_copy(update={"subject": report.subject})
+            for _, record, report in whole
+            if record.xfail_reason is None  # what failed as expected adds nothing to a pass
+            for each in report.coverage
+        ],
         notes=_once(f"{r.subject}: {note}" for r in reports for note in r.notes),
         untested=_once(f"{r.subject}: {item}" for r in reports for item in r.untested),
         options={
@@ -48,10 +54,11 @@ def merge_records(
 def summarise(report: Report) -> list[str]:
     """Lines for the end of pytest's output, which has shown the failures but not the warnings."""
     warnings = [finding for finding in report.findings if finding.verdict == "warning"]
+    reached = [one_line(line) for line in (reach(report) or "").splitlines()]
     return [
         one_line(f"WARNING  {finding.details['subject']} {finding.label}: {finding.message}")
         for finding in warnings[:_WARNINGS_SHOWN]
-    ] + [f"{report.verdict.upper()}  findings: {tally(report)}"]
+    ] + [*reached, f"{report.verdict.upper()}  findings: {tally(report)}"]
 
 
 def _findings(test: str, record: Record, report: Report) -> Iterator[Finding]:

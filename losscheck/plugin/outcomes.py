@@ -11,7 +11,10 @@ Outcome = Literal["passed", "failed", "skipped", "xfailed"]
 
 def outcome_of(report: "Report", label: str, expected: Mapping[str, str]) -> tuple[Outcome, str]:
     """The outcome of the test for `label`, and the text to show with it."""
-    if not report.findings:
+    from losscheck.report import with_shortfalls
+
+    findings = with_shortfalls(report.findings, report.coverage)
+    if not findings:
         return "skipped", report.untested[-1] if report.untested else f"{label} does not apply"
     scenario = label[label.find("[") :] if "[" in label else ""
 
@@ -20,7 +23,7 @@ def outcome_of(report: "Report", label: str, expected: Mapping[str, str]) -> tup
         return next((expected[name] for name in names if name in expected), None)
 
     harmless = ("pass",) if report.strict else ("pass", "warning")
-    reasons = [reason_for(f) for f in report.findings if f.verdict not in harmless]
+    reasons = [reason_for(f) for f in findings if f.verdict not in harmless]
     if None in reasons:
         return "failed", str(report)
     if reasons:

@@ -42,6 +42,8 @@ def parametrize_with_checks(
     strict: bool | None = None,
     max_samples: int | None = None,
     shard: tuple[int, int] | None = None,
+    timeout: float | None = None,
+    workers: int | None = None,
     progress: Progress | None = None,
     order: str | None = None,
     greedy: bool | None = None,

@@ -54,7 +54,13 @@ def by_subject(report: Report) -> list[Report]:
     for finding in report.findings:
         found.setdefault(str(finding.details.get("subject", "")), []).append(finding)
     parts = [
-        report.model_copy(update={"subject": subject, "findings": findings})
+        report.model_copy(
+            update={
+                "subject": subject,
+                "findings": findings,
+                "coverage": [each for each in report.coverage if each.subject == subject],
+            }
+        )
         for subject, findings in found.items()
     ]
     return sorted(parts, key=lambda part: _RANKED.index(part.verdict))

@@ -17,6 +17,7 @@ class Coverage(Record):
 
     scenario: str
     check: str  # under which a shortfall is reported
+    subject: str = ""  # only in a report of several, as from pytest
     planned: int = 0  # a scenario that stops once it is settled plans no more than it sent
     sent: int = 0
     answered: int = 0
@@ -80,10 +81,17 @@ def _shortfall(each: Coverage) -> tuple[Literal["error", "inconclusive"], str] |
 
 
 def describe_reach(coverage: Iterable[Coverage]) -> str | None:
-    """How far the scenarios that were judged reached, in one sentence."""
-    ran = [each for each in coverage if each.judged]
-    if not ran:
-        return None
+    """How far the scenarios that were judged reached, in one sentence for each subject."""
+    by_subject: dict[str, list[Coverage]] = {}
+    for each in coverage:
+        if each.judged:
+            by_subject.setdefault(each.subject, []).append(each)
+    several = len(by_subject) > 1
+    lines = (f"{subject}: " * several + _reach(ran) for subject, ran in by_subject.items())
+    return "\n".join(lines) or None
+
+
+def _reach(ran: Sequence[Coverage]) -> str:
     figures = {
         "prompts of up to {:,} tokens": max(each.longest_prompt for each in ran),
         "outputs of up to {:,} tokens": max(each.longest_output for each in ran),

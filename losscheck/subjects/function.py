@@ -37,6 +37,11 @@ class Subject:
         )
 
     @property
+    def package(self) -> str:
+        """The top-level package or module that defines it."""
+        return (getattr(_innermost(self.function), "__module__", None) or "").partition(".")[0]
+
+    @property
     def expression(self) -> str:
         """How Python code would name it, with the keywords that a partial has bound."""
         name = self.label.rpartition(":")[2]

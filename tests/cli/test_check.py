@@ -80,10 +80,10 @@ def test_bad_usage_names_its_cause(function, flags, cause):
 def test_only_the_flags_given_are_passed_on(monkeypatch):
     passed = {}
     monkeypatch.setattr(
-        kinds, "check", lambda f, **given: passed.update(given) or report(success())
+        kinds, "check_file", lambda f, **given: passed.update(given) or report(success())
     )
     check("sample", "--tolerance 0 --greedy --skip support --against 'my $code.py:crashes'")
-    assert passed.pop("against").__name__ == "crashes"
+    assert passed.pop("against") == "my $code.py:crashes"
     assert callable(passed.pop("progress"))
     shared = {"device": "auto", "seed": 0, "alpha": 1e-6, "strict": False}
     assert passed == shared | {"tolerance": 0, "greedy": True, "skip": ["support"]}

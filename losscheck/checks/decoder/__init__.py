@@ -3,24 +3,51 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from losscheck.checks.decoder.calling import ARGUMENTS, DRAFTS, TARGETS, Decoder
+import torch
+
+from losscheck.checks.decoder.calling import ARGUMENTS, TARGETS, Decoder
 from losscheck.checks.decoder.cases import CaseFactory
 from losscheck.checks.decoder.scenarios import Scenarios
-from losscheck.checks.harness.plan import CheckPlan, carry_out, fixed_settings, read_options
+from losscheck.checks.harness.plan import CheckPlan, fixed_settings, read_options
+from losscheck.checks.harness.pool import run_check
 from losscheck.checks.harness.run import Run, Scenario
 from losscheck.errors import SubjectError
+from losscheck.keywords import Progress, given, names_its_keywords
 from losscheck.report import Finding, Report
 from losscheck.settings import SETTING_NAMES
 from losscheck.subjects.function import bind
 
 
-def check_decoder(f: Callable[..., Any], **options: Any) -> Report:
+@names_its_keywords
+def check_decoder(
+    f: Callable[..., Any],
+    *,
+    order: str = "auto",
+    greedy: bool = False,
+    baseline: Callable[..., Any] | None = None,
+    seed: int = 0,
+    alpha: float = 1e-6,
+    tolerance: float | None = None,
+    resolution: float | None = None,
+    dtype: str | torch.dtype | None = None,
+    device: str | torch.device = "auto",
+    method: str = "auto",
+    only: str | Sequence[str] | None = None,
+    skip: str | Sequence[str] | None = None,
+    strict: bool = False,
+    max_samples: int | None = None,
+    shard: tuple[int, int] | None = None,
+    timeout: float | None = None,
+    workers: int | None = None,
+    progress: Progress | None = None,
+) -> Report:
     """Check that the decoder `f` produces what its target model would have.
 
-    `f` names the models and settings that it wants, and returns the new token ids. Beside the
-    options of every check, this one takes `order`, `greedy` and `baseline`.
+    `f` names the models and settings that it wants, and returns the new token ids. `order` names
+    the engine whose order of settings must fit. With `greedy`, `f` never samples. With `baseline`,
+    it is judged against that plain decoder.
     """
-    return carry_out(plan(f, **options))
+    return run_check(plan, **given(locals()))
 
 
 def plan(f: Callable[..., Any], **keywords: Any) -> CheckPlan:
@@ -31,17 +58,6 @@ def plan(f: Callable[..., Any], **keywords: Any) -> CheckPlan:
     if lack := _lack(factory, options.baseline is not None):
         return CheckPlan("decoder", subject, options, [_unjudgeable(factory, lack)])
     scenarios = Scenarios(factory, baseline or None)
-
-    def review(findings: Sequence[Finding]) -> list[Finding]:
-        named = sorted(subject.names.intersection(DRAFTS))
-        if not (named and findings and scenarios.draft_calls) or any(scenarios.draft_calls):
-            return []
-        message = (
-            f"Speculation never ran: the subject names `{named[0]}` but never called it. Switch "
-            "speculation on, or leave the draft out of the signature to check a plain decoder."
-        )
-        return [Finding(check=findings[0].check, verdict="inconclusive", message=message)]
-
     unnamed = [
         name for name in SETTING_NAMES if not factory.varies(name) and name not in factory.fixed
     ]
@@ -52,18 +68,18 @@ def plan(f: Callable[..., Any], **keywords: Any) -> CheckPlan:
         )
     if not factory.capabilities.batches:
         untested.append("batches, because the subject does not name `prompts`")
-    return CheckPlan("decoder", subject, options, list(scenarios), untested, review=review)
+    return CheckPlan("decoder", subject, options, list(scenarios), untested)
 
 
 def _lack(factory: CaseFactory, has_baseline: bool) -> str | None:
     subject = factory.subject
-    given = subject.names | subject.bound.keys()
+    known = subject.names | subject.bound.keys()
     if subject.names.isdisjoint(TARGETS) and not has_baseline:
         return (
             f"names none of {', '.join(TARGETS)}, so there is no target to judge it against. To "
             "check a decoder over your own model, pass its plain decoder as baseline="
         )
-    if given.isdisjoint(("prompt", "prompts")) or "max_new_tokens" not in given:
+    if known.isdisjoint(("prompt", "prompts")) or "max_new_tokens" not in known:
         return "must name `prompt` (or `prompts`) and `max_new_tokens`"
     if subject.bound.get("seed") is not None and factory.samples:
         return "has its seed bound, so it gives one output and no distribution; leave `seed` free"

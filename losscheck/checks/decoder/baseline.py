@@ -1,5 +1,6 @@
 """Judging a decoder against the user's own plain one, when the distribution is not known."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -9,6 +10,7 @@ import torch
 
 from losscheck.checks.decoder.calling import Decoder, DecoderCase
 from losscheck.checks.decoder.long import Cases
+from losscheck.checks.decoder.rounds import Rounds
 from losscheck.checks.decoder.short import experiment
 from losscheck.checks.decoder.target import token_rounding
 from losscheck.checks.harness.enumeration import (
@@ -17,16 +19,18 @@ from losscheck.checks.harness.enumeration import (
     enumerate_confirmed,
     violation_masses,
 )
-from losscheck.checks.harness.joint import with_fallback, with_inputs
+from losscheck.checks.harness.joint import tokens_in, with_fallback, with_inputs
 from losscheck.checks.harness.outputs import CheckedOutput, Violation, after, violation_findings
-from losscheck.checks.harness.run import Run
+from losscheck.checks.harness.run import LEAST_TOKENS, Run
 from losscheck.checks.harness.sampling import plan_looks
+from losscheck.checks.harness.tokens import tokens_missing
 from losscheck.exact import NotEnumerable
 from losscheck.report import Finding, Witness
 from losscheck.stats.distance import samples_to_rule_out, total_variation, upper_margin
 from losscheck.stats.pairs import difference_p_value
 from losscheck.stats.sequential import RISK, SUSPICION
 
+_MOST_ROUNDS = 32
 _PILOT, _BINS = 400, 8
 _EVEN = np.full(_BINS, 1 / _BINS)
 Binning = Callable[[tuple[int, ...]], int]
@@ -54,29 +58,35 @@ def compare_short(decoder: Decoder, baseline: Decoder, case: DecoderCase) -> Ite
             _exactly(run, ours.distribution, theirs.distribution, case, tolerance, paths),
             case.describe(),
         )
+    run.calls.tokens += tokens_in(samples[0])
     seen = [violation for output in samples[0] for violation in output.violations]
     yield from violation_findings(run, seen, f"{samples[0].total():,} outputs", masses, tolerance)
 
 
-def compare_greedy(
-    decoder: Decoder, baseline: Decoder, cases: Cases, inputs: str
-) -> Iterator[Finding]:
+def compare_greedy(decoder: Decoder, baseline: Decoder, cases: Cases) -> Iterator[Finding]:
     """Without the logits a near tie cannot be seen, so one differing output proves nothing.
 
     In float32 about one position in a million is that close, so two outputs do.
     """
     run, differences, tokens = decoder.run, [], 0
     violations: list[Violation] = []
-    for case in cases(run.rng):
-        for prompt, ours, theirs in zip(
-            case.prompts, decoder.outputs(case), baseline.outputs(case), strict=True
-        ):
+    first = cases(run.rng)
+    rounds = Rounds(decoder, first)
+    # Outputs that stop early take more rounds to give the tokens that a pass needs.
+    later = (
+        case for _ in range(_MOST_ROUNDS) if tokens_missing(run, tokens) for case in cases(run.rng)
+    )
+    for case in itertools.chain(first, later):
+        if not (outputs := rounds.outputs(case)):
+            continue
+        for prompt, ours, theirs in zip(case.prompts, outputs, baseline.outputs(case), strict=True):
             violations += ours.violations
             tokens += len(ours.tokens)
             if ours.tokens != theirs.tokens:
                 pairs = zip((*ours.tokens, None), (*theirs.tokens, None), strict=False)
                 index, (token, other) = next((i, p) for i, p in enumerate(pairs) if p[0] != p[1])
                 differences.append((index, list(prompt), list(ours.tokens[:index]), token, other))
+    run.calls.tokens, run.calls.tokens_needed = tokens, LEAST_TOKENS
     if differences:
         _, start, prefix, token, other = min(differences, key=lambda each: each[0])
         proven = len(differences) > 1 and run.options.precision == torch.float32
@@ -92,7 +102,7 @@ def compare_greedy(
     else:
         verdict = "pass" if tokens else "inconclusive"
         finding = run.finding("greedy", verdict, f"All {tokens:,} tokens equal the baseline's.")
-    yield with_inputs(finding, inputs)
+    yield with_inputs(finding, rounds.describe())
     yield from violation_findings(run, violations, f"{tokens:,} tokens")
 
 

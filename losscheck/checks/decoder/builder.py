@@ -1,9 +1,10 @@
 """Making a scenario for a decoder out of its cases and the way to judge them."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from losscheck.checks.decoder.cases import (
     CaseFactory,
     echoing_prompt,
 )
+from losscheck.checks.harness.calls import Declined
+from losscheck.checks.harness.parts import judge_each
 from losscheck.checks.harness.run import Run, Scenario
 from losscheck.models.devices import one_thread
 from losscheck.report import Finding
@@ -32,7 +35,6 @@ _MOST_SEQUENCES = 256  # with more, as under a bound budget, a scenario goes tok
 class Builder:
     factory: CaseFactory
     baseline: Subject | None
-    draft_calls: list[int] = field(default_factory=list)  # of each scenario that has run
 
     def _short(
         self,
@@ -65,37 +67,36 @@ class Builder:
             prompts = sorted({with_prompt(rng).prompt for _ in range(_CANDIDATES)})
             chosen = choose(case, prompts, run.options.precision) if few else with_prompt(rng)
             if self.baseline is not None:
-                return baseline.compare_short(decoder, Decoder(self.baseline, run), chosen)
-            by_token = functools.partial(
-                long.judge_long, decoder, lambda rng: [with_prompt(rng)], case.describe()
-            )
+                return baseline.compare_short(
+                    decoder, Decoder(self.baseline, run.uncounted()), chosen
+                )
+            by_token = functools.partial(long.judge_long, decoder, lambda rng: [with_prompt(rng)])
             if not few:
                 return by_token()
             return short.judge_short(decoder, chosen, by_token if joint_only_if_exact else None)
 
         return self._scenario(name, checks, judge)
 
-    def _long(self, name: str, inputs: str, checks: tuple[str, ...], cases: long.Cases) -> Scenario:
-        inputs = f"toy models, {inputs}"
+    def _each_of(self, name: str, parts: Mapping[str, Scenario]) -> Scenario:
+        checks = tuple(dict.fromkeys(check for part in parts.values() for check in part.checks))
+        judges = {label: part.run for label, part in parts.items()}
+        return Scenario(name, checks, lambda run: judge_each(run, judges))
 
+    def _long(self, name: str, checks: tuple[str, ...], cases: long.Cases) -> Scenario:
         def judge(decoder: Decoder) -> Iterable[Finding]:
             if self.baseline is None:
-                return long.judge_long(decoder, cases, inputs)
-            return baseline.compare_greedy(
-                decoder, Decoder(self.baseline, decoder.run), cases, inputs
-            )
+                return long.judge_long(decoder, cases)
+            plain = Decoder(self.baseline, decoder.run.uncounted())
+            return baseline.compare_greedy(decoder, plain, cases)
 
         return self._scenario(name, checks, judge)
 
-    def _batched(
-        self, name: str, inputs: str, check: str, cases: long.Cases, least: int = 0
-    ) -> Scenario:
+    def _batched(self, name: str, check: str, cases: long.Cases, least: int = 0) -> Scenario:
         if self.baseline is not None:
-            return self._long(name, inputs, (*GREEDY, "stopping"), cases)
+            return self._long(name, (*GREEDY, "stopping"), cases)
         checks = tuple(dict.fromkeys(("batching", check, "support", "length", "stopping")))
-        inputs = f"toy models, {inputs}"
         return self._scenario(
-            name, checks, lambda decoder: long.judge_ragged(decoder, cases, inputs, check, least)
+            name, checks, lambda decoder: long.judge_ragged(decoder, cases, check, least)
         )
 
     def _stopping(self, case: DecoderCase) -> tuple[str, ...]:
@@ -114,10 +115,12 @@ class Builder:
             decoder = Decoder(self.factory.subject, run)
             with one_thread() if on_toys else contextlib.nullcontext():
                 yield from judge(decoder)
-            if named_draft and not (decoder.draft_calls or any(self.draft_calls)):
-                # It may draft only when the target is sure, or only well into the output.
-                with contextlib.suppress(NotImplementedError):
-                    decoder(self.factory.case(8, 64, 4, GOOD, scale=1000.0))
-            self.draft_calls.append(decoder.draft_calls)
+                if named_draft and not decoder.draft_calls:
+                    # It may draft only when the target is sure, or only well into the output.
+                    with contextlib.suppress(Declined):
+                        aside = dataclasses.replace(decoder, run=run.uncounted())
+                        aside(self.factory.case(8, 64, 4, GOOD, scale=1000.0))
+            if named_draft:
+                run.calls.drafted = bool(decoder.draft_calls or run.calls.drafted)
 
         return Scenario(name, checks, run)

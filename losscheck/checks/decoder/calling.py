@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from losscheck.checks.harness.calls import Input
 from losscheck.checks.harness.outputs import CheckedOutput, Violation, brief
 from losscheck.checks.harness.run import Run
 from losscheck.judges.endings import overruns, shortfall
@@ -22,6 +23,9 @@ from losscheck.transcript import Generation
 __all__ = ["ARGUMENTS", "DRAFTS", "FRESH", "TARGETS", "Decoder", "DecoderCase", "judge_ending"]
 
 FRESH: Any = object()  # stands for a seed that the scenario has not used
+_LOGPROBS_UNREAD = (
+    "The subject returns logprobs, which this check does not judge. `losscheck audit` does."
+)
 
 
 @dataclass(frozen=True)
@@ -82,16 +86,27 @@ class Decoder:
             requests = (self._request(case, prompt, seed) for case, prompt in asked)
             source = self._open(*models)
             generations = list(source.generate(requests, concurrency=width))
-            self.run.changed_input = self.run.changed_input or source.changed_input
-            yield from zip((case for case, _ in asked), generations, strict=True)
+            calls = self.run.calls
+            calls.changed_input = calls.changed_input or source.changed_input
+            for (case, prompt), each in zip(asked, generations, strict=True):
+                judged = min(len(each.token_ids or ()), case.max_new_tokens)
+                calls.reached(case.settings, len(prompt), judged)
+                yield case, each
 
     def _request(self, case: DecoderCase, prompt: Sequence[int], seed: Any) -> Request:
         seed = self.run.seed() if seed is FRESH else seed
         return Request(list(prompt), case.settings, case.max_new_tokens, seed=seed)
 
     def _open(self, target: Toy, draft: Toy, num_draft_tokens: int) -> DecoderFunction:
-        def call(arguments: Mapping[str, Any], _: Request, described: Callable[[], str]) -> Any:
-            return self.run.call(self.subject, arguments, described)
+        def call(arguments: Mapping[str, Any], first: Request, described: Callable[[], str]) -> Any:
+            prompts = arguments.get("prompts") or [first.prompt_token_ids]
+            longest, budget = max(map(len, prompts)), first.max_new_tokens
+            kind = (target.vocabulary, num_draft_tokens, longest, budget, repr(first.settings))
+            given = Input(kind, len(prompts), longest + budget)
+            result = self.run.calls.make(self.subject, arguments, described, given)
+            if _holds_logprobs(result):
+                self.run.calls.notes[_LOGPROBS_UNREAD] = None
+            return result
 
         toys = _Toys(self, {"target": target, "draft": draft})
         return DecoderFunction(self.subject, toys, num_draft_tokens, call)
@@ -116,6 +131,13 @@ class _Toys:
         if key not in models:
             models[key] = Model(key[1], self.decoder.run.options.precision, self.device)
         return models[key].view(suffix)
+
+
+def _holds_logprobs(result: Any) -> bool:
+    return any(
+        isinstance(row, Generation) and (row.logprobs or row.top_logprobs or row.prompt_logprobs)
+        for row in (result if isinstance(result, list | tuple) else [result])
+    )
 
 
 def _models_and_width(case: DecoderCase) -> tuple[Any, ...]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from losscheck.checks.decoder.calling import DRAFTS, Decoder, DecoderCase
+from losscheck.checks.decoder.rounds import Rounds
 from losscheck.checks.decoder.target import (
     in_order,
     logit_error,
@@ -37,11 +38,11 @@ _LATE = 64  # tokens from this position on are also tested apart, for faults tha
 _LOGITS_AT_ONCE = 2**16  # the many temporary copies of so few stay in the processor's cache
 
 
-def judge_long(decoder: Decoder, cases: Cases, inputs: str, least: int = 0) -> Iterator[Finding]:
+def judge_long(decoder: Decoder, cases: Cases, least: int = 0) -> Iterator[Finding]:
     run = decoder.run
     first = cases(run.rng)
     one_round = sum(case.max_new_tokens * len(case.prompts) for case in first)
-    stream = _stream(decoder, first, cases, inputs)
+    stream = _stream(decoder, first, cases)
     if "greedy" in run.scenario.checks:
         return judge_greedy(run, stream, one_round)
     if "distribution" not in run.scenario.checks:
@@ -49,9 +50,7 @@ def judge_long(decoder: Decoder, cases: Cases, inputs: str, least: int = 0) -> I
     return judge_tokens(run, dataclasses.replace(stream, least_samples=least))
 
 
-def judge_ragged(
-    decoder: Decoder, cases: Cases, inputs: str, check: str, least: int
-) -> Iterator[Finding]:
+def judge_ragged(decoder: Decoder, cases: Cases, check: str, least: int) -> Iterator[Finding]:
     """Judge ragged batches as `check` would. It is a fault of batching if rows alone are right."""
 
     def judged(each: Cases) -> list[Finding]:
@@ -64,7 +63,7 @@ def judge_ragged(
             options=dataclasses.replace(run.options, only=None, skip=None, shard=None),
             alpha=run.alpha / 2,
         )
-        return list(judge_long(dataclasses.replace(decoder, run=inner), each, inputs, least))
+        return list(judge_long(dataclasses.replace(decoder, run=inner), each, least))
 
     def alone(rng: np.random.Generator) -> list[DecoderCase]:
         return [dataclasses.replace(c, prompts=(p,)) for c in cases(rng) for p in c.prompts]
@@ -82,9 +81,9 @@ def judge_ragged(
         yield failed.model_copy(update={"check": "batching", "cause": cause})
 
 
-def judge_ties(decoder: Decoder, cases: Cases, inputs: str) -> Iterator[Finding]:
+def judge_ties(decoder: Decoder, cases: Cases) -> Iterator[Finding]:
     """Any maximiser is right, but a greedy decoder should choose the same one each time."""
-    yield from judge_long(decoder, cases, inputs)
+    yield from judge_long(decoder, cases)
     for case in cases(decoder.run.rng):
         first, second = decoder(case)[0], decoder(case)[0]
         for index, pair in enumerate(zip(first, second, strict=False)):
@@ -117,33 +116,30 @@ def judge_forced(decoder: Decoder, case: DecoderCase) -> Iterator[Finding]:
     return judge_extremes(decoder.run, decoder.subject, attempt, (0, -1))
 
 
-def _stream(decoder: Decoder, first: Sequence[DecoderCase], cases: Cases, inputs: str) -> Stream:
+def _stream(decoder: Decoder, first: Sequence[DecoderCase], cases: Cases) -> Stream:
     run, dtype = decoder.run, decoder.run.options.precision
     fullest = max(first, key=lambda case: len(case.settings.active()))
     orders = distinct_orders(fullest.settings, run.options.orders)
+    rounds = Rounds(decoder, first)
     upcoming = itertools.chain(
         first, itertools.chain.from_iterable(map(cases, itertools.repeat(run.rng)))
     )
 
     def draw(tokens: int) -> tuple[list[Draws], list[Violation]]:
-        alike: dict[str, list[_Made]] = defaultdict(
-            list
-        )  # their distributions are computed together
+        alike: dict[str, list[_Made]] = defaultdict(list)  # their rows are computed together
         violations: list[Violation] = []
-        batch: list[DecoderCase] = []
-        while tokens > 0:
-            batch.append(next(upcoming))
-            tokens -= batch[-1].max_new_tokens * len(batch[-1].prompts)
-        rows = [(case, row) for case in batch for row in range(len(case.prompts))]
-        for (case, row), output in zip(rows, decoder.outputs(*batch), strict=True):
-            violations += output.violations
-            if output.tokens:
-                key = repr((case.target, case.draft, case.settings))
-                alike[key].append(_Made(case, row, output.tokens))
+        while tokens > 0 or not rounds.telling:
+            case = next(upcoming)
+            tokens -= case.max_new_tokens * len(case.prompts)
+            for row, output in enumerate(rounds.outputs(case)):
+                violations += output.violations
+                if output.tokens:
+                    key = repr((case.target, case.draft, case.settings))
+                    alike[key].append(_Made(case, row, output.tokens))
         parts = (part for made in alike.values() for part in _cut_up(made))
         return [d for part in parts for d in _draws(decoder, part, list(orders))], violations
 
-    return Stream(draw, orders, max(token_rounding(case, dtype) for case in first), inputs)
+    return Stream(draw, orders, max(token_rounding(case, dtype) for case in first), rounds.describe)
 
 
 class _Made(NamedTuple):

@@ -80,7 +80,12 @@ class Scenarios(Builder):
 
     def _stops(self) -> Iterator[Scenario]:
         if self.factory.varies("eos_token_ids"):
-            yield self._short("eos", 3, 3, 2, GOOD, {"eos_token_ids": [1]})
+            # The target and the draft treat each id differently, and a fault may show at only one.
+            each_id = {
+                f"EOS id {token}": self._short("eos", 3, 3, 2, GOOD, {"eos_token_ids": [token]})
+                for token in range(3)
+            }
+            yield self._each_of("eos", each_id)
             yield self._short("two eos", 4, 3, 2, GOOD, {"eos_token_ids": [3, 0]})
         if self.factory.varies("stop_sequences"):
             yield self._short("stop sequences", 3, 3, 2, GOOD, {"stop_sequences": [[0, 1], [2]]})
@@ -107,7 +112,6 @@ class Scenarios(Builder):
         factory = self.factory
         yield self._long(
             "long",
-            "V=8, 128 tokens, 3 to 8 drafts",
             SAMPLED,
             lambda rng: [
                 factory.case(8, 128, drafts, GOOD, prompts=[echoing_prompt(rng, 7)], decoy=-30.0)
@@ -116,7 +120,6 @@ class Scenarios(Builder):
         )
         yield self._long(
             "wide vocabulary",
-            "V=2,053, 32 tokens",
             SAMPLED,
             lambda rng: [
                 factory.case(2053, 32, 3, GOOD, prompts=[echoing_prompt(rng, 2053)], scale=2.0)
@@ -127,7 +130,6 @@ class Scenarios(Builder):
             wide = {"top_k": 1500, "top_p": 0.95}
             yield self._long(
                 "wide filters",
-                "V=2,053, 32 tokens, top_k=1500 or top_p=0.95",
                 SAMPLED,
                 lambda rng: [
                     factory.case(2053, 32, 3, GOOD, {name: value}, [echoing_prompt(rng, 2053)])
@@ -140,7 +142,6 @@ class Scenarios(Builder):
             checks = (*SAMPLED, *self._stopping(factory.case(16, 1, 1, values=values)))
             yield self._long(
                 "all settings",
-                "V=16, 40 tokens",
                 checks,
                 lambda rng: [
                     factory.case(16, 40, drafts, GOOD, values, [echoing_prompt(rng, 16)])
@@ -151,7 +152,6 @@ class Scenarios(Builder):
             # With no greedy mode, logits this far apart do its work: a wrong context shows at once.
             yield self._long(
                 "peaked",
-                "V=8, 128 tokens",
                 ("support", "length"),
                 lambda rng: [
                     factory.case(
@@ -171,7 +171,6 @@ class Scenarios(Builder):
             yield self._ragged("ragged batch", "distribution", values, 1.0)
             yield self._batched(
                 "each row",
-                "V=4, batches of 4 prompts, 4 tokens",
                 "distribution",
                 lambda rng: [
                     factory.case(4, 4, drafts, BAD, {}, ragged_prompts(rng, 4, 4), scale=1.5)
@@ -215,14 +214,13 @@ class Scenarios(Builder):
                 for index, run in enumerate(runs)
             ]
 
-        yield self._long("greedy", "V=8, up to 200 tokens, 1 to 8 drafts", GREEDY, cases)
+        yield self._long("greedy", GREEDY, cases)
         if names := [name for name in factory.settings if name != "temperature"]:
             groups = [*([name] for name in names if name not in FILTERS), names, names]
             everything = factory.case(16, 1, 1, values=values_of(MILD, names))
             checks = (*GREEDY, *self._stopping(everything))
             yield self._long(
                 "greedy with settings",
-                "V=16, 32 tokens",
                 checks,
                 lambda rng: [
                     factory.case(
@@ -245,8 +243,7 @@ class Scenarios(Builder):
                     factory.case(4, 24, 3, GOOD, greedy, [prompt], tied=True) for prompt in prompts
                 ]
 
-            inputs = "toy models whose tokens 1 and 2 tie exactly"
-            yield self._scenario("greedy ties", GREEDY, lambda d: long.judge_ties(d, tied, inputs))
+            yield self._scenario("greedy ties", GREEDY, lambda d: long.judge_ties(d, tied))
         if factory.capabilities.batches:
             yield self._ragged("greedy ragged batch", "greedy", greedy, 1.0)
 
@@ -257,7 +254,6 @@ class Scenarios(Builder):
         mode, scale = ({"temperature": 0.0}, 1.0) if greedy else ({}, 1000.0)
         yield self._long(
             "long prompts",
-            f"V=16, prompts of {_PROMPT_LENGTHS[0]} to {_PROMPT_LENGTHS[-1]} tokens",
             GREEDY if greedy else ("support", "length"),
             lambda rng: [
                 factory.case(16, 24, 3, GOOD, mode, [echoing_prompt(rng, 16, n - 6)], scale=scale)
@@ -267,7 +263,6 @@ class Scenarios(Builder):
         if names := [name for name in PENALTIES if factory.varies(name)]:
             yield self._long(
                 "long penalties",
-                "V=128, a prompt of 70 tokens and 150 more",
                 GREEDY if greedy else SAMPLED,
                 lambda rng: [
                     factory.case(
@@ -283,7 +278,6 @@ class Scenarios(Builder):
         shapes = ((2, 2, {}), (8, 4, {}), (3, 1, stops), (5, 3, stops), (19, 2, stops))
         return self._batched(
             name,
-            "V=16, batches of 2 to 19 prompts of different lengths",
             check,
             lambda rng: [
                 self.factory.case(
@@ -306,7 +300,6 @@ class Scenarios(Builder):
         modes = [{}, {"temperature": 0.0}]
         yield self._long(
             "budgets",
-            "V=4, 1 to 10 tokens",
             ("length", "support"),
             lambda rng: [
                 factory.case(4, budget, drafts, noise, modes[budget % 2], [echoing_prompt(rng, 4)])
@@ -325,7 +318,6 @@ class Scenarios(Builder):
             # Most prompts end with the start of a stop sequence, which must not count.
             yield self._long(
                 "stops",
-                "V=8, up to 12 tokens",
                 checks,
                 lambda rng: [
                     factory.case(8, 12, drafts, noise, {**values, **mode}, [echoing_prompt(rng, 8)])
@@ -345,7 +337,6 @@ class Scenarios(Builder):
             )
             yield self._long(
                 "overlapping stops",
-                "V=2, up to 16 tokens",
                 ("stopping", "length"),
                 lambda rng: [
                     factory.case(

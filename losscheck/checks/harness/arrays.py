@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from losscheck.checks.harness.calls import Input
 from losscheck.checks.harness.independence import judge_independence, pairs_wanted
 from losscheck.checks.harness.run import Run
 from losscheck.checks.harness.tokens import row_group
@@ -48,6 +49,7 @@ def call_for_ids(
     arguments: Callable[[], Mapping[str, Any]],
     shape: tuple[int, ...],
     ids: range,
+    of: Input,
     *,
     watch: bool,
     ragged: bool = False,
@@ -62,11 +64,11 @@ def call_for_ids(
     def call() -> str:
         return show_call(subject, arguments())
 
-    result = run.call(subject, given, call)
-    if watch and not run.changed_input:
+    result = run.calls.make(subject, given, call, of)
+    if watch and not run.calls.changed_input:
         for name, value in arguments().items():
             if name in subject.names and not _same(value, given[name]):
-                run.changed_input = f"{call()} changed its argument {name!r} in place."
+                run.calls.changed_input = f"{call()} changed its argument {name!r} in place."
     try:
         if isinstance(result, torch.Tensor):  # numpy reads a flat list several times faster
             array = np.array(result.flatten().tolist()).reshape(result.shape)

@@ -3,10 +3,12 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from losscheck.checks.harness.outputs import Violation
+from losscheck.checks.harness.calls import Declined
+from losscheck.checks.harness.outputs import Violation, violation_findings
 from losscheck.checks.harness.run import Run
 from losscheck.errors import SubjectError
 from losscheck.exact import NotEnumerable, forced
+from losscheck.judges.options import FLOAT32_TOLERANCE
 from losscheck.report import Finding
 from losscheck.subjects.function import Subject
 
@@ -15,6 +17,7 @@ _WORDS = {
     "top_coin": ("a uniform just under 1", "a cumulative sum or a ratio falls short of 1."),
     "zero_noise": ("exponential noise of exactly 0", "0 / 0 is NaN, and NaN wins an argmax."),
 }
+_UNTOUCHED = 4  # calls, before any draw is forced
 _DRAWS = 3  # the subject's first few draws are forced, one at a time, as chance would
 
 
@@ -25,7 +28,7 @@ def why_not_forced(subject: Subject, attempt: Callable[[], object]) -> str | Non
             attempt()
     except NotEnumerable as reason:
         return f"no draw can be forced: {reason}"
-    except (SubjectError, NotImplementedError):
+    except (SubjectError, Declined):
         return "no draw can be forced: the subject raises when its draws are watched"
     return None
 
@@ -34,8 +37,11 @@ def judge_extremes(
     run: Run, subject: Subject, attempt: Callable[[], Sequence[Violation]], columns: Sequence[int]
 ) -> Iterator[Finding]:
     """`attempt` calls the subject, and returns what it got wrong. `columns` are forced in turn."""
-    if any(attempt() for _ in range(4)):
-        run.untested.append("the subject goes wrong even when nothing is forced")
+    if wrong := [violations for _ in range(_UNTOUCHED) if (violations := attempt())]:
+        if (run.options.tolerance or 0) <= FLOAT32_TOLERANCE:  # no bias is allowed for
+            yield from violation_findings(run, wrong[0], f"{_UNTOUCHED} calls")
+        else:
+            run.untested.append("the subject goes wrong even when nothing is forced")
         return
     if reason := why_not_forced(subject, attempt):
         run.untested.append(reason)

@@ -24,7 +24,7 @@ from losscheck.checks.harness.outputs import (
     too_many,
     violation_findings,
 )
-from losscheck.checks.harness.run import Run
+from losscheck.checks.harness.run import LEAST_TOKENS, Run
 from losscheck.checks.harness.sampling import order_details, settle
 from losscheck.exact import NotEnumerable
 from losscheck.judges.options import names_in
@@ -67,10 +67,14 @@ def judge_joint(run: Run, trial: Trial) -> Iterator[Finding]:
         if run.wants("distribution") or for_support:
             finding = _by_sampling(run, trial, sample, tolerance)
             yield with_inputs(with_fallback(run, finding, reason), trial.inputs)
+        run.calls.tokens += tokens_in(sample)
+        if most < trial.experiment.confirmation and not run.wants("distribution"):
+            run.calls.tokens_needed = LEAST_TOKENS
         yield from violation_findings(
             run, _violations(run, trial, sample), f"{sample.total():,} outputs"
         )
         return
+    run.calls.tokens += tokens_in(sample)
     masses = violation_masses(exact.distribution)
     yield with_inputs(_exactly(run, trial, exact, tolerance), trial.inputs)
     yield from crash_warning(run, exact)
@@ -79,6 +83,10 @@ def judge_joint(run: Run, trial: Trial) -> Iterator[Finding]:
             masses[violation] = masses.get(violation, 0.0) + mass
     covered = f"all {exact.paths:,} paths"
     yield from violation_findings(run, _violations(run, trial, sample), covered, masses, tolerance)
+
+
+def tokens_in(sample: Counter[CheckedOutput]) -> int:
+    return sum(len(output.tokens) * count for output, count in sample.items())
 
 
 def with_fallback(run: Run, finding: Finding, reason: NotEnumerable) -> Finding:

@@ -1,24 +1,33 @@
 """One scenario in progress: its options, its random stream and its share of alpha."""
 
+import copy
 import hashlib
+import math
 import re
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 import torch
 
+from losscheck.checks.harness.calls import Calls, own_traceback
 from losscheck.errors import SubjectError, UsageError
 from losscheck.judges.options import FLOAT32_TOLERANCE, Options
+from losscheck.keywords import Progress
 from losscheck.models.devices import resolve_dtype
 from losscheck.report import Finding
 from losscheck.settings import ORDERS, USUAL_ORDERS, pinned_orders
-from losscheck.subjects.function import Subject, describe_exception
+from losscheck.stats.sequential import RISK
+from losscheck.subjects.function import Subject
 
 DEFAULT_RESOLUTION = 0.05
+
+# So many right tokens in a row rule out a share of wrong ones at the default resolution, with the
+# confidence of every other pass: 135.
+LEAST_TOKENS = math.ceil(math.log(RISK) / math.log1p(-DEFAULT_RESOLUTION))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +41,9 @@ class RunOptions(Options):
     baseline: Callable[..., Any] | None = None
     batched: bool = True
     children: str | None = None
-    progress: Callable[[str, int, int], None] | None = None
+    timeout: float | None = None  # seconds, for one call of the subject
+    workers: int | None = None  # processes; 0 is this one
+    progress: Progress | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -41,6 +52,7 @@ class RunOptions(Options):
             raise UsageError(f"max_samples must be a whole number above 0, not {most!r}")
         if self.shard is not None and not (most and 0 <= self.shard[0] < self.shard[1] <= most):
             raise UsageError("shard=(i, n) needs max_samples, and 0 <= i < n <= max_samples")
+        require_valid_workers(self.workers, self.timeout)
         spelled = {re.sub(r"\W", "", name): name for name in ("auto", *ORDERS)}
         order = spelled.get(re.sub(r"[\W_]", "", str(self.order)).lower())
         object.__setattr__(self, "order", order or self.order)
@@ -59,11 +71,20 @@ class RunOptions(Options):
 
     def to_dict(self) -> dict[str, Any]:
         values = super().to_dict()
-        del values["progress"]
+        del values["progress"], values["workers"]  # they change nothing in a report
         return values | {
             "shard": self.shard and list(self.shard),
             "baseline": self.baseline and Subject(self.baseline).label,
         }
+
+
+def require_valid_workers(workers: Any, timeout: Any) -> None:
+    if workers is not None and not (isinstance(workers, Integral) and int(workers) >= 0):
+        raise UsageError(f"workers must be a whole number, 0 or more, not {workers!r}")
+    if timeout is not None and not (isinstance(timeout, Real) and float(timeout) > 0):
+        raise UsageError(f"timeout must be a number of seconds above 0, not {timeout!r}")
+    if timeout and workers == 0:
+        raise UsageError("a timeout needs a worker process to end, so workers cannot be 0")
 
 
 @dataclass(frozen=True)
@@ -79,9 +100,9 @@ class Run:
     options: RunOptions
     alpha: float
     device: torch.device
+    calls: Calls = field(default_factory=Calls)
     rng: np.random.Generator = field(init=False)
     untested: list[str] = field(default_factory=list)
-    changed_input: str | None = None  # the first sign that the subject works in place
     _seeds: set[int] = field(default_factory=set)
 
     def __post_init__(self) -> None:
@@ -89,6 +110,17 @@ class Run:
         name = zlib.crc32(self.scenario.name.encode())
         self.rng = np.random.default_rng([int(self.options.seed) % 2**64, name, shard])
         self._chain = self.rng.bytes(16)
+
+    @property
+    def check(self) -> str:
+        """The check that an error is filed under."""
+        return next(check for check in self.scenario.checks if self.wants(check))
+
+    def uncounted(self) -> "Run":
+        """For calls that say nothing of how far the subject was judged, such as a baseline's."""
+        other = copy.copy(self)
+        other.calls = Calls(self.calls.watch)
+        return other
 
     def wants(self, check: str) -> bool:
         return self.options.selects(check, self.scenario.name)
@@ -122,13 +154,5 @@ class Run:
             check=check, verdict=verdict, message=message, scenario=self.scenario.name, **more
         )
 
-    def call(
-        self, subject: Subject, arguments: Mapping[str, Any], describe: Callable[[], str]
-    ) -> Any:
-        """Call the subject. A crash becomes a SubjectError that says what it was given."""
-        try:
-            return subject(arguments)
-        except NotImplementedError:
-            raise
-        except (Exception, SystemExit) as error:
-            raise SubjectError(f"{describe()} raised {describe_exception(error)}") from error
+    def error(self, error: SubjectError) -> Finding:
+        return self.finding(self.check, "error", f"{error}\n{own_traceback(error)}".rstrip())

@@ -9,6 +9,7 @@ import hypothesis
 from hypothesis import strategies as st
 from hypothesis.errors import NoSuchExample
 
+from losscheck.checks.harness.calls import Declined
 from losscheck.checks.harness.run import Run
 from losscheck.errors import SubjectError
 from losscheck.generators import seed_generators
@@ -29,7 +30,7 @@ def search(
     Only after a failure, which that share has paid for, are more tried.
     """
     judged: dict[str, list[Finding]] = {}
-    declined: list[NotImplementedError] = []
+    declined: list[Declined] = []
 
     def is_bad(findings: list[Finding]) -> bool:
         return any(
@@ -53,8 +54,8 @@ def search(
             try:
                 judged[key] = list(judge(inner, example))
             except SubjectError as error:
-                judged[key] = [run.finding(run.scenario.checks[0], "error", str(error))]
-            except NotImplementedError as error:
+                judged[key] = [run.error(error)]
+            except Declined as error:
                 judged[key] = []
                 declined.append(error)
         return is_bad(judged[key])
@@ -74,6 +75,10 @@ def search(
     except NoSuchExample:
         if declined and not any(judged.values()):
             raise declined[0] from None
+        if declined:
+            run.untested.append(f"on some inputs, {declined[0]}")
+        elif not any(judged.values()):
+            run.untested.append("in every input, rounding decides what a filter keeps")
         yield from _summary(run, [findings for findings in judged.values() if findings])
     else:
         yield from (finding for finding in judged[repr(smallest)] if finding.verdict != "pass")

@@ -24,7 +24,7 @@ from losscheck.checks.harness.outputs import (
     too_many,
     violation_findings,
 )
-from losscheck.checks.harness.run import Run
+from losscheck.checks.harness.run import LEAST_TOKENS, Run
 from losscheck.checks.harness.sampling import order_details, settle
 from losscheck.report import Finding, Witness
 from losscheck.stats.counts import cell_p_value, cell_tails
@@ -80,7 +80,7 @@ class Stream:
     draw: Callable[[int], tuple[list[Draws], list[Violation]]]
     orders: Mapping[str, list[str]]
     rounding: float  # the TV that rounding in this dtype can cause at one token
-    inputs: str
+    inputs: Callable[[], str]  # those that have been answered, in words
     least_samples: int = 0
 
 
@@ -184,6 +184,9 @@ def judge_tokens(run: Run, stream: Stream) -> Iterator[Finding]:
     else:
         tokens = max(stream.least_samples, _WITHOUT_DISTRIBUTION)
         tallies_at(min(tokens, run.options.max_samples or tokens))
+    run.calls.tokens += drawn
+    if not (finding and run.wants("distribution")):  # else its bound says whether they are enough
+        run.calls.tokens_needed = LEAST_TOKENS
     refuted = {
         distribution: seen.impossible
         for distribution, seen in evidence.items()
@@ -201,7 +204,7 @@ def judge_tokens(run: Run, stream: Stream) -> Iterator[Finding]:
         details = finding.details | order_details(stream.orders, distributions)
         finding = finding.model_copy(update={"details": details})
     if finding:
-        yield with_inputs(finding, stream.inputs)
+        yield with_inputs(finding, stream.inputs())
     yield from violation_findings(run, violations, f"{drawn:,} tokens")
 
 
@@ -254,8 +257,15 @@ def explain_tallies(decision: Decision) -> dict[str, Any]:
 def judge_greedy(run: Run, stream: Stream, tokens: int) -> Iterator[Finding]:
     """Every token must be a maximiser of its row, to within rounding."""
     batch, violations = stream.draw(tokens)
-    misses = {distribution: list(_misses(batch, distribution)) for distribution in stream.orders}
     total = sum(len(draws.tokens) for draws in batch)
+    for _ in range(LEAST_TOKENS):  # each gives a token, unless it is declined
+        if violations or not (missing := tokens_missing(run, total)):
+            break
+        more, broken = stream.draw(missing)
+        batch, violations = batch + more, violations + broken
+        total += sum(len(draws.tokens) for draws in more)
+    run.calls.tokens, run.calls.tokens_needed = run.calls.tokens + total, LEAST_TOKENS
+    misses = {distribution: list(_misses(batch, distribution)) for distribution in stream.orders}
     fitting = [distribution for distribution in misses if not misses[distribution]]
     if fitting and total:
         message = f"All {total:,} tokens were the target's best."
@@ -272,8 +282,13 @@ def judge_greedy(run: Run, stream: Stream, tokens: int) -> Iterator[Finding]:
             "by more than rounding."
         )
         finding = run.finding("greedy", "fail", message, witness=witness)
-    yield with_inputs(finding, stream.inputs)
+    yield with_inputs(finding, stream.inputs())
     yield from violation_findings(run, violations, f"{total:,} tokens")
+
+
+def tokens_missing(run: Run, tokens: int) -> int:
+    """How many more a pass needs, as far as `max_samples` allows."""
+    return max(0, min(LEAST_TOKENS, run.options.max_samples or LEAST_TOKENS) - tokens)
 
 
 def _misses(batch: Sequence[Draws], distribution: str) -> Iterator[tuple[Witness, int, str]]:

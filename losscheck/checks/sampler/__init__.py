@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from numpy.typing import NDArray
 
 from losscheck import strategies
-from losscheck.checks.harness.plan import CheckPlan, carry_out, fixed_settings, read_options
+from losscheck.checks.harness.plan import CheckPlan, fixed_settings, read_options
+from losscheck.checks.harness.pool import run_check
 from losscheck.checks.harness.run import Run, Scenario
 from losscheck.checks.harness.search import search
 from losscheck.checks.sampler import judging
@@ -50,13 +51,15 @@ def check_sampler(
     strict: bool = False,
     max_samples: int | None = None,
     shard: tuple[int, int] | None = None,
+    timeout: float | None = None,
+    workers: int | None = None,
     progress: Progress | None = None,
 ) -> Report:
     """Check that `f` draws each row's token from its logits, under the settings that it names.
 
     `order` names the engine whose order of settings must fit. `greedy` judges it against argmax.
     """
-    return carry_out(plan(**given(locals())))
+    return run_check(plan, **given(locals()))
 
 
 def plan(f: Callable[..., Any], **keywords: Any) -> CheckPlan:

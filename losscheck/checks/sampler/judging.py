@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from losscheck.checks.harness import arrays
+from losscheck.checks.harness.calls import Input
 from losscheck.checks.harness.distribution import (
     Rows,
     SequenceDistribution,
@@ -61,7 +62,7 @@ class Sampler:
             2 * torch.finfo(self.run.options.precision).eps / min(self.settings.temperature or 1, 1)
         )
 
-    @property
+    @functools.cached_property
     def inputs(self) -> str:
         settings = "".join(f", {name}={value}" for name, value in self.settings.active().items())
         return f"{self.what}, V={self.given.shape[-1]:,}{settings}"
@@ -86,7 +87,7 @@ class Sampler:
         }
         index = torch.from_numpy(rows).to(run.device)
         self.calls += 1
-        return arrays.call_for_ids(
+        tokens = arrays.call_for_ids(
             run,
             self.subject,
             lambda: (
@@ -95,8 +96,11 @@ class Sampler:
             ),
             (len(rows),),
             range(self.given.shape[-1]),
+            Input(self.inputs, len(rows)),
             watch=self.calls == 1,
         )
+        run.calls.reached(self.settings)
+        return tokens
 
 
 def judge_row(sampler: Sampler) -> Iterator[Finding]:
@@ -161,7 +165,7 @@ def judge_rows(sampler: Sampler, by_row: bool = False) -> Iterator[Finding]:
 
     cheap = vocabulary <= arrays.CHEAP_VOCABULARY
     least = arrays.SMALL_BATCH_SAMPLES if by_row else arrays.CHEAP_SAMPLES * cheap
-    stream = Stream(draw, sampler.orders, sampler.rounding, sampler.inputs, least)
+    stream = Stream(draw, sampler.orders, sampler.rounding, lambda: sampler.inputs, least)
     if sampler.settings.greedy:
         return judge_greedy(run, stream, 512 if cheap else 16)
     return judge_tokens(run, stream)

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from losscheck.checks.harness.plan import CheckPlan, carry_out, read_options
+from losscheck.checks.harness.plan import CheckPlan, read_options
+from losscheck.checks.harness.pool import run_check
 from losscheck.checks.harness.run import RunOptions
 from losscheck.checks.verifier.calling import ARGUMENTS
 from losscheck.checks.verifier.cases import CHILDREN
@@ -37,13 +38,15 @@ def check_verifier(
     strict: bool = False,
     max_samples: int | None = None,
     shard: tuple[int, int] | None = None,
+    timeout: float | None = None,
+    workers: int | None = None,
     progress: Progress | None = None,
 ) -> Report:
     """Check that the tokens which `f` accepts and adds follow the target's rows.
 
     `greedy` judges it against argmax. Without `batched`, it gets one row at a time.
     """
-    return carry_out(plan(**given(locals())))
+    return run_check(plan, **given(locals()))
 
 
 @names_its_keywords
@@ -65,6 +68,8 @@ def check_tree_verifier(
     strict: bool = False,
     max_samples: int | None = None,
     shard: tuple[int, int] | None = None,
+    timeout: float | None = None,
+    workers: int | None = None,
     progress: Progress | None = None,
 ) -> Report:
     """As `check_verifier`, for drafts that form a tree, whose `parents` `f` names.
@@ -72,7 +77,7 @@ def check_tree_verifier(
     `children` says how siblings are drawn: "with_replacement" (the default if `f` names q),
     "without_replacement" or "top_k".
     """
-    return carry_out(plan_tree(**given(locals())))
+    return run_check(plan_tree, **given(locals()))
 
 
 def plan(f: Callable[..., Any], **keywords: Any) -> CheckPlan:

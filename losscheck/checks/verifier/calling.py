@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from losscheck.checks.harness.arrays import call_for_ids, generator_for, rows_per_call
+from losscheck.checks.harness.calls import Input
 from losscheck.checks.harness.outputs import Violation
 from losscheck.checks.harness.run import Run
 from losscheck.checks.verifier.cases import Batch, Drafter, VerifierCase
+from losscheck.settings import Settings
 from losscheck.subjects.function import Subject
 
 ARGUMENTS = (
@@ -25,6 +27,7 @@ ARGUMENTS = (
     "greedy",
     "device",
 )
+_SAMPLED, _GREEDY = Settings(), Settings(temperature=0.0)
 
 
 @dataclass(frozen=True)
@@ -115,9 +118,12 @@ class Verifier:
             lambda: self._arguments(batch) | {"generator": generator},
             shape if batched else shape[1:],
             range(-1, self.case.vocabulary),
+            Input((self.case.inputs, int(batch.lengths.min())), len(batch.drafts)),
             watch=self.calls == 1,
             ragged=not batched,
         )
+        mode = _GREEDY if self.run.options.greedy else _SAMPLED
+        self.run.calls.reached(mode, output=int((output >= 0).sum(-1).max()))
         return output.reshape(shape)
 
     def emitted(self, batch: Batch) -> tuple[NDArray, NDArray, tuple[Violation, ...]]:

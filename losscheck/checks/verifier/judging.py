@@ -119,7 +119,7 @@ def judge_large(verifier: Verifier, by_row: bool = False) -> Iterator[Finding]:
         return list(draws_of(Batch.joined(batches), np.concatenate(outputs))), violations
 
     least = SMALL_BATCH_SAMPLES if by_row else _least_samples(verifier)
-    stream = Stream(draw, _ONE_ORDER, verifier.rounding, case.inputs, least)
+    stream = Stream(draw, _ONE_ORDER, verifier.rounding, lambda: case.inputs, least)
     if run.options.greedy:
         tokens = 2000 if case.vocabulary <= CHEAP_VOCABULARY else 64
         return judge_greedy(run, stream, min(tokens, run.options.max_samples or tokens))

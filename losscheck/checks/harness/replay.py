@@ -1,0 +1,57 @@
+"""The command or the call that repeats a finding."""
+
+import shlex
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from losscheck.checks.harness.run import RunOptions
+from losscheck.report import Finding
+from losscheck.subjects.function import Subject
+
+
+@dataclass(frozen=True)
+class Replay:
+    command: list[str] | None  # its first words; None if only Python can repeat the check
+    call: str  # up to its keywords
+    given: Mapping[str, Any]  # the options that are not at their defaults
+
+    @classmethod
+    def of(
+        cls, kind: str, subject: Subject, options: RunOptions, against: Subject | None
+    ) -> "Replay":
+        defaults = RunOptions().to_dict()
+        given = {name: v for name, v in options.to_dict().items() if v != defaults[name]}
+        in_files = options.baseline is None or Subject(options.baseline).address
+        command = None
+        if (address := subject.address) and in_files and "shard" not in given:
+            command = ["losscheck", "check", address]
+            if against:
+                command += ["--against", against.address or f"FILE.py:{against.label}"]
+        function = "check_tree_verifier" if kind == "tree" else f"check_{kind}"
+        subjects = ", ".join(each.expression for each in (subject, against) if each)
+        return cls(command, f"losscheck.{function}({subjects}", given)
+
+    def added_to(self, finding: Finding) -> Finding:
+        if finding.verdict == "pass":
+            return finding
+        given = dict(self.given)
+        if finding.scenario:
+            given |= {"only": [finding.label], "skip": []}
+        given.setdefault("seed", 0)
+        if self.command:
+            replay = shlex.join([*self.command, *_flags(given)])
+        else:
+            shown = {name: v if name == "baseline" else repr(v) for name, v in given.items()}
+            keywords = (f"{name}={value}" for name, value in shown.items() if given[name] != [])
+            replay = f"{self.call}, {', '.join(keywords)})"
+        return finding.model_copy(update={"replay": replay})
+
+
+def _flags(given: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in given.items():
+        if isinstance(value, bool):
+            yield f"--{name}" if value else f"--un{name}"
+            continue
+        for item in value if isinstance(value, list) else [value]:
+            yield from (f"--{name.replace('_', '-')}", str(item))
