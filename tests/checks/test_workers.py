@@ -50,7 +50,7 @@ def check(tmp_path):
         ("os._exit(0)", "--workers=1", "exit code 0"),
         ("ctypes.CDLL(None).exit(1)", "--workers=2", "exit code 1"),
         ("ctypes.string_at(0)", "--workers=1", "Segmentation fault"),
-        ("raise KeyboardInterrupt", "--workers=1", "exit code 1"),
+        ("raise KeyboardInterrupt", "--workers=1", "raise KeyboardInterrupt"),
         ("ctypes.PyDLL(None).sleep(1000)", "--timeout=2", "timeout of 2 s"),
     ],
 )
@@ -59,7 +59,7 @@ def test_the_end_of_a_worker_is_an_error_in_its_scenario_alone(check, ending, fl
     findings = {f["scenario"]: f for f in json.loads(result.stdout)["findings"]}
     verdicts = {name: finding["verdict"] for name, finding in findings.items()}
     assert verdicts == {"plain": "pass", "temperature": "error", "two tokens": "pass"}
-    assert "In call 1 of scenario 'temperature'" in findings["temperature"]["message"]
+    assert "scenario 'temperature'" in findings["temperature"]["message"]
     assert (result.exit_code, words in findings["temperature"]["message"]) == (2, True)
     assert not multiprocessing.active_children()
 
@@ -121,7 +121,7 @@ def test_a_long_call_is_reported_and_ctrl_c_keeps_what_was_found(monkeypatch):
 def test_workers_and_their_children_end_when_the_parent_is_killed():
     reader, writer = os.pipe()  # it reads as closed once every process that holds it has ended
 
-    def sample(logits):
+    def sample(logits, temperature):
         if os.fork():
             os.write(writer, b".")
         time.sleep(120)

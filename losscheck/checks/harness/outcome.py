@@ -35,6 +35,7 @@ def outcome_of(run: Run) -> Outcome:
     except SubjectError as error:
         found.append(run.error(error))
     wanted = [each for each in found if each.verdict == "error" or run.wants(each.check)]
+    coverage: Coverage | None
     if declined and not wanted:
         coverage = Coverage(
             scenario=run.scenario.name, check=run.check, planned=1, declined=declined

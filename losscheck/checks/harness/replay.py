@@ -15,6 +15,7 @@ class Replay:
     command: list[str] | None  # its first words; None if only Python can repeat the check
     call: str  # up to its keywords
     given: Mapping[str, Any]  # the options that are not at their defaults
+    last: list[str]  # the command's last words
 
     @classmethod
     def of(
@@ -26,11 +27,10 @@ class Replay:
         command = None
         if (address := subject.address) and in_files and "shard" not in given:
             command = ["losscheck", "check", address]
-            if against:
-                command += ["--against", against.address or f"FILE.py:{against.label}"]
+        last = ["--against", against.address or f"FILE.py:{against.label}"] if against else []
         function = "check_tree_verifier" if kind == "tree" else f"check_{kind}"
         subjects = ", ".join(each.expression for each in (subject, against) if each)
-        return cls(command, f"losscheck.{function}({subjects}", given)
+        return cls(command, f"losscheck.{function}({subjects}", given, last)
 
     def added_to(self, finding: Finding) -> Finding:
         if finding.verdict == "pass":
@@ -40,7 +40,7 @@ class Replay:
             given |= {"only": [finding.label], "skip": []}
         given.setdefault("seed", 0)
         if self.command:
-            replay = shlex.join([*self.command, *_flags(given)])
+            replay = shlex.join([*self.command, *_flags(given), *self.last])
         else:
             shown = {name: v if name == "baseline" else repr(v) for name, v in given.items()}
             keywords = (f"{name}={value}" for name, value in shown.items() if given[name] != [])

@@ -46,8 +46,8 @@ def serve(make_plan: Callable[[], CheckPlan], connection: Connection, state: Any
                 outcome = outcome_of(run)
             except UsageError:
                 raise
-            except Exception:  # as when a subject has changed torch's defaults
-                message = f"losscheck itself failed in this scenario.\n{traceback.format_exc(-8)}"
+            except BaseException:  # the subject's, or ours if it has changed torch's defaults
+                message = f"An exception broke off scenario {name!r}.\n{traceback.format_exc(-8)}"
                 outcome = broken_off(name, run.check, message.rstrip(), run.calls.answered)
             connection.send(outcome)
     except UsageError as error:
