@@ -12,7 +12,10 @@ from losscheck.cli.common import emit, option
 def probe(
     directory: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to write in.")],
     family: Annotated[
-        str, option("FAMILY", "attention, window, hybrid or moe.", "--family")
+        str,
+        option(
+            "FAMILY", "attention, window, hybrid (with an MTP head), moe or eagle3.", "--family"
+        ),
     ] = "attention",
 ) -> None:
     """Write a tiny target and draft, and print how to serve them.

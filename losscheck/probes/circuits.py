@@ -37,6 +37,7 @@ LEVEL = 8.0  # of the constant channel
 RMS = 47 / 64  # of the stream: the constant, and about four codes of length 1
 
 RECENT_REACH = 32  # past this distance the recent heads' weights are under float64's rounding
+STATE_REACH = 800  # and past this one, what the recurrent layer keeps: it fades by 0.953 a token
 # Below the letters even after the largest frequency penalty, 2, over a whole context.
 DEAD_LOGIT = -1280.0
 # At temperature 2, one EOS in millions of tokens. A logit_bias, at most 100, can undo it.
@@ -44,7 +45,8 @@ EOS_OFF_LOGIT = -24.0
 
 FREQUENCIES = ROPE_THETA ** -(np.arange(HEAD_SIZE // 2) / (HEAD_SIZE // 2))
 _EYE = np.eye(CODE)
-_VALUE_BIAS, _VALUE_SWITCH = 2 * CODE, 2 * CODE + 1  # where a value holds more than codes
+# After its two codes, a value holds 1 less the sum of the first, and whether this is the switch.
+_VALUE_REST, _VALUE_SWITCH = 2 * CODE, 2 * CODE + 1
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,8 @@ def idle_attention() -> Attention:
     """A layer that writes nothing, for an architecture that needs more layers than we do."""
     value = np.zeros((HEAD_SIZE, WIDTH))
     value[:CODE, TOKEN], value[CODE : 2 * CODE, PREVIOUS] = _EYE, _EYE
-    value[_VALUE_BIAS, CONSTANT], value[_VALUE_SWITCH, IS_SWITCH] = 1 / LEVEL, 1
+    value[_VALUE_REST, CONSTANT], value[_VALUE_REST, TOKEN] = 1 / LEVEL, -1
+    value[_VALUE_SWITCH, IS_SWITCH] = 1
     return Attention(
         query=np.zeros((HEADS, HEAD_SIZE, WIDTH)),
         key=np.zeros((HEAD_SIZE, WIDTH)),
@@ -85,14 +88,14 @@ def idle_attention() -> Attention:
     )
 
 
-def recent_attention() -> Attention:
+def recent_attention(nearest: int = 1) -> Attention:
     """One head copies the previous token, the other the token 2, 3 or 4 back, as this one chooses.
 
     The best score leads by 10 or more, so rounding cannot move the softmax.
     """
     layer, pairs = idle_attention(), 28
     layer.key[:, CONSTANT] = _aim(0, pairs) / LEVEL
-    layer.query[0, :, CONSTANT] = _aim(1, pairs) / LEVEL
+    layer.query[0, :, CONSTANT] = _aim(nearest, pairs) / LEVEL
     layer.query[1, :, CHOICE] = np.stack([_aim(back, pairs) for back in (2, 3, 4) * 2], 1)
     layer.query_gain[:], layer.key_gain[:] = 7, 6
     layer.output[PREVIOUS, 0, :CODE] = layer.output[EARLIER, 1, :CODE] = _EYE
@@ -108,7 +111,8 @@ def far_attention() -> Attention:
     distance, and the second head then reads that alone.
     """
     layer, pairs, slowest = idle_attention(), 16, HEAD_SIZE // 2 - 1
-    fast = np.r_[:pairs, HEAD_SIZE // 2 : HEAD_SIZE // 2 + pairs]
+    # Not the six fastest: their float32 angles are off by up to 5e-4, in each engine's own way.
+    fast = 6 + np.r_[:pairs, HEAD_SIZE // 2 : HEAD_SIZE // 2 + pairs]
     for name, segment in {"token": TOKEN, "previous": PREVIOUS}.items():
         layer.key[fast, segment] = _signs(f"key {name}", 2 * pairs, CODE)
         layer.query[:, fast, segment] = _signs(f"query {name}", HEADS, 2 * pairs, CODE)
@@ -120,19 +124,22 @@ def far_attention() -> Attention:
     return layer
 
 
-def edge_attention() -> Attention:
+def edge_attention(window: int) -> Attention:
     """Aims just outside the window, so the oldest token inside it gets the most weight."""
     layer, pairs = idle_attention(), 12
     layer.key[:, CONSTANT] = _aim(0, pairs) / LEVEL
-    layer.query[:, :, CONSTANT] = _aim(WINDOW, pairs) / LEVEL
+    layer.query[:, :, CONSTANT] = _aim(window, pairs) / LEVEL
     layer.query_gain[:] = 0.875
     layer.output[MEMORY, :, :CODE] = _EYE[:, None] / HEADS
     return layer
 
 
 def ballasted(layer: Attention) -> Attention:
-    """Add a constant to the layer's output, in place."""
-    layer.output[BALLAST, 0, _VALUE_BIAS] = LEVEL
+    """Add a constant to the layer's output, in place.
+
+    It is summed from many channels. In one, a float16 accumulator would lose the small terms.
+    """
+    layer.output[BALLAST, 0, np.r_[:CODE, _VALUE_REST]] = LEVEL
     return layer
 
 
@@ -167,14 +174,15 @@ def gated_delta() -> Weights:
     }
 
 
-def mlp(name: str | None, *, last: bool = False, ballast: bool = False) -> Weights:
-    """Mixes this token with the one before, unless it has no name. The last turns the EOS off."""
+def mlp(*names: str, last: bool = False, ballast: bool = False) -> Weights:
+    """Mixes this token with the one before, once for each name. The last turns the EOS off."""
     gate, up = np.zeros((2, MLP_WIDTH, WIDTH))
-    down, used = np.zeros((WIDTH, MLP_WIDTH)), 32
-    if name:
-        gate[:used, TOKEN] = _signs(f"gate {name}", used, CODE)
-        up[:used, PREVIOUS] = _signs(f"up {name}", used, CODE)
-        down[MIXED, :used] = _signs(f"down {name}", CODE, used) / 32
+    down, used = np.zeros((WIDTH, MLP_WIDTH)), 0
+    for name in names:
+        units, used = slice(used, used + 32), used + 32
+        gate[units, TOKEN] = _signs(f"gate {name}", 32, CODE)
+        up[units, PREVIOUS] = _signs(f"up {name}", 32, CODE)
+        down[MIXED, units] = _signs(f"down {name}", CODE, 32) / 32
     if last:  # a gate, since a sum that cancelled would leave its rounding in the EOS's logit
         gate[used, CONSTANT], gate[used, SWITCH_SEEN] = 1, -4 * LEVEL
         up[used, CONSTANT], down[EOS_OFF, used] = 1 / LEVEL, 1 / LEVEL

@@ -19,7 +19,7 @@ def serving_commands(probe: Probe) -> dict[str, str]:
     sglang = f"python -m sglang.launch_server --model-path {path['target']}"
     llama = f"llama-server -m {path['target_gguf']} -c {probe.context_length}"
     mlx = f"mlx_lm.server --model {path['target']}"
-    return {
+    commands = {
         "vLLM": vllm,
         "vLLM, with the draft": speculation("draft_model", "draft"),
         "SGLang": sglang,
@@ -31,3 +31,16 @@ def serving_commands(probe: Probe) -> dict[str, str]:
         "mlx-lm": mlx,
         "mlx-lm, with the draft": f"{mlx} --draft-model {path['draft']}",
     }
+    if probe.family == "hybrid":
+        commands |= {
+            "vLLM, with the MTP head": speculation("mtp"),
+            "SGLang, with the MTP head": f"{sglang} --speculative-algorithm NEXTN",
+            "llama.cpp, with the MTP head": f"{llama} --spec-type draft-mtp",
+        }
+    if probe.family == "eagle3":
+        commands |= {
+            "vLLM, with the EAGLE-3 head": speculation("eagle3", "eagle3"),
+            "SGLang, with the EAGLE-3 head": f"{sglang} --speculative-algorithm EAGLE3 "
+            f"--speculative-draft-model-path {path['eagle3']}",
+        }
+    return commands

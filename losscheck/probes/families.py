@@ -1,102 +1,32 @@
-"""Each family of probe as plain data: a transformers config, and weights under its names."""
+"""The families of probe: the same circuits, in each architecture."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
 from losscheck.errors import UsageError
 from losscheck.probes import circuits
-from losscheck.probes.circuits import HEAD_SIZE, HEADS, RMS, WIDTH, Array, Attention, Weights
-from losscheck.probes.tokens import EOS_ID, VOCABULARY_SIZE
+from losscheck.probes.circuits import HEAD_SIZE, RMS, WIDTH, Array, Weights
+from losscheck.probes.heads import mtp_head
+from losscheck.probes.layout import (
+    Checkpoint,
+    block,
+    config_of,
+    norms,
+    self_attention,
+    stored,
+    under,
+)
 
-# These architectures store a norm's weight less 1.
-OFFSET_NORMS = ("gemma3_text", "qwen3_5_text")
 
-
-@dataclass(frozen=True, eq=False)
-class Checkpoint:
-    config: dict[str, Any]
-    weights: Weights  # float32 arrays, whose values bfloat16 and float16 hold exactly
-
-
-def checkpoint(family: str, *, draft: bool = False) -> Checkpoint:
+def checkpoint(family: str, *, draft: bool = False, window: int = circuits.WINDOW) -> Checkpoint:
     """A family's target, or its draft: the same model with noise on the output layer."""
     if family not in FAMILIES:
         raise UsageError(f"no probe family is named {family!r}; choose from {', '.join(FAMILIES)}")
-    built = FAMILIES[family]()
+    built = _window(window) if family == "window" else FAMILIES[family]()
     weights = built.weights | {"lm_head.weight": circuits.output_layer(draft=draft)}
     return replace(built, weights=stored(weights, built.config))
-
-
-def stored(weights: Weights, config: dict[str, Any]) -> Weights:
-    """As the architecture keeps them, rounded to bfloat16's 8 bits on a grid that float16 has."""
-    result = {}
-    for name, weight in weights.items():
-        fraction, exponent = np.frexp(weight - norm_offset(name, config))
-        rounded = np.round(np.ldexp(np.round(fraction * 256) / 256, exponent) * 2**14) / 2**14
-        result[name] = np.ascontiguousarray(rounded + 0.0, dtype=np.float32)  # no negative zero
-    return result
-
-
-def norm_offset(name: str, config: dict[str, Any]) -> int:
-    """What the architecture adds to the stored tensor before it uses it."""
-    return int(config["model_type"] in OFFSET_NORMS and "norm" in name and "linear_" not in name)
-
-
-def config_of(architecture: str, model_type: str, layers: int) -> dict[str, Any]:
-    return {
-        "architectures": [architecture],
-        "model_type": model_type,
-        "vocab_size": VOCABULARY_SIZE,
-        "hidden_size": WIDTH,
-        "intermediate_size": circuits.MLP_WIDTH,
-        "num_hidden_layers": layers,
-        "num_attention_heads": HEADS,
-        "num_key_value_heads": 1,
-        "head_dim": HEAD_SIZE,
-        "hidden_act": "silu",
-        "max_position_embeddings": circuits.CONTEXT_LENGTH,
-        "rms_norm_eps": 1e-6,
-        "rope_theta": circuits.ROPE_THETA,
-        "attention_bias": False,
-        "tie_word_embeddings": False,
-        "bos_token_id": EOS_ID,
-        "eos_token_id": EOS_ID,
-        "pad_token_id": None,
-        "torch_dtype": "float32",
-    }
-
-
-def under(prefix: str, weights: Weights) -> Weights:
-    return {f"{prefix}.{name}": weight for name, weight in weights.items()}
-
-
-def norms(*names: str) -> Weights:
-    return {f"{name}.weight": np.full(WIDTH, RMS) for name in names}
-
-
-def self_attention(layer: Attention, *, qk_norm: bool, gated: bool = False) -> Weights:
-    """Without norms on queries and keys, the projections hold the gains."""
-    query, key, output, gains = layer.query, layer.key, layer.output, {}
-    if qk_norm:
-        gains = {"q_norm": layer.query_gain, "k_norm": layer.key_gain}
-    else:
-        query, key = query * layer.query_gain[:, None], key * layer.key_gain[:, None]
-    if gated:  # each head's query is followed by its gate, and sigmoid(0) halves the output
-        query, output = np.concatenate([query, np.zeros_like(query)], 1), 2 * output
-    tensors = {
-        "q_proj": query.reshape(-1, WIDTH),
-        "k_proj": key,
-        "v_proj": layer.value,
-        "o_proj": output.reshape(WIDTH, -1),
-    }
-    return {f"self_attn.{name}.weight": tensor for name, tensor in (tensors | gains).items()}
-
-
-def block(mixer: Weights, mlp: Weights) -> Weights:
-    return mixer | under("mlp", mlp) | norms("input_layernorm", "post_attention_layernorm")
 
 
 def _model(blocks: list[Weights], embedding: Array) -> Weights:
@@ -106,33 +36,35 @@ def _model(blocks: list[Weights], embedding: Array) -> Weights:
     return weights
 
 
-def _attention() -> Checkpoint:
+def _attention(layers: int = 2) -> Checkpoint:
     blocks = [
         block(self_attention(circuits.recent_attention(), qk_norm=False), circuits.mlp("first")),
         block(
             self_attention(circuits.far_attention(), qk_norm=False), circuits.mlp("last", last=True)
         ),
     ]
+    idle = block(self_attention(circuits.idle_attention(), qk_norm=False), circuits.mlp())
+    blocks += [idle] * (layers - len(blocks))
     config = config_of("LlamaForCausalLM", "llama", len(blocks))
     return Checkpoint(config, _model(blocks, circuits.embedding()))
 
 
-def _window() -> Checkpoint:
+def _window(window: int = circuits.WINDOW) -> Checkpoint:
     """Gemma 3. Some engines assume five sliding layers to a full one, so three layers idle."""
     working = {
-        0: (circuits.recent_attention(), "first"),
-        1: (circuits.edge_attention(), None),
-        5: (circuits.far_attention(), "last"),
+        0: (circuits.recent_attention(), ["first"]),
+        1: (circuits.edge_attention(window), []),
+        5: (circuits.far_attention(), ["last"]),
     }
     # Gemma also normalises what a layer writes. The ballast steadies that norm, which drops it.
     after = np.full(WIDTH, RMS)
     after[circuits.BALLAST] = 0
     blocks = []
     for i in range(6):
-        layer, name = working.get(i, (circuits.idle_attention(), None))
+        layer, names = working.get(i, (circuits.idle_attention(), []))
         mixer = self_attention(circuits.ballasted(layer) if i in working else layer, qk_norm=True)
         blocks.append(
-            block(mixer, circuits.mlp(name, last=i == 5, ballast=name is not None))
+            block(mixer, circuits.mlp(*names, last=i == 5, ballast=bool(names)))
             | norms("pre_feedforward_layernorm")
             | {"post_attention_layernorm.weight": after, "post_feedforward_layernorm.weight": after}
         )
@@ -140,7 +72,7 @@ def _window() -> Checkpoint:
         "hidden_activation": "gelu_pytorch_tanh",
         "query_pre_attn_scalar": HEAD_SIZE,
         "rope_local_base_freq": circuits.ROPE_THETA,
-        "sliding_window": circuits.WINDOW,
+        "sliding_window": window,
         "layer_types": ["sliding_attention"] * 5 + ["full_attention"],
     }
     del config["hidden_act"]
@@ -156,6 +88,7 @@ def _hybrid() -> Checkpoint:
     config = config_of("Qwen3_5ForCausalLM", "qwen3_5_text", len(blocks)) | {
         "layer_types": ["linear_attention", "full_attention"],
         "full_attention_interval": 2,
+        "mtp_num_hidden_layers": 1,
         "linear_key_head_dim": circuits.STATE_HEAD_SIZE,
         "linear_value_head_dim": circuits.STATE_HEAD_SIZE,
         "linear_num_key_heads": 1,
@@ -168,7 +101,7 @@ def _hybrid() -> Checkpoint:
             "partial_rotary_factor": 1.0,
         },
     }
-    return Checkpoint(config, _model(blocks, circuits.embedding()))
+    return Checkpoint(config, _model(blocks, circuits.embedding()) | mtp_head())
 
 
 def _moe() -> Checkpoint:
@@ -195,4 +128,6 @@ FAMILIES: dict[str, Callable[[], Checkpoint]] = {
     "window": _window,
     "hybrid": _hybrid,
     "moe": _moe,
+    # Engines feed an EAGLE-3 head from layers 2, L/2 and L-3 of L, which needs 8 to be in order.
+    "eagle3": lambda: _attention(layers=8),
 }

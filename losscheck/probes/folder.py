@@ -14,7 +14,9 @@ from safetensors.numpy import save
 from losscheck.errors import UsageError
 from losscheck.probes import tokens
 from losscheck.probes.circuits import CONTEXT_LENGTH
-from losscheck.probes.families import FAMILIES, Checkpoint, checkpoint
+from losscheck.probes.families import FAMILIES, checkpoint
+from losscheck.probes.heads import eagle3_head
+from losscheck.probes.layout import Checkpoint
 
 if TYPE_CHECKING:
     from losscheck.probes.model import ProbeCopies
@@ -100,7 +102,8 @@ def _probe(folder: Path, manifest: _Manifest) -> Probe:
 
 
 def _checkpoints(family: str) -> dict[str, Checkpoint]:
-    return {"target": checkpoint(family), "draft": checkpoint(family, draft=True)}
+    pair = {"target": checkpoint(family), "draft": checkpoint(family, draft=True)}
+    return pair | {"eagle3": eagle3_head()} if family == "eagle3" else pair
 
 
 def _design(checkpoints: Mapping[str, Checkpoint]) -> str:

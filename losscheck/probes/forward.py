@@ -1,10 +1,12 @@
 """A probe's forward pass in float64, for every family, computing only the rows that are asked for.
 
 It gives what transformers gives in float64, many times faster: the last layer skips the prompt,
-the first looks only as far as its heads reach, and weights that are all zero are left out.
+the first looks only as far as its heads reach, weights that are all zero are left out, and the
+work on a long prompt is kept for the next that starts alike.
 """
 
 import functools
+from collections import deque
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -14,11 +16,15 @@ from torch.nn import functional
 
 from losscheck.probes import circuits
 from losscheck.probes.circuits import HEAD_SIZE, HEADS, WIDTH
-from losscheck.probes.families import Checkpoint, norm_offset
+from losscheck.probes.layout import Checkpoint, norm_offset
 from losscheck.probes.recurrent import gated_delta
 
 _BATCH_TOKENS = 4096  # with padding; a longer sequence goes alone
 _QUERIES = 128  # in one call of attention
+_LONG, _KEPT = (
+    512,
+    12,
+)  # tokens in a prompt worth keeping, and how many are kept (8 MiB at most each)
 
 
 class Network:
@@ -41,10 +47,24 @@ class Network:
             self.weights[name] = self.weights[name][:, used]
             for part in ("gate_proj", "up_proj"):
                 self.weights[mlp + part] = self.weights[mlp + part][used]
+        kinds = self.config.get("layer_types") or [None] * self.config["num_hidden_layers"]
+        self.layers = [  # those that write anything, and how far back each one attends
+            (name, self._reach(i, kind))
+            for i, kind in enumerate(kinds)
+            if f"{(name := f'model.layers.{i}')}.linear_attn.A_log" in self.weights
+            or self.weights[f"{name}.self_attn.o_proj"].any()
+        ]
         self.embedding = torch.nn.Embedding.from_pretrained(
             self.weights["model.embed_tokens"].to(dtype)
         )
+        self._kept: deque[tuple[Tensor, Tensor]] = deque(maxlen=_KEPT)
         self._last: tuple[object, Tensor] = (None, torch.empty(0))
+
+    def _reach(self, layer: int, kind: str | None) -> int | None:
+        if kind == "linear_attention":
+            return circuits.STATE_REACH
+        window = self.config["sliding_window"] if kind == "sliding_attention" else None
+        return min(circuits.RECENT_REACH, window or circuits.RECENT_REACH) if layer == 0 else window
 
     def final_states(self, sequences: Sequence[Sequence[int]], first_rows: Sequence[int]) -> Tensor:
         """What the output layer reads in each sequence from its first row on, end to end."""
@@ -69,28 +89,44 @@ class Network:
 
     def states(self, ids: Tensor, first: int = 0) -> Tensor:
         """`[B, T - first, WIDTH]`, after the last norm."""
+        if first < _LONG or self.embedding._forward_hooks:
+            x = self.early_layers(ids)
+        else:
+            x = torch.cat([self._resumed(row) for row in ids])
+        return self.norm("model.norm", self.block(self.layers[-1][0], x, first))
+
+    def _resumed(self, ids: Tensor) -> Tensor:
+        """`early_layers`, which see only so far back, run from where a kept sequence differs."""
+        known = [x[:, : _shared(ids, kept)] for kept, x in list(self._kept)]
+        head = max(known, key=Tensor.numel, default=torch.empty(1, 0, WIDTH, dtype=self.dtype))
+        start = head.shape[1]
+        if start == len(ids):
+            return head
+        origin = max(0, start - sum(reach or len(ids) for _, reach in self.layers[:-1]))
+        x = torch.cat([head, self.early_layers(ids[None, origin:], origin)[:, start - origin :]], 1)
+        self._kept.append((ids, x))
+        return x
+
+    def early_layers(self, ids: Tensor, origin: int = 0) -> Tensor:
+        """What the last layer reads, for tokens from position `origin` on."""
         x = self.embedding(ids)
         if self.gemma:
             x *= torch.tensor(WIDTH**0.5, dtype=self.dtype)
-        layers = self.config["num_hidden_layers"]
-        for i, kind in enumerate(self.config.get("layer_types", ["full_attention"] * layers)):
-            reach = self.config["sliding_window"] if kind == "sliding_attention" else None
-            reach = circuits.RECENT_REACH if i == 0 else reach
-            x = self.block(f"model.layers.{i}", x, first if i == layers - 1 else 0, reach)
-        return self.norm("model.norm", x)
+        for name, reach in self.layers[:-1]:
+            x = self.block(name, x, 0, reach, origin)
+        return x
 
-    def block(self, name: str, x: Tensor, first: int = 0, reach: int | None = None) -> Tensor:
+    def block(
+        self, name: str, x: Tensor, first: int = 0, reach: int | None = None, origin: int = 0
+    ) -> Tensor:
         """One layer's output, from row `first` on."""
-        recurrent = f"{name}.linear_attn.A_log" in self.weights
-        if not recurrent and not self.weights[f"{name}.self_attn.o_proj"].any():
-            return x[:, first:]  # an idle layer
         normed = self.norm(f"{name}.input_layernorm", x)
-        if recurrent:
+        if f"{name}.linear_attn.A_log" in self.weights:
             prefix = f"{name}.linear_attn."
             weights = {key.removeprefix(prefix): value for key, value in self.weights.items()}
             mixed = gated_delta(weights, normed, self.config["rms_norm_eps"])[:, first:]
         else:
-            mixed = self.attention(f"{name}.self_attn", normed, first, reach)
+            mixed = self.attention(f"{name}.self_attn", normed, first, reach, origin)
         after = f"{name}.post_attention_layernorm"
         if not self.gemma:
             x = mixed.add_(x[:, first:])
@@ -99,14 +135,16 @@ class Network:
         fed = self.mlp(f"{name}.mlp", self.norm(f"{name}.pre_feedforward_layernorm", x))
         return self.norm(f"{name}.post_feedforward_layernorm", fed).add_(x)
 
-    def attention(self, name: str, x: Tensor, first: int, reach: int | None) -> Tensor:
+    def attention(
+        self, name: str, x: Tensor, first: int, reach: int | None, origin: int = 0
+    ) -> Tensor:
         query = self.linear(f"{name}.q_proj", x[:, first:]).unflatten(-1, (HEADS, -1))
         query, gate = query[..., :HEAD_SIZE], query[..., HEAD_SIZE:]
         key, value = (self.linear(f"{name}.{part}_proj", x)[:, :, None] for part in "kv")
         if f"{name}.q_norm" in self.weights:
             query, key = self.norm(f"{name}.q_norm", query), self.norm(f"{name}.k_norm", key)
         query, key, value = (
-            t.to(self.wide) for t in (_rotated(query, first), _rotated(key, 0), value)
+            t.to(self.wide) for t in (_rotated(query, origin + first), _rotated(key, origin), value)
         )
         read = _attend(query, key, value, reach).to(self.dtype)
         if gate.numel():
@@ -133,6 +171,12 @@ class Network:
         square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_() / x.shape[-1]
         unit = (x * (square + self.config["rms_norm_eps"]).rsqrt_()).to(self.dtype)
         return unit.mul_(self.weights[name].to(self.dtype))
+
+
+def _shared(first: Tensor, second: Tensor) -> int:
+    """The length of the prefix that two rows of ids have in common."""
+    length = min(len(first), len(second))
+    return int((first[:length] == second[:length]).cumprod(0).sum())
 
 
 def _batches(lengths: Sequence[int], first_rows: Sequence[int]) -> Iterator[list[int]]:
@@ -183,6 +227,8 @@ def _rotated(x: Tensor, first: int) -> Tensor:
 
 @functools.cache
 def _rotations(dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    angles = torch.from_numpy(np.outer(np.arange(circuits.CONTEXT_LENGTH), circuits.FREQUENCIES))
+    """The angles are float32 products, as in transformers, vLLM and SGLang."""
+    frequencies = 1 / circuits.ROPE_THETA ** (torch.arange(0, HEAD_SIZE, 2).float() / HEAD_SIZE)
+    angles = torch.outer(torch.arange(circuits.CONTEXT_LENGTH).float(), frequencies).double()
     cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
     return cos.repeat(1, 2), torch.cat([-sin, sin], 1)

@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 
 from losscheck.probes.circuits import Weights
-from losscheck.probes.families import Checkpoint, norm_offset
+from losscheck.probes.layout import Checkpoint, norm_offset
 
 _ARCHITECTURES = {
     "llama": gguf.MODEL_ARCH.LLAMA,
@@ -17,7 +17,7 @@ _ARCHITECTURES = {
 }
 # llama.cpp's name for each field of a config that it reads as it is.
 _INTEGERS = {
-    "num_hidden_layers": "block_count",
+    "mtp_num_hidden_layers": "nextn_predict_layers",
     "max_position_embeddings": "context_length",
     "hidden_size": "embedding_length",
     "intermediate_size": "feed_forward_length",
@@ -33,6 +33,14 @@ _INTEGERS = {
     "linear_key_head_dim": "ssm.state_size",
     "linear_num_key_heads": "ssm.group_count",
     "linear_num_value_heads": "ssm.time_step_rank",
+}
+# llama.cpp keeps an MTP head as one more layer.
+_MTP_NAMES = {
+    "mtp.layers.0": "model.layers.{}",
+    "mtp.fc": "blk.{}.nextn.eh_proj",
+    "mtp.pre_fc_norm_embedding": "blk.{}.nextn.enorm",
+    "mtp.pre_fc_norm_hidden": "blk.{}.nextn.hnorm",
+    "mtp.norm": "blk.{}.nextn.shared_head_norm",
 }
 
 
@@ -51,8 +59,13 @@ def write_gguf(
     _describe_tokenizer(writer, tokenizer, config)
     writer.add_tokenizer_pre(pre_tokenizer)
     writer.add_chat_template(chat_template)
-    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
+    layers = config["num_hidden_layers"]
+    blocks = layers + config.get("mtp_num_hidden_layers", 0)
+    writer.add_block_count(blocks)
+    names = gguf.get_tensor_name_map(architecture, blocks)
     for name, weight in _converted(checkpoint).items():
+        for ours, theirs in _MTP_NAMES.items():
+            name = name.replace(ours, theirs.format(layers))
         writer.add_tensor(names.get_name(name, (".weight", ".bias")) or name, weight)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from losscheck.models.devices import dtype_name, resolve_dtype
 from losscheck.models.loading import ModelCopies, load_config
 from losscheck.models.precision import ScoringModel, WideningLinear
-from losscheck.probes.families import Checkpoint, checkpoint
+from losscheck.probes.families import checkpoint
 from losscheck.probes.forward import Network
+from losscheck.probes.layout import Checkpoint
 from losscheck.probes.tokens import EOS_ID
 
 if TYPE_CHECKING:
