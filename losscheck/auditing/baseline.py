@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 
 from losscheck.auditing.options import AuditOptions, Results
 from losscheck.judges.greedy.reported import compare_reported
-from losscheck.judges.greedy.rounding import Precision
 from losscheck.judges.logprobs.paths import compare_logprobs
-from losscheck.models.devices import resolve_dtype
+from losscheck.judges.rounding import Precision
 from losscheck.settings import Settings
 from losscheck.subjects.dialects import MOST_ALTERNATIVES
 from losscheck.subjects.http import Failed, Refused
@@ -84,7 +83,7 @@ def open_reference(
                 f"plain, those move by up to {noise:.2g} nats ({control.details['positions']} "
                 "positions, decoded and then read back)."
             )
-            noisier = noise > options.path_tolerance / 2  # than the judge allows for by itself
+            noisier = noise > options.path_tolerance  # than the judge allows for by itself
             return replace(reference, tolerance=noise if noisier else None)
     results.untested.append(
         "sampled tokens against the baseline: that needs a running baseline, and token ids from "
@@ -111,9 +110,7 @@ def compare_greedy(
     )
     results.findings += [finding] if finding.details else []
     if not options.target:
-        precision = Precision(
-            resolve_dtype(options.dtype) if options.dtype else None, options.logit_tolerance
-        )
+        precision = Precision.of(options.dtype, options.logit_tolerance)
         judgement = compare_reported(pairs, precision)
         results.findings += [each for each in judgement.findings if each.check == "greedy"]
         results.divergences += judgement.divergences

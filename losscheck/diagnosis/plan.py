@@ -1,14 +1,14 @@
 """What `diagnose` is asked to do, and the requests that follow from it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from losscheck.errors import UsageError
-from losscheck.judges.greedy.outputs import completed, greedy_settings, has_prompt, only_message
+from losscheck.judges.greedy.outputs import completed, greedy_settings, has_prompt
 from losscheck.judges.options import Options
 from losscheck.models.loading import ModelCopies, encode_prompt, require_fit
 from losscheck.settings import Settings
@@ -111,20 +111,22 @@ def repeated_requests(
         if given.messages and not (model or plan.chat):
             raise UsageError(f"the saved output {index} answers a chat; pass --chat")
         generation = completed(given, model) if model else given
-        tokens, values = generation.token_ids or [], greedy_settings(generation).to_dict()
+        tokens, settings = generation.token_ids or [], greedy_settings(generation)
         budget = generation.settings.get("max_new_tokens")
         cut_short = len(tokens) != budget and generation.finish_reason != "length"
-        if model and not values["eos_token_ids"] and cut_short:
+        if model and not settings.eos_token_ids and cut_short:
             ignores_eos = not set(tokens[:-1]).isdisjoint(model.eos_token_ids) and budget is None
-            values["eos_token_ids"] = () if ignores_eos else model.eos_token_ids
+            settings = replace(settings, eos_token_ids=() if ignores_eos else model.eos_token_ids)
         budget = budget or plan.max_new_tokens or len(tokens) or DEFAULT_BUDGET
-        ids, text = generation.prompt_token_ids, generation.prompt or only_message(generation)
+        ids, text = generation.prompt_token_ids, generation.prompt or generation.only_message
         if ids is None and text is None:
             raise UsageError(f"the saved output {index} is a conversation, which needs --model")
         if model and ids is not None:
             require_fit(model.config, ids, [0] * budget, f"prompt {index}")
         stop = tuple(generation.settings.get("stop", ()))
-        requests.append(_request(plan, index, ids, text, Settings(**values), budget, stop))
+        requests.append(
+            _request(plan, index, ids, text, replace(settings, order=Settings.order), budget, stop)
+        )
     return requests
 
 

@@ -15,21 +15,24 @@ from losscheck.diagnosis.sides import RunShape, Side
 from losscheck.errors import SubjectError, UsageError
 from losscheck.judges.greedy.compare import compare
 from losscheck.judges.greedy.explain import VERDICTS
-from losscheck.judges.greedy.findings import Judgement
 from losscheck.judges.greedy.lists import coarsest_grid
 from losscheck.judges.greedy.outputs import ROLES, has_prompt, output_of
 from losscheck.judges.greedy.pairing import Pair, pair_up
 from losscheck.judges.greedy.ranking import Track
 from losscheck.judges.greedy.reported import compare_reported
-from losscheck.judges.greedy.rounding import Precision
 from losscheck.judges.greedy.scorer import GreedyScorer
-from losscheck.judges.logprobs.paths import path_tolerance, same_tokens
+from losscheck.judges.logprobs.alone import judge_logprobs
+from losscheck.judges.logprobs.paths import same_tokens
+from losscheck.judges.results import Results
+from losscheck.judges.rounding import Precision
 from losscheck.models.devices import dtype_name, resolve_device
 from losscheck.models.loading import ModelCopies, copies_of
 from losscheck.report import Divergence, Finding, Report
+from losscheck.report.coverage import Coverage, with_shortfalls
 from losscheck.report.interrupted import Interrupted
 from losscheck.subjects.source import Request
 from losscheck.subjects.sources import is_served, runs_here
+from losscheck.transcript import Generation
 
 _CONTROL_CONCURRENCY = 4  # another batch shape than one request at a time
 _TABLE_BATCH = 2
@@ -46,9 +49,10 @@ def diagnose(plan: DiagnoseOptions, track: Track = lambda task, done, total: Non
     device = resolve_device(plan.options.device)
     model, draft = (copies_of(each, device, plan.tokenizer) for each in plan.model_names)
     sides: dict[str, Side] = {}
-    so_far = Judgement([])
+    so_far = Results([])
 
-    def report(judgement: Judgement) -> Report:
+    def report(judgement: Results) -> Report:
+        findings = with_shortfalls(judgement.findings, judgement.coverage)
         return Report(
             kind="diagnose",
             subject=" against ".join(side.name for side in reversed(sides.values())),
@@ -63,7 +67,8 @@ def diagnose(plan: DiagnoseOptions, track: Track = lambda task, done, total: Non
                 "alpha": plan.options.alpha,
             },
             seconds=time.monotonic() - started,
-            **vars(judgement),
+            **vars(judgement)
+            | {"findings": findings, "notes": list(dict.fromkeys(judgement.notes))},
         )
 
     with ExitStack() as stack:
@@ -110,34 +115,36 @@ class _Session:
                 "a transcript holds one run: give one dtype, batch size and concurrency"
             )
 
-    def record(self) -> Judgement:
+    def record(self) -> Results:
         for role, side in self.sides.items():
             side.run(self.requests, self.scenarios[0], self.track, self.saves[role])
         flags = " ".join(f"--{role} {self.saves[role]}" for role in self.sides)
         message = f"Recorded, and not judged yet. To judge it, run diagnose with {flags}."
-        return Judgement([Finding(check="greedy", verdict="inconclusive", message=message)])
+        return Results([Finding(check="greedy", verdict="inconclusive", message=message)])
 
-    def judge(self) -> Iterator[Judgement]:
+    def judge(self) -> Iterator[Results]:
         """The judgement so far, after each scenario, and last the whole."""
-        findings, notes, untested = [], self._notes(), []
+        results = Results(notes=self._notes())
         gravest: dict[int, tuple[Divergence, RunShape, Pair]] = {}
-        for scenario in self.scenarios:
-            label = scenario.label(self.scenarios)
-            pairs, judgement = self._judge_one(scenario)
-            findings += [_within(finding, label) for finding in judgement.findings]
-            notes += judgement.notes
-            untested += [f"{item} ({label})" if label else item for item in judgement.untested]
-            for found in judgement.divergences:
+        for number, scenario in enumerate(self.scenarios):
+            pairs, judged = self._judge_one(scenario)
+            judged = judged.within(scenario.label(self.scenarios))
+            results.extend(judged)
+            for found in judged.divergences:
                 held = gravest.get(found.prompt_index)
                 if not held or _BY_GRAVITY.index(found.cause) > _BY_GRAVITY.index(held[0].cause):
                     step = self._doubt(found) + found.next_step
-                    found = found.model_copy(update={"scenario": label, "next_step": step})
+                    found = found.model_copy(update={"next_step": step})
                     gravest[found.prompt_index] = found, scenario, pairs[found.prompt_index]
-            unexplained = [gravest[index][0] for index in sorted(gravest)]
-            yield Judgement([*findings], unexplained, list(dict.fromkeys(notes)), [*untested])
-        findings += self._without_logprobs(self.scenarios[0])
-        divergences = list(self._reproduced([gravest[index] for index in sorted(gravest)]))
-        yield Judgement(findings, divergences, list(dict.fromkeys(notes)), untested)
+            results.divergences = [gravest[index][0] for index in sorted(gravest)]
+            to_come = [
+                Coverage(scenario=later.label(self.scenarios), check="greedy", planned=len(pairs))
+                for later in self.scenarios[number + 1 :]
+            ]
+            yield replace(results, coverage=results.coverage + to_come)
+        results.findings += self._without_logprobs(self.scenarios[0])
+        results.divergences = list(self._reproduced([gravest[index] for index in sorted(gravest)]))
+        yield results
 
     def _doubt(self, found: Divergence) -> str:
         for role, side in self.sides.items():
@@ -158,10 +165,10 @@ class _Session:
             return []
         requests = [replace(each, top_logprobs=None) for each in self.requests[:_SILENT_PROMPTS]]
         silent = list(side.source.generate(requests, concurrency=scenario.concurrency))
-        tolerance = path_tolerance(scenario.dtype, self.plan.logit_tolerance)
+        tolerance = Precision(scenario.dtype, self.plan.logit_tolerance).unmeasured
         return [same_tokens(asked, silent, max(tolerance, 2 * coarsest_grid(asked)))]
 
-    def _judge_one(self, scenario: RunShape) -> tuple[list[Pair], Judgement]:
+    def _judge_one(self, scenario: RunShape) -> tuple[list[Pair], Results]:
         alone = replace(scenario, batch_size=1, concurrency=self.plan.concurrency[0])
         baseline, candidate = (
             self.sides[role].run(self.requests, shape, self.track, self.saves[role])
@@ -170,8 +177,8 @@ class _Session:
         pairs = pair_up(baseline.generations, candidate.generations, self.model)
         precision = Precision(scenario.dtype, self.plan.logit_tolerance)
         names = [side.name for side in self.sides.values()]
+        alpha = self.plan.options.alpha / len(self.scenarios) / 2  # for tokens, and for logprobs
         if self.scorer and any(has_prompt(first) for first, _ in pairs):
-            alpha = self.plan.options.alpha / len(self.scenarios)
             judgement = compare(pairs, self.scorer, precision, names=names, alpha=alpha)
         elif self.scorer:
             raise UsageError("the model cannot judge outputs without their prompts; give --prompt")
@@ -179,9 +186,35 @@ class _Session:
             judgement = compare_reported(pairs, precision, names=names)
             if judgement.divergences and (control := list(self._control(pairs, alone))):
                 judgement = compare_reported(pairs, precision, names=names, control=control)
+        for place, (role, side) in enumerate(self.sides.items()):
+            if role == "candidate" or scenario == alone:  # otherwise it has been judged before
+                lines = [pair[place] for pair in pairs]
+                judgement.extend(self._logprobs(side, lines, precision, alpha / 2).within(role))
         if candidate.speculated is False:
-            judgement = replace(judgement, findings=[*judgement.findings, _never_ran(names[1])])
+            judgement.findings.append(_never_ran(names[1]))
+        counts = {"rows_at_once": max(scenario.batch_size, scenario.concurrency)}
+        counts |= {"planned": len(self.requests)}
+        judgement.coverage = [
+            each.model_copy(update=counts if self.requests else {}) for each in judgement.coverage
+        ]
         return pairs, judgement
+
+    def _logprobs(
+        self, side: Side, lines: Sequence[Generation], precision: Precision, alpha: float
+    ) -> Results:
+        """What is wrong with a side's logprobs. Doubts only warn: the question is on tokens."""
+        greedy = [
+            each.model_copy(update={"settings": {"temperature": 0} | each.settings})
+            for each in lines
+        ]
+        model = None if runs_here(side.source) else self.model
+        return Results(
+            [
+                each if each.verdict == "fail" else each.model_copy(update={"verdict": "warning"})
+                for each in judge_logprobs(greedy, model, precision, alpha)
+                if each.verdict != "pass"
+            ]
+        )
 
     def _control(self, pairs: Sequence[Pair], alone: RunShape) -> Iterator[Pair]:
         """The baseline beside other runs of plain decoding: its own, at other concurrencies."""
@@ -258,12 +291,6 @@ class _Session:
             if role == "candidate" and alone:
                 notes.append(f"{side.name} takes one prompt at a time, so it ran in no batch.")
         return notes
-
-
-def _within(finding: Finding, label: str) -> Finding:
-    return finding.model_copy(
-        update={"scenario": ", ".join(filter(None, [finding.scenario, label]))}
-    )
 
 
 def _never_ran(name: str) -> Finding:

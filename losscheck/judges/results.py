@@ -25,6 +25,23 @@ class Results:
         for part in fields(self):
             getattr(self, part.name).extend(getattr(other, part.name))
 
+    def within(self, scenario: str) -> "Results":
+        """With `scenario` added to the name of each part that has one."""
+        if not scenario:
+            return self
+
+        def named(each: Any) -> Any:
+            names = filter(None, [each.scenario, scenario])
+            return each.model_copy(update={"scenario": ", ".join(names)})
+
+        return Results(
+            findings=list(map(named, self.findings)),
+            divergences=list(map(named, self.divergences)),
+            notes=self.notes,
+            untested=[f"{item} ({scenario})" for item in self.untested],
+            coverage=list(map(named, self.coverage)),
+        )
+
     @property
     def sound(self) -> bool:
         """Whether the source still answers."""

@@ -47,6 +47,15 @@ _CONTENDERS = 4  # the leaders whose margins make up that percentile
 # at twice the allowance; between the two it is unknown.
 FAULT_FACTOR = 2
 
+# Rounding's errors have a long tail: this share of logprobs may pass even a generous allowance.
+STRAY_RATE = 2e-3
+# Where rounding can change an expert, logprobs jump. In random models with 2 of 16 experts, about
+# 1 position in 20 passes its allowance. Twice that is allowed where no copy can measure the rate.
+JUMP_RATE = 0.1
+
+# Storing two logits moves their gap by a step, and two runs can differ by twice that.
+_GRID_STEPS = 3
+
 # float32 is as precise as the reference, so a bfloat16 low-precision copy stands in for it. Its 16
 # more bits shrink each error 2**16 times, but its sums round too, which over n terms costs sqrt(n):
 # 128 for the widest layers.
@@ -182,7 +191,8 @@ def least_allowance(float32_steps: Array, precision: Precision) -> Array:
     return np.maximum(_FLOAT32_STEPS * float32_steps, precision.logit_tolerance or 0)
 
 
-def cause_of(gap: float, allowance: float) -> Cause:
+def cause_of(gap: float, allowance: float, grid: float = 0.0) -> Cause:
+    """`grid` is the step that the logits were seen to be stored in, where it is coarse."""
     if gap <= allowance:
         return "rounding"
-    return "fault" if gap > FAULT_FACTOR * allowance else "unknown"
+    return "fault" if gap > max(FAULT_FACTOR * allowance, _GRID_STEPS * grid) else "unknown"

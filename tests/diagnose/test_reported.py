@@ -39,19 +39,20 @@ def test_the_baselines_margin_decides(judge, gap, flags, cause):
 
 
 @pytest.mark.parametrize(
-    "baseline",
+    ("baseline", "exit_code"),
     [
-        bare(1),
-        line(1, 5, logprobs=[-4.0]),
-        line(1, 5, top_logprobs=[{1: 0.0, 2: -9999.0}], logprobs=[0.0]),
-        line(1, 5, top_logprobs=[{1: 12.0, 2: 7.0}], logprobs=None),
-        line(1, 5, settings={"temperature": 0, "repetition_penalty": 1.3}),
+        (bare(1), 3),
+        (line(1, 5, logprobs=[-4.0]), 1),
+        (line(1, 5, top_logprobs=[{1: 0.0, 2: -9999.0}], logprobs=[0.0]), 3),
+        (line(1, 5, top_logprobs=[{1: 12.0, 2: 7.0}], logprobs=None), 1),
+        (line(1, 5, settings={"temperature": 0, "repetition_penalty": 1.3}), 3),
     ],
     ids=["none", "inconsistent", "after the sampler", "logits", "penalised"],
 )
-def test_logprobs_that_cannot_be_believed_settle_nothing(judge, baseline):
+def test_logprobs_that_cannot_be_believed_settle_nothing(judge, baseline, exit_code):
+    """Those that are malformed fail `logprobs`."""
     result = judge(baseline, bare(2), model=None)
-    assert (result.exit_code, causes(result.report)) == (3, [(0, "unknown", None)])
+    assert (result.exit_code, causes(result.report)) == (exit_code, [(0, "unknown", None)])
 
 
 def test_a_token_below_the_whole_list_is_a_fault_of_unknown_size(judge):

@@ -1,7 +1,6 @@
 """Judging greedy generations against the model, with no second side to compare them with."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 import torch
 
@@ -24,12 +23,16 @@ def judge_greedy(
     logit_tolerance: float | None = None,
     alpha: float = 1e-6,
     progress: Track | None = None,
+    scenario: str = "",
 ) -> Results:
     """The `greedy` findings. Ids that were guessed from text never give a fail."""
     precision = Precision.of(dtype, logit_tolerance)
-    outputs = [output_of(i, one, model, "the subject") for i, one in enumerate(generations)]
+    answered = ((index, one) for index, one in enumerate(generations) if not one.failure)
+    outputs = [output_of(index, one, model, "the subject") for index, one in answered]
     if not outputs:
-        return Results([])
-    side, noise = assess_texts(GreedyScorer(model, progress), outputs, precision)
-    judgement = judge_side("", side, model, precision, alpha)
-    return replace(judgement, notes=describe_allowance(side, noise, precision))
+        return Results()
+    scorer = GreedyScorer(model, progress)
+    side, noise = assess_texts(scorer, outputs, precision)
+    judged, _ = judge_side("", side, scorer, precision, alpha)
+    judged.notes += describe_allowance(side, noise, precision)
+    return judged.within(scenario)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from losscheck.judges.greedy.explain import (
     Explanation,
     as_finding,
     at_fault,
+    divergence_of,
     own_view,
     sentence,
 )
@@ -23,10 +24,12 @@ from losscheck.judges.greedy.findings import (
     quote,
     what_would_settle,
 )
-from losscheck.judges.greedy.outputs import ROLES, output_of, reshapes_logits, spell
+from losscheck.judges.greedy.outputs import ROLES, completed, output_of, spell
 from losscheck.judges.greedy.pairing import Pair, first_difference
 from losscheck.judges.greedy.prefixes import PairedEndings, stops_only_at_eos
+from losscheck.judges.greedy.reported import reported_divergences
 from losscheck.judges.greedy.scorer import Assessed, GreedyScorer
+from losscheck.judges.greedy.screening import screen
 from losscheck.judges.greedy.texts import assess_texts, trust_by_witness
 from losscheck.judges.results import Results
 from losscheck.judges.rounding import Precision, cause_of
@@ -47,10 +50,17 @@ def compare(
     alpha: float = 1e-6,
 ) -> Results:
     """Explain where each pair parts, and judge every token of both sides on its own prefix."""
-    model = scorer.model
+    model, screened = scorer.model, screen(pairs)
+    # With the reasoning cut out of the text, and no ids, the model cannot read what was drawn.
+    by_text = {
+        number: pair
+        for number, pair in screened.comparable.items()
+        if any(each.reasoning and not completed(each, model).output_is_exact for each in pair)
+    }
     outputs = [
-        output_of(index, generation, model, f"the {role}")
-        for index, pair in enumerate(pairs)
+        output_of(number, generation, model, f"the {role}")
+        for number, pair in screened.comparable.items()
+        if number not in by_text
         for role, generation in zip(ROLES, pair, strict=True)
     ]
     assessed, noise = assess_texts(scorer, outputs, precision)
@@ -61,24 +71,28 @@ def compare(
         )
         for one, other in zip(assessed[::2], assessed[1::2], strict=True)
     ]
-    completed = [(one.output.generation, other.output.generation) for one, other in couples]
-    endings = PairedEndings.of(completed, Limits.of(model))
+    with_ids = {a.output.index: (a.output.generation, b.output.generation) for a, b in couples}
+    endings = PairedEndings.of({**screened.answered, **with_ids}, Limits.of(model))
     explainer = _Explainer(model, precision, endings, names)
-    divergences = [found for couple in couples if (found := explainer.divergence(couple))]
-    sides = [
-        judge_side(role, side, model, precision, alpha / len(ROLES))
-        for role, side in zip(ROLES, zip(*couples, strict=True), strict=True)
-    ]
-    return Results(
-        findings=[
-            as_finding(divergences, len(pairs)),
-            *(finding for side in sides for finding in side.findings),
-            *endings.findings(),
-        ],
-        divergences=divergences,
-        notes=describe_allowance(assessed, noise, precision),
-        untested=sides[1].untested,
-    )
+    results = Results(notes=describe_allowance(assessed, noise, precision) if assessed else [])
+    sides = []
+    for role, side in zip(ROLES, zip(*couples, strict=True), strict=False):
+        judged, side = judge_side(role, side, scorer, precision, alpha / len(ROLES))
+        sides.append(side)
+        results.findings += judged.findings
+        results.untested = judged.untested  # the candidate's
+    found = [explainer.divergence(couple) for couple in zip(*sides, strict=True)]
+    found += reported_divergences(by_text, precision, endings, names)
+    results.divergences = sorted(filter(None, found), key=lambda each: each.prompt_index)
+    results.findings.insert(0, as_finding(results.divergences, len(screened.comparable)))
+    results.findings += endings.findings()
+    if by_text:
+        results.untested.append(
+            f"{len(by_text):,} outputs against the model: they hold reasoning and no token ids, "
+            "so they were only compared as text."
+        )
+    results.extend(replace(screened, comparable={**screened.comparable, **with_ids}).account())
+    return results
 
 
 @dataclass(frozen=True)
@@ -98,20 +112,18 @@ class _Explainer:
         if explained is None:
             return None
         tokenizer = self.model.tokenizer
-        return Divergence(
-            prompt_index=first.index,
-            index=index,
-            baseline_token=tokens[0],
-            candidate_token=tokens[1],
-            margin=explained.margin,
-            side_at_fault=explained.side_at_fault,
-            cause=explained.cause,
-            prompt_text=first.generation.prompt or spell(tokenizer, first.prompt),
-            shared_text=spell(tokenizer, first.tokens[:index], first.prompt),
-            baseline=self._side(self.names[0], couple[0], index),
-            candidate=self._side(self.names[1], couple[1], index),
+        explained = explained._replace(
             explanation=explained.explanation + _elsewhere(couple, index),
             next_step=self._next_step(couple, index, explained),
+        )
+        return divergence_of(
+            first.index,
+            index,
+            tokens,
+            [self._side(name, one, index) for name, one in zip(self.names, couple, strict=True)],
+            explained,
+            prompt_text=first.generation.prompt or spell(tokenizer, first.prompt),
+            shared_text=spell(tokenizer, first.tokens[:index], first.prompt),
             tables=[] if None in tokens else [self._table(couple, index)],
             charts=[gap_chart("Each token's gap", dict(zip(ROLES, couple, strict=True)))],
         )
@@ -234,7 +246,7 @@ class _Explainer:
         """The side's own top logprobs, where they are what it chose by."""
         output = assessed.output
         listed = output.generation.top_logprobs or []
-        usable = output.own_tokens and not reshapes_logits(output.settings)
+        usable = output.own_tokens and not output.settings.reshapes_logits
         return listed[index] if usable and index < len(listed) else None
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from losscheck.report import Divergence, Finding, Verdict, worst
+from losscheck.report import Divergence, Finding, Side, Verdict, worst
 from losscheck.report.divergence import Cause
 
 Guilty = Literal["baseline", "candidate", "both"] | None
@@ -39,6 +39,31 @@ class Explanation(NamedTuple):
     next_step: str = ""
 
 
+def divergence_of(
+    number: int,
+    index: int,
+    tokens: Sequence[int | None],
+    sides: Sequence[Side],
+    explained: Explanation,
+    **shown: Any,
+) -> Divergence:
+    """`tokens` and `sides` are the baseline's, then the candidate's. `shown` has its exhibits."""
+    return Divergence(
+        prompt_index=number,
+        index=index,
+        baseline_token=tokens[0],
+        candidate_token=tokens[1],
+        margin=explained.margin,
+        side_at_fault=explained.side_at_fault,
+        cause=explained.cause,
+        baseline=sides[0],
+        candidate=sides[1],
+        explanation=explained.explanation,
+        next_step=explained.next_step or NEXT_STEPS[explained.cause],
+        **shown,
+    )
+
+
 def at_fault(faulty: Sequence[bool]) -> Guilty:
     baseline, candidate = faulty
     if baseline:
@@ -60,6 +85,11 @@ def own_view(listed: Mapping[Any, float], token: Any) -> str:
 
 def as_finding(divergences: Sequence[Divergence], prompts: int) -> Finding:
     """The verdict that the divergences' causes add up to."""
+    if not prompts:
+        message = "There is no token to judge."
+        return Finding(
+            check="greedy", scenario="divergences", verdict="inconclusive", message=message
+        )
     causes = Counter(divergence.cause for divergence in divergences)
     counted = ", ".join(f"{causes[cause]} {cause}" for cause in VERDICTS if causes[cause])
     out_of = f"{prompts} prompt{'s' * (prompts != 1)}"

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from losscheck.judges.greedy import leniency
-from losscheck.judges.greedy.outputs import reshapes_logits, spell
-from losscheck.judges.greedy.scorer import Assessed
+from losscheck.judges.greedy.outputs import spell
+from losscheck.judges.greedy.scorer import Assessed, GreedyScorer
 from losscheck.judges.results import Results
 from losscheck.judges.rounding import FAULT_FACTOR, Noise, Precision
 from losscheck.judges.sampled.verdicts import SUSPICION
@@ -21,19 +21,22 @@ _LENIENT = "a lenient verifier, which accepts a draft that is merely close to th
 
 
 def judge_side(
-    role: str, side: Sequence[Assessed], model: ModelCopies, precision: Precision, alpha: float
-) -> Results:
-    """Judge each token alone, then their rate. `role` is empty where there is only one side."""
-    tokens = _tokens_finding(role, side, model, precision)
+    role: str, side: Sequence[Assessed], scorer: GreedyScorer, precision: Precision, alpha: float
+) -> tuple[Results, Sequence[Assessed]]:
+    """Judge each token alone, then their rate. `role` is empty where there is only one side.
+
+    The side comes back with the allowances that it was judged by.
+    """
+    tokens = _tokens_finding(role, side, scorer.model, precision)
     if precision.logit_tolerance is not None:
         skipped = "Leniency: within a logit tolerance, any rate of near-best tokens is allowed."
-        return Results([tokens], untested=[skipped])
+        return Results([tokens], untested=[skipped]), side
     if tokens.verdict == "fail":  # any fault flips near-ties too, so their rate would add nothing
-        return Results([tokens])
+        return Results([tokens]), side
     weighed = leniency.weigh(side)
     if rate := _leniency_finding(role, weighed, alpha):
-        return Results([tokens, rate])
-    return Results([tokens], untested=[_too_short(role, side, weighed, alpha)])
+        return Results([tokens, rate]), side
+    return Results([tokens], untested=[_too_short(role, side, weighed, alpha)]), side
 
 
 def describe_allowance(side: Sequence[Assessed], noise: Noise, precision: Precision) -> list[str]:
@@ -136,7 +139,7 @@ def what_would_settle(assessed: Assessed, index: int) -> str:
 
 def _known_fault(faults: Sequence[tuple[Assessed, int]]) -> str | None:
     ignored = all(
-        reshapes_logits(assessed.output.settings)
+        assessed.output.settings.reshapes_logits
         and assessed.output.tokens[index] == assessed.ranking.raw_best[index]
         for assessed, index in faults
     )
@@ -184,6 +187,3 @@ def _too_short(
         f"verifier. Its {tokens:,} tokens met {weighed.chances} telling near-ties and flipped "
         f"{weighed.taken}; it takes {leniency.chances_needed(alpha)} with no flip."
     )
-
-
-Judgement = Results

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 
-from losscheck.judges.greedy.outputs import greedy_settings, reshapes_logits
+from losscheck.judges.greedy.outputs import greedy_settings
 from losscheck.judges.greedy.pairing import first_difference
 from losscheck.transcript import Generation
 
@@ -17,11 +17,11 @@ _LEAST_FOR_A_GRID = 3  # distinct values; fewer lie on a grid by chance
 
 
 def usable_lists(generation: Generation) -> dict[int, TopList]:
-    """The lists by position. There are none if any one of them contradicts the output."""
+    """The lists by position. None if one contradicts the output, which `logprobs` reports."""
     tokens, lists = generation.token_ids or [], generation.top_logprobs or []
     values = generation.logprobs or [None] * len(tokens)
     aligned = generation.output_is_exact and len(tokens) == len(lists) == len(values)
-    if not aligned or reshapes_logits(greedy_settings(generation)):
+    if not aligned or greedy_settings(generation).reshapes_logits:
         return {}
     usable: dict[int, TopList] = {}
     for index, (token, value, given) in enumerate(zip(tokens, values, lists, strict=True)):

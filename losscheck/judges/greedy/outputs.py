@@ -1,10 +1,12 @@
 """A generation in the form that a model can judge: ids, settings, and how far they are trusted."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from losscheck.errors import UsageError
+from losscheck.judges.endings import budget_of
 from losscheck.models.loading import ModelCopies, require_fit
 from losscheck.settings import Settings
 from losscheck.subjects.token_ids import with_ids
@@ -12,7 +14,7 @@ from losscheck.transcript import Generation
 
 ROLES = ("baseline", "candidate")
 
-_CONTEXT_TOKENS = 4  # enough for a tokenizer to see that a token does not open the text
+CONTEXT_TOKENS = 4  # enough for a tokenizer to see that a token does not open the text
 
 
 @dataclass(frozen=True)
@@ -23,20 +25,23 @@ class GreedyOutput:
     tokens: list[int]
     own_prompt: bool = True  # False if the ids come from text, so a template may be missing
     own_tokens: bool = True  # False if the ids come from text, which other ids also spell
+    model_eos: tuple[int, ...] = ()
 
-    @property
+    @cached_property
     def settings(self) -> Settings:
-        return greedy_settings(self.generation)
+        """`min_new_tokens` masks the model's own EOS too, unless the output shows it ignored."""
+        settings = greedy_settings(self.generation)
+        if not settings.min_new_tokens or settings.eos_token_ids:
+            return settings
+        stopped_by = (
+            self.tokens if len(self.tokens) == budget_of(self.generation) else self.tokens[:-1]
+        )
+        in_force = set(self.model_eos).isdisjoint(stopped_by[: settings.min_new_tokens])
+        return replace(settings, eos_token_ids=self.model_eos) if in_force else settings
 
 
 def greedy_settings(generation: Generation) -> Settings:
     return Settings.from_mapping(generation.settings | {"temperature": 0})
-
-
-def reshapes_logits(settings: Settings) -> bool:
-    """Whether a greedy choice under `settings` can differ from the best raw logit."""
-    masks_eos = settings.min_new_tokens and settings.eos_token_ids
-    return bool(settings.penalised or settings.logit_bias or masks_eos)
 
 
 def has_prompt(generation: Generation) -> bool:
@@ -68,14 +73,16 @@ def output_of(index: int, given: Generation, model: ModelCopies, name: str) -> G
     own_tokens = generation.output_is_exact and (given.output_is_exact or not given.retokenised)
     trust = {"retokenised": not own_tokens, "prompt_retokenised": False}
     generation = generation.model_copy(update=trust)
-    return GreedyOutput(index, generation, prompt, tokens, own_prompt, own_tokens)
+    return GreedyOutput(
+        index, generation, prompt, tokens, own_prompt, own_tokens, model.eos_token_ids
+    )
 
 
 def spell(tokenizer: Any, tokens: Sequence[int], before: Sequence[int] = ()) -> str:
     """The text that `tokens` add to `before`; their ids if there is no tokenizer."""
     if tokenizer is None:
         return "".join(f" {token}" for token in tokens)
-    context = list(before[-_CONTEXT_TOKENS:])
+    context = list(before[-CONTEXT_TOKENS:])
     start, whole, alone = (
         tokenizer.decode(ids, clean_up_tokenization_spaces=False)
         for ids in (context, [*context, *tokens], list(tokens))
@@ -95,7 +102,3 @@ def encode_after(tokenizer: Any, before: Sequence[int], text: str) -> list[int]:
     # SentencePiece puts a space before any text. A newline in front takes it instead.
     anchored = encode("\n" + text)[len(encode("\n")) :]
     return anchored if spell(tokenizer, anchored, before) == text else ids
-
-
-def only_message(generation: Generation) -> str | None:
-    return generation.only_message

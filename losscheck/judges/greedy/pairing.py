@@ -9,7 +9,6 @@ from losscheck.judges.greedy.outputs import (
     completed,
     greedy_settings,
     has_prompt,
-    reshapes_logits,
     spell,
 )
 from losscheck.models.loading import ModelCopies
@@ -96,7 +95,7 @@ def _same_prompt(first: Generation, second: Generation, model: ModelCopies | Non
 
 def _require_same_shaping(index: int, first: Generation, second: Generation) -> None:
     one, other = greedy_settings(first), greedy_settings(second)
-    if not (reshapes_logits(one) or reshapes_logits(other)):
+    if not (one.reshapes_logits or other.reshapes_logits):
         return
     for name in _SHAPING:
         if getattr(one, name) != getattr(other, name):

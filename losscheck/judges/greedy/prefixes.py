@@ -1,6 +1,6 @@
 """What two outputs for one request show of each other's endings."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from losscheck.judges.endings import (
@@ -20,19 +20,19 @@ from losscheck.transcript import Generation
 
 @dataclass(frozen=True)
 class PairedEndings:
-    pairs: Sequence[Pair]
+    pairs: Mapping[int, Pair]
     limits: Sequence[Limits]  # of each side
 
     @classmethod
-    def of(cls, pairs: Sequence[Pair], limits: Limits) -> "PairedEndings":
-        return cls(pairs, [limits.after(pair[side] for pair in pairs) for side in (0, 1)])
+    def of(cls, pairs: Mapping[int, Pair], limits: Limits) -> "PairedEndings":
+        return cls(pairs, [limits.after(pair[side] for pair in pairs.values()) for side in (0, 1)])
 
     def findings(self) -> list[Finding]:
         findings = []
         for side, role in enumerate(ROLES):
             found = [
                 (number, pair[side], violation)
-                for number, pair in enumerate(self.pairs)
+                for number, pair in self.pairs.items()
                 for violation in self._violations(pair, side)
             ]
             findings += ending_findings(found, role, whose=role)

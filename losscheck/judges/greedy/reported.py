@@ -1,52 +1,51 @@
 """Comparing two sides' greedy outputs with no model: by the logprobs that they report."""
 
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-
-import torch
 
 from losscheck.errors import UsageError
 from losscheck.judges.endings import Limits, says_stopped
 from losscheck.judges.greedy.explain import (
-    NEXT_STEPS,
-    VERDICTS,
     Explanation,
     as_finding,
+    divergence_of,
     own_view,
 )
 from losscheck.judges.greedy.lists import TopList, grid_of, margin_shifts, usable_lists
 from losscheck.judges.greedy.outputs import ROLES
+from losscheck.judges.greedy.own_choices import judge_own_choices, own_slack
 from losscheck.judges.greedy.pairing import Pair, first_difference
 from losscheck.judges.greedy.prefixes import PairedEndings
+from losscheck.judges.greedy.screening import screen
 from losscheck.judges.results import Results
-from losscheck.judges.rounding import FAULT_FACTOR, Precision
+from losscheck.judges.rounding import FAULT_FACTOR, Precision, cause_of
 from losscheck.report import Divergence, Finding, Side, Table
 from losscheck.report.divergence import Cause
 from losscheck.subjects.token_ids import FIRST_STAND_IN, with_ids
 from losscheck.transcript import Generation
 
-# Two steps of the dtype at a logit between 16 and 32, where most models have their best. Engines
-# that compute in float32 often keep a float16 cache, which moved llama.cpp's logprobs by 4e-3.
-_TYPICAL = {torch.bfloat16: 0.25, torch.float16: 0.03125, torch.float32: 4e-3}
-# Two bfloat16 shapes of GPT-2 and SmolLM2 moved a margin by up to twice the typical amount. With
-# no low-precision copy to ask, a fault needs twice that again, and three steps where logits are
-# coarser.
-_UNMEASURED_FACTOR = 4
-_GRID_STEPS = 3
-_OWN_SLACK = 1e-3  # a list printed to three decimals can misorder two tokens by this much
+# A baseline that is noisier than any rounding must not excuse the candidate.
+_MOST_CONTROL_NOISE = FAULT_FACTOR * Precision().unmeasured
 _WORD = re.compile(r"\s*\S+|\s+")
 
 
 @dataclass(frozen=True)
 class _Bounds:
-    allowance: float
-    limit: float
+    precision: Precision
+    control_noise: float = 0.0  # the most that a margin moved between two plain runs
+
+    @property
+    def allowance(self) -> float:
+        return max(self.precision.unmeasured, min(self.control_noise, _MOST_CONTROL_NOISE))
+
+    @property
+    def limit(self) -> float:
+        return FAULT_FACTOR * max(self.allowance, self.control_noise)
 
     def cause(self, gap: float, listed: TopList) -> Cause:
-        if gap <= self.allowance:
-            return "rounding"
-        return "fault" if gap > max(self.limit, _GRID_STEPS * grid_of(listed)) else "unknown"
+        cause = cause_of(gap, self.allowance, grid_of(listed))
+        return "unknown" if cause == "fault" and gap <= self.limit else cause
 
 
 def compare_reported(
@@ -59,16 +58,17 @@ def compare_reported(
     """The baseline is the reference. `control` pairs it with other runs of plain decoding."""
     pairs, control = ([_identified(pair) for pair in given] for given in (pairs, control))
     noise = [shift for pair in control for shift in margin_shifts(*pair)]
-    bounds = _bounds(precision, max(noise, default=0.0))
-    endings = PairedEndings.of(pairs, Limits())
-    found = (_divergence(index, pair, names, bounds, endings) for index, pair in enumerate(pairs))
-    divergences = [divergence for divergence in found if divergence]
-    findings = [as_finding(divergences, len(pairs)), *_own_choices(pairs, bounds)]
-    if not any(generation.token_ids or generation.text for pair in pairs for generation in pair):
-        empty = "There is no token to judge."
-        findings.append(Finding(check="greedy", verdict="inconclusive", message=empty))
-    return Results(
-        findings=findings + endings.findings(),
+    bounds, screened = _Bounds(precision, max(noise, default=0.0)), screen(pairs)
+    endings = PairedEndings.of(screened.answered, Limits())
+    divergences = reported_divergences(
+        screened.comparable, precision, endings, names, bounds.control_noise
+    )
+    results = Results(
+        findings=[
+            as_finding(divergences, len(screened.comparable)),
+            *_own_choices(screened.comparable, precision),
+            *endings.findings(),
+        ],
         divergences=divergences,
         notes=_notes(precision, bounds, control, noise) if divergences else [],
         untested=[
@@ -77,21 +77,24 @@ def compare_reported(
             "unseen too."
         ],
     )
+    results.extend(screened.account())
+    return results
+
+
+def reported_divergences(
+    pairs: Mapping[int, Pair],
+    precision: Precision,
+    endings: PairedEndings,
+    names: Sequence[str],
+    control_noise: float = 0.0,
+) -> list[Divergence]:
+    bounds = _Bounds(precision, control_noise)
+    found = (_divergence(number, pair, names, bounds, endings) for number, pair in pairs.items())
+    return [divergence for divergence in found if divergence]
 
 
 def _identified(pair: Pair) -> Pair:
     return with_ids(pair[0], None), with_ids(pair[1], None)
-
-
-def _bounds(precision: Precision, control_noise: float) -> _Bounds:
-    typical = _TYPICAL[precision.assumed] if precision.needs_low_precision else 0.0
-    tolerance = precision.logit_tolerance or 0.0
-    # A baseline that is noisier than any rounding must not excuse the candidate.
-    believable = min(control_noise, _UNMEASURED_FACTOR * _TYPICAL[torch.bfloat16])
-    return _Bounds(
-        allowance=max(typical, tolerance, believable),
-        limit=max(_UNMEASURED_FACTOR * typical, FAULT_FACTOR * max(tolerance, control_noise)),
-    )
 
 
 def _divergence(
@@ -101,15 +104,21 @@ def _divergence(
     units: Sequence[Sequence[Hashable]]
     if by_ids:
         units, pieces = [g.token_ids or [] for g in pair], [_pieces(g) for g in pair]
-    elif all(generation.text is not None for generation in pair):
-        units = pieces = [_WORD.findall(generation.text or "") for generation in pair]
+    elif all(g.text is not None or g.reasoning for g in pair):
+        units = pieces = [_words(generation) for generation in pair]
     else:
         raise UsageError(f"prompt {number} has ids on one side and text on the other; pass --model")
     index = first_difference(*units)
     if index is None:
         return None
     ended = index == min(map(len, units))
-    if ended and pair[0].text and pair[0].text == pair[1].text and _differ_by_a_stop(pair, units):
+    if (
+        by_ids
+        and ended
+        and pair[0].text
+        and pair[0].text == pair[1].text
+        and _differ_by_a_stop(pair, units)
+    ):
         return None
     tokens = [(g.token_ids or [])[index : index + 1] if by_ids else [] for g in pair]
     lists = [usable_lists(generation).get(index) if by_ids else None for generation in pair]
@@ -127,27 +136,21 @@ def _divergence(
         explained = _fork([token for (token,) in tokens], lists, bounds)
     ids = [found[0] if found and found[0] < FIRST_STAND_IN else None for found in tokens]
     sides = [_side(name, spelled, index) for name, spelled in zip(names, pieces, strict=True)]
-    return Divergence(
-        prompt_index=number,
-        index=index,
-        baseline_token=ids[0],
-        candidate_token=ids[1],
-        margin=explained.margin,
-        side_at_fault=explained.side_at_fault,
-        cause=explained.cause,
+    return divergence_of(
+        number,
+        index,
+        ids,
+        sides,
+        explained,
         prompt_text=pair[0].prompt or "",
         shared_text="".join(max(pieces, key=len)[:index]),
-        baseline=sides[0],
-        candidate=sides[1],
-        explanation=explained.explanation,
-        next_step=explained.next_step or NEXT_STEPS[explained.cause],
         tables=[] if ended or not any(lists) else [_table([t for (t,) in tokens], lists)],
     )
 
 
 def _fork(tokens: list[int], lists: Sequence[TopList | None], bounds: _Bounds) -> Explanation:
     """Judge the candidate's token by the baseline's list, and check that by the candidate's."""
-    (first, second), (listed, theirs) = tokens, lists
+    (first, second), (listed, theirs), slack = tokens, lists, own_slack(bounds.precision)
     if listed and first in listed and listed.get(second) == max(listed.values()):
         gap = listed[second] - listed[first]
         if bounds.cause(gap, listed) == "fault":
@@ -155,7 +158,7 @@ def _fork(tokens: list[int], lists: Sequence[TopList | None], bounds: _Bounds) -
                 f"The baseline's token lies {gap:.3g} nats below the candidate's in its own list."
             )
             return Explanation("fault", facts, gap, "baseline")
-    if listed is None or first not in listed or max(listed.values()) - listed[first] > _OWN_SLACK:
+    if listed is None or first not in listed or max(listed.values()) - listed[first] > slack:
         return Explanation(
             "unknown",
             "The baseline has no top logprobs here that are consistent with its greedy choice "
@@ -178,7 +181,7 @@ def _fork(tokens: list[int], lists: Sequence[TopList | None], bounds: _Bounds) -
     reverse = None
     if theirs and second in theirs:
         reverse = theirs[second] - theirs.get(first, min(theirs.values()))
-    if reverse is not None and reverse < -_OWN_SLACK:
+    if reverse is not None and reverse < -slack:
         doubt = "But its own logprobs prefer the baseline's token too, and that is no rounding."
         step = "Check that the candidate was greedy. If so, its verifier may be lenient."
         return Explanation("unknown", f"{facts} {doubt}", known, next_step=step)
@@ -191,31 +194,16 @@ def _fork(tokens: list[int], lists: Sequence[TopList | None], bounds: _Bounds) -
     return Explanation("rounding", facts, known)
 
 
-def _own_choices(pairs: Sequence[Pair], bounds: _Bounds) -> list[Finding]:
-    """A greedy decoder takes the top of its own list, however it rounds."""
-    strays: dict[str, list[tuple[int, int, float, Cause]]] = {role: [] for role in ROLES}
-    for number, pair in enumerate(pairs):
-        for role, generation in zip(ROLES, pair, strict=True):
-            for index, listed in usable_lists(generation).items():
-                token = (generation.token_ids or [])[index]
-                gap = max(listed.values()) - listed.get(token, min(listed.values()))
-                if gap > _OWN_SLACK:
-                    strays[role].append((number, index, gap, bounds.cause(gap, listed)))
-    findings = []
-    for role, found in strays.items():
-        if not found:
-            continue
-        number, index, gap, cause = max(found, key=lambda stray: stray[2])
-        # If both sides stray, they were probably sampled or penalised, and do not say so.
-        proven = cause == "fault" and not all(strays.values())
-        message = (
-            f"{len(found)} of the {role}'s tokens are not the best in its own top logprobs; token "
-            f"{index} of prompt {number} lies {gap:.3g} nats below. Rounding cannot do that, but "
-            "a lenient verifier, sampling or an unrecorded penalty can."
-        )
-        verdict = VERDICTS["fault" if proven else "unknown"]
-        findings.append(Finding(check="greedy", scenario=role, verdict=verdict, message=message))
-    return findings
+def _own_choices(pairs: Mapping[int, Pair], precision: Precision) -> list[Finding]:
+    judged = (
+        judge_own_choices(((number, pair[side]) for number, pair in pairs.items()), precision, role)
+        for side, role in enumerate(ROLES)
+    )
+    strays = [finding for finding in judged if finding and finding.verdict != "pass"]
+    stated = all("temperature" in each.settings for pair in pairs.values() for each in pair)
+    if len(strays) == len(ROLES) and not stated:  # both were probably sampled, and do not say so
+        return [finding.model_copy(update={"verdict": "inconclusive"}) for finding in strays]
+    return strays
 
 
 def _notes(
@@ -244,6 +232,12 @@ def _ids_compare(pair: Pair) -> bool:
 def _differ_by_a_stop(pair: Pair, units: Sequence[Sequence[Hashable]]) -> bool:
     one_more = abs(len(units[0]) - len(units[1])) == 1
     return one_more and all(says_stopped(generation) for generation in pair)
+
+
+def _words(generation: Generation) -> list[str]:
+    """Those of the reasoning, a break, and those of the answer."""
+    thought = [*_WORD.findall(generation.reasoning), "\n\n"] if generation.reasoning else []
+    return thought + _WORD.findall(generation.text or "")
 
 
 def _pieces(generation: Generation) -> list[str]:

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from losscheck.judges.greedy.outputs import GreedyOutput, encode_after, spell
+from losscheck.judges.greedy.outputs import CONTEXT_TOKENS, GreedyOutput, encode_after, spell
 from losscheck.judges.greedy.scorer import Assessed, GreedyScorer
 from losscheck.judges.rounding import Noise, Precision
 from losscheck.models.compat import context_length
 
 _RESPELLINGS = 4  # rounds; each one scores the outputs that it changed again
+_LONGEST_PIECE = 128  # the most tokens whose text one other token may cover
 _PART_OF_A_CHARACTER = "\ufffd"
 
 
@@ -65,7 +66,7 @@ def _respelled(assessed: Assessed, scorer: GreedyScorer) -> GreedyOutput:
 def _is_ambiguous(assessed: Assessed, index: int, tokenizer: Any) -> bool:
     """Whether an honest subject could have taken another token here and left the same text."""
     output = assessed.output
-    rest = spell(tokenizer, output.tokens[index:], output.prompt + output.tokens[:index])
+    rest = spell(tokenizer, output.tokens[index : index + _LONGEST_PIECE], _before(output, index))
     return any(
         token in tokenizer.all_special_ids
         or _PART_OF_A_CHARACTER in piece
@@ -80,5 +81,11 @@ def _rivals(assessed: Assessed, index: int, tokenizer: Any) -> list[tuple[int, s
     output, ranking = assessed.output, assessed.ranking
     logits = ranking.logits[index, :-1]
     near = ranking.ids[index, :-1][logits[0] - logits <= assessed.allowances[index]].tolist()
-    before = output.prompt + output.tokens[:index]
+    before = _before(output, index)
     return [(t, spell(tokenizer, [t], before)) for t in near if t != output.tokens[index]]
+
+
+def _before(output: GreedyOutput, index: int) -> list[int]:
+    """The last few tokens before `index`, which are all that `spell` reads."""
+    recent = output.tokens[max(index - CONTEXT_TOKENS, 0) : index]
+    return output.prompt[-CONTEXT_TOKENS:] + recent

@@ -1,30 +1,31 @@
 """Two paths through one engine must give the same logprobs. None of this needs a model."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from losscheck.judges.logprobs.structure import NOT_REPORTED, entry_at, logprob_at
-from losscheck.judges.logprobs.values import GROSS
 from losscheck.judges.logprobs.verdicts import by_rate
+from losscheck.judges.rounding import FAULT_FACTOR, JUMP_RATE, STRAY_RATE, Precision
 from losscheck.judges.sampled.lines import Listing, listings
-from losscheck.models.devices import resolve_dtype
 from losscheck.report import Finding, Witness
 from losscheck.transcript import Generation
 
-# How far one engine's logprob may move between two of its paths, in nats: the largest errors seen
-# on SmolLM2-135M. Engines that compute in float32 often keep a float16 cache, which moves it 4e-3.
-_PATH_TOLERANCES = {torch.float32: 0.02, torch.float16: 0.07, torch.bfloat16: 0.4}
 
-Gap = tuple[float, int, Witness]
-"""The largest difference at one position, the number of its pair, and where it is."""
+class _Gap(NamedTuple):
+    """The largest difference at one position."""
+
+    size: float
+    number: int  # of its pair
+    index: int
+    context: int  # a hash of the prompt and the prefix
+    token: int
+    values: tuple[float, float]
 
 
 def path_tolerance(dtype: str | torch.dtype | None, logit_tolerance: float | None) -> float:
-    if logit_tolerance is not None:
-        return max(logit_tolerance, _PATH_TOLERANCES[torch.float32])
-    return _PATH_TOLERANCES[resolve_dtype(dtype or "bfloat16")]
+    return Precision.of(dtype, logit_tolerance).unmeasured
 
 
 def compare_logprobs(
@@ -34,53 +35,62 @@ def compare_logprobs(
     tolerance: float,
     scenario: str = "two paths",
     alpha: float = 1e-6,
+    router: bool = False,
 ) -> Finding:
     """Pair generations by position, and hold their logprobs together while their prefixes agree.
 
-    `tolerance` is the difference, in nats, that rounding may make.
+    `tolerance` is the difference, in nats, that rounding may make. With a `router` in the model,
+    honest values jump, and only their rate counts.
     """
-    pairs = enumerate(zip(first, second, strict=True))
-    gaps = [gap for number, (one, other) in pairs for gap in _gaps(number, one, other)]
+    pairs = list(zip(first, second, strict=True))
+    gaps = [gap for number, pair in enumerate(pairs) for gap in _gaps(number, *pair)]
     fields: dict[str, Any] = {"check": "logprobs", "scenario": scenario}
     if not gaps:
         message = "The two paths report no logprob for the same token after the same prefix."
         return Finding(verdict="inconclusive", message=message, **fields)
-    size, number, witness = max(gaps, key=lambda gap: gap[0])
-    strays = [gap for gap in gaps if gap[0] > tolerance]
-    distinct = {(*each.prompt, *each.prefix) for _, _, each in strays}
-    fields["verdict"] = (
-        "fail" if size > GROSS * tolerance else by_rate(len(distinct), len(gaps), alpha)
-    )
+    largest = max(gaps, key=lambda gap: gap.size)
+    strays = [gap for gap in gaps if gap.size > tolerance]
+    faults = {gap.context for gap in strays if gap.size > FAULT_FACTOR * tolerance}
+    rate = JUMP_RATE if router else STRAY_RATE
+    if faults and (not router or by_rate(len(faults), len(gaps), alpha, rate) == "fail"):
+        fields["verdict"] = "fail"
+    else:
+        few = by_rate(len({gap.context for gap in strays}), len(gaps), alpha, rate) == "pass"
+        fields["verdict"] = "pass" if few else "inconclusive"
     message = (
         f"Logprobs differ by more than {tolerance:.2g} at {len(strays):,} of {len(gaps):,} "
-        f"positions, and by {size:.2g} at most."
+        f"positions, and by {largest.size:.2g} at most."
     )
     if fields["verdict"] != "pass":
-        fields["witness"] = witness
-        message += (
-            f" In generation {number + 1}, token {len(witness.prefix)}, one path gives "
-            f"{witness.expected:.4f} and the other {witness.observed:.4f}."
+        one, (expected, observed) = pairs[largest.number][0], largest.values
+        fields["witness"] = Witness(
+            prompt=one.prompt_token_ids or [],
+            prefix=listings(one)[0][: largest.index],
+            token=largest.token,
+            expected=expected,
+            observed=observed,
         )
-    return Finding(message=message, details={"positions": len(gaps), "largest": size}, **fields)
+        message += (
+            f" In generation {largest.number + 1}, token {largest.index}, one path gives "
+            f"{expected:.4f} and the other {observed:.4f}."
+        )
+    details: dict[str, Any] = {"positions": len(gaps), "largest": largest.size}
+    return Finding(message=message, details=details, **fields)
 
 
-def _gaps(number: int, one: Generation, other: Generation) -> Iterator[Gap]:
+def _gaps(number: int, one: Generation, other: Generation) -> Iterator[_Gap]:
     (tokens, lists), (other_tokens, other_lists) = listings(one), listings(other)
+    context = hash(tuple(one.prompt_token_ids or ()))
     for index, (token, other_token) in enumerate(zip(tokens, other_tokens, strict=False)):
         ours = _known(one, token, lists, index)
         theirs = _known(other, other_token, other_lists, index)
         if shared := sorted(ours.keys() & theirs.keys()):
             worst = max(shared, key=lambda key: abs(ours[key] - theirs[key]))
-            witness = Witness(
-                prompt=one.prompt_token_ids or [],
-                prefix=tokens[:index],
-                token=worst,
-                expected=ours[worst],
-                observed=theirs[worst],
-            )
-            yield abs(ours[worst] - theirs[worst]), number, witness
+            values = ours[worst], theirs[worst]
+            yield _Gap(abs(values[0] - values[1]), number, index, context, worst, values)
         if token != other_token:
             return
+        context = hash((context, token))
 
 
 def _known(
@@ -92,7 +102,9 @@ def _known(
     return {key: value for key, value in known.items() if value > NOT_REPORTED}
 
 
-def same_tokens(asked: list[Generation], silent: list[Generation], tolerance: float) -> Finding:
+def same_tokens(
+    asked: list[Generation], silent: list[Generation], tolerance: float, router: bool = False
+) -> Finding:
     """Greedy outputs may part only at a near-tie. Seeded samples may part anywhere: an engine
     that stops speculating for the sake of logprobs uses its random numbers differently."""
     fields: dict[str, Any] = {"check": "logprobs", "scenario": "asking changes nothing"}
@@ -112,12 +124,15 @@ def same_tokens(asked: list[Generation], silent: list[Generation], tolerance: fl
             continue
         listed = (entry_at(listings(one)[1], index) or {}).values()
         best = sorted((value for value in listed if value > NOT_REPORTED), reverse=True)
-        if len(best) > 1 and best[0] - best[1] > GROSS * tolerance:
+        if len(best) > 1 and best[0] - best[1] > FAULT_FACTOR * tolerance:
             message = (
                 f"Greedy output {number + 1} changes at token {index} when logprobs are not asked "
                 f"for, though its best token leads by {best[0] - best[1]:.2g} there."
             )
-            return Finding(verdict="fail", message=message, **fields)
+            if not router:
+                return Finding(verdict="fail", message=message, **fields)
+            message += " Rounding can do that to a mixture of experts, by changing an expert."
+            return Finding(verdict="warning", message=message, **fields)
         ties += 1
     message = f"{len(answered)} greedy outputs are the same with logprobs and without"
     message += f", but for {ties} that part at a possible near-tie." if ties else "."
@@ -126,11 +141,12 @@ def same_tokens(asked: list[Generation], silent: list[Generation], tolerance: fl
 
 def _parting_in_text(one: Generation, other: Generation) -> int | None:
     """The first token of `one` that the text of `other` lacks, where ids cannot be compared."""
-    text, joined = (other.text or "").encode(errors="replace"), b""
+    text, start = (other.text or "").encode(errors="replace"), 0
     if one.text == other.text:
         return None
     for index, piece in enumerate(one.token_bytes or ()):
-        joined += bytes(piece or ())
-        if not text.startswith(joined[: len(text)]):
+        data = bytes(piece or ())
+        if not data.startswith(text[start : start + len(data)]):
             return index
+        start += len(data)
     return None

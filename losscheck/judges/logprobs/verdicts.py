@@ -8,21 +8,19 @@ from typing import Any
 from losscheck.judges.logprobs import ranking
 from losscheck.judges.logprobs.structure import FAULTS, WARNINGS
 from losscheck.judges.logprobs.values import CONVENTIONS, ONE_HOT
+from losscheck.judges.rounding import STRAY_RATE
 from losscheck.judges.sampled.config import LOGPROBS_SHARE, RANKS_SHARE, JudgeConfig
 from losscheck.judges.sums import Example
 from losscheck.judges.totals import RankTotals, StructureTotals, Totals, ValueKind, ValueTotals
 from losscheck.report import Finding
 from losscheck.stats.betting import excess_log_e_value
 
-# Rounding's errors have a long tail: this share of them may pass even a generous allowance.
-STRAY_RATE = 2e-3
-
 _SEVERITY = ("pass", "inconclusive", "fail")
 
 
-def by_rate(strays: int, total: int, alpha: float) -> str:
+def by_rate(strays: int, total: int, alpha: float, rate: float = STRAY_RATE) -> str:
     """The verdict on `strays` of `total` independent values lying beyond their allowance."""
-    log_e_values = excess_log_e_value(strays, STRAY_RATE * total)
+    log_e_values = excess_log_e_value(strays, rate * total)
     if log_e_values >= -math.log(alpha):
         return "fail"
     return "inconclusive" if log_e_values > math.log(10) else "pass"
