@@ -69,18 +69,22 @@ def _salted(allowed: bool) -> Body:
     return {} if allowed else {"cache_salt": uuid.uuid4().hex}
 
 
+def _naming_tokens(body: Body, request: Request, form: Form) -> Body:
+    """For a server that names its tokens only beside logprobs.
+
+    Alternatives are asked for only on request: with them, mlx-lm names other tokens.
+    """
+    if not request.top_logprobs:
+        body.pop("top_logprobs", None)
+    return body if form.alternatives is None else body | {"logprobs": True}
+
+
 def _for_ollama(body: Body, request: Request, form: Form) -> Body:
+    body = _naming_tokens(body, request, form)
     outer = {name: body.pop(name) for name in _OLLAMA_OUTER if name in body}
     # Unless told not to, it cuts a long prompt, and drops old tokens to make room for new ones.
     fixed = {"raw": not form.templated, "truncate": False, "shift": False}
     return {"stream": False} | outer | fixed | {"options": body}
-
-
-def _for_mlx(body: Body, request: Request, form: Form) -> Body:
-    """It lists ids only with its logprobs, and the sampled ones only without alternatives."""
-    if not request.top_logprobs:
-        body.pop("top_logprobs", None)
-    return body | {"logprobs": True}
 
 
 def _for_transformers(body: Body, request: Request, form: Form) -> Body:
@@ -128,7 +132,7 @@ DIALECTS: Mapping[str, Dialect] = {
         extras={"typical_p": 1.0},
         arrange=_for_ollama,
     ),
-    MLX_LM.name: Dialect(takes_ids=False, takes_n=False, alternatives=10, arrange=_for_mlx),
+    MLX_LM.name: Dialect(takes_ids=False, takes_n=False, alternatives=10, arrange=_naming_tokens),
     TRANSFORMERS.name: Dialect(
         takes_ids=False, takes_n=False, alternatives=None, arrange=_for_transformers
     ),

@@ -201,7 +201,7 @@ class Server:
             parsed = [each for reply in replies for each in parse_reply(reply, body)]
         except ValueError as error:
             problem = self.client.redact(describe_problem(error))[:300]
-            raise SubjectError(f"{self.name} sent a reply of no known shape: {problem}") from None
+            raise Failed(f"{self.name} sent a reply of no known shape: {problem}") from None
         known = {
             "prompt": parsed[0].prompt or (None if self.options.chat else request.prompt),
             "redraws": 0 if self.replays_seeds and request.seed is not None else redraws,

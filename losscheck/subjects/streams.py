@@ -31,6 +31,8 @@ def post(client: Client, route: str, body: dict[str, Any], *, cancel: bool) -> A
     replies = joined(chunks)
     if not (replies and (cancel or all(map(is_finished, replies)))):
         raise Failed(f"{client.name} ended a stream before its last chunk")
+    if cancel and "done" in replies[0]:  # Ollama's unfinished replies are otherwise refused
+        replies[0]["done"] = True
     return Answer(replies, answer.redraws)
 
 
