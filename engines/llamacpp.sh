@@ -15,11 +15,8 @@ if [ ! -x "$home/env/bin/llama-server" ]; then
   micromamba create --quiet --yes --prefix "$home/env" --override-channels \
     --channel conda-forge 'llama.cpp=9222=cpu*'
 fi
-if [ ! -d "$home/python/gguf" ]; then
-  python -m pip install --quiet --no-deps --target "$home/python" gguf==0.19.0
-fi
 
-convert() { PYTHONPATH="$home/python" python engines/convert_to_gguf.py "$model" "$@"; }
+convert() { python -m engines.convert_to_gguf "$model" "$@"; }
 [ -f "$home/f32.gguf" ] || convert "$home/f32.gguf"
 [ -f "$home/unpermuted.gguf" ] || convert "$home/unpermuted.gguf" --unpermuted
 if [ ! -f "$home/q8.gguf" ]; then

@@ -169,8 +169,10 @@ class Network:
     def norm(self, name: str, x: Tensor) -> Tensor:
         x = x.to(self.wide)
         square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_() / x.shape[-1]
-        unit = (x * (square + self.config["rms_norm_eps"]).rsqrt_()).to(self.dtype)
-        return unit.mul_(self.weights[name].to(self.dtype))
+        unit = x * (square + self.config["rms_norm_eps"]).rsqrt_()
+        if norm_offset(name, self.config):  # these architectures round once, and the others twice
+            return unit.mul_(self.weights[name]).to(self.dtype)
+        return unit.to(self.dtype).mul_(self.weights[name].to(self.dtype))
 
 
 def _shared(first: Tensor, second: Tensor) -> int:

@@ -16,7 +16,7 @@ OFFSET_NORMS = ("gemma3_text", "qwen3_5_text")
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
     config: dict[str, Any]
-    weights: Weights  # float32 arrays, whose values bfloat16 and float16 hold exactly
+    weights: Weights
 
 
 def stored(weights: Weights, config: dict[str, Any]) -> Weights:
