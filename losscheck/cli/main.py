@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 from losscheck import __version__
 from losscheck.cli.audit import audit
@@ -21,6 +21,20 @@ from losscheck.errors import SubjectError, UsageError
 
 _OUTPUT_FLAGS = [f"--{name}" for name in OUTPUTS]
 _INTERRUPTED = 130  # as a shell reports Ctrl-C
+
+
+class _Group(TyperGroup):
+    """The parser's errors quote what they refuse, and that may be a URL with its password."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:  # the home of those errors differs between releases of typer
+            if isinstance(message := vars(error).get("message"), str):
+                from losscheck.subjects.redaction import without_credentials
+
+                vars(error)["message"] = without_credentials(message)
+            raise
 
 
 class _Command(TyperCommand):
@@ -74,6 +88,7 @@ def _print_version(wanted: bool) -> None:
 
 
 app = typer.Typer(
+    cls=_Group,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # rich's help would triple the time of `--help`

@@ -121,16 +121,24 @@ def _request_behind(line: Generation) -> Request:
     for name in ("temperature", "max_new_tokens"):
         if name not in stated:
             raise UsageError(f"field settings.{name} is missing, so its request is not known")
-    lists = line.top_logprobs or line.top_logprobs_by_text or ()
-    # Some engines add the chosen token to a list that lacks it, so the shortest list tells.
-    asked = min((len(each) for each in lists if each), default=0)
     return Request(
         line.prompt_token_ids,
         Settings.from_mapping(stated),
         stated["max_new_tokens"],
         prompt=line.only_message or line.prompt,
         seed=stated.get("seed"),
-        top_logprobs=asked if asked or line.logprobs else None,
+        top_logprobs=_alternatives_asked(line),
         prompt_logprobs=bool(line.prompt_logprobs),
         stop=tuple(stated.get("stop", ())),
     )
+
+
+def _alternatives_asked(line: Generation) -> int | None:
+    """A chosen token that is last in its list may be an extra, which some engines add."""
+    lists = line.top_logprobs or line.top_logprobs_by_text or ()
+    counts = [
+        max(len(listed) - (own == min(listed.values())), 1)
+        for listed, own in zip(lists, line.logprobs or [None] * len(lists), strict=False)
+        if listed
+    ]
+    return max(counts, default=0 if line.logprobs else None)

@@ -236,16 +236,15 @@ def dying(stand_in, deadly):
     ids=["drawing", "trial", "diagnose"],
 )
 def test_the_requests_that_a_server_died_on_are_saved_and_kill_it_again(command, deadly):
-    killers = dying(stand_in := StandIn(), deadly)
-    with serving(stand_in) as url:
-        for _ in range(2):
-            killers.clear()
+    for _ in range(2):
+        killers = dying(stand_in := StandIn(), deadly)
+        with serving(stand_in) as url:
             result = CliRunner().invoke(app, [*shlex.split(command.format(url)), "--json", "-"])
-            report = json.loads(result.stdout)
-            assert (result.exit_code, report["verdict"]) == (2, "error")
-            assert deadly(killers[0])
-            messages = "\n".join(finding["message"] for finding in report["findings"])
-            command = re.search("resend with: losscheck (.*)", messages)[1]
+        report = json.loads(result.stdout)
+        assert (result.exit_code, report["verdict"]) == (2, "error")
+        assert deadly(killers[0])
+        messages = "\n".join(finding["message"] for finding in report["findings"])
+        command = re.search("resend with: losscheck (.*)", messages)[1].replace(url, "{}")
 
 
 @pytest.mark.parametrize("speculation", [None, "on"])

@@ -66,6 +66,7 @@ def test_an_echoed_key_reaches_no_output(encode, status, monkeypatch):
         "audit http://me:hunter2/x@127.0.0.1:{}",
         "audit 127.0.0.1:{}/v1?key=hunter2",
         "diagnose --baseline me:hunter2@localhost:{} --candidate a.jsonl",
+        "me:hunter2@127.0.0.1:{}",
         "audit a.jsonl me:hunter2@127.0.0.1:{}",
     ],
 )

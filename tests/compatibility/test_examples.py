@@ -2,6 +2,7 @@
 
 import json
 import sys
+from itertools import pairwise
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 import typer
 
+from losscheck import audit
 from losscheck.cli.main import app
 from losscheck.transcript import read_transcript
 from tests.subjects.toy_language import pair, tokenizer
@@ -30,7 +32,7 @@ ONE_SCENARIO = """
 def code_of(language):
     """For each page, its blocks in `language`, joined."""
     tokens, pages, page = tokens_of(EXAMPLES), {}, None
-    for before, token in zip(tokens, tokens[1:], strict=False):
+    for before, token in pairwise(tokens):
         page = token.content if before.type == "heading_open" else page
         if token.info == language:
             pages[page] = f"{pages.get(page, '')}\n\n{token.content}"
@@ -58,7 +60,7 @@ def test_a_program_runs(page, monkeypatch):
     [
         ("README", {"passed": 1}),
         ("pytest", {"passed": 3, "xfailed": 2}),
-        ("scaling", {"passed": 4}),
+        ("scaling", {"passed": 5}),  # four shards, and their merged result
     ],
 )
 def test_a_test_file_runs(page, outcomes, pytester):
@@ -75,8 +77,6 @@ def test_the_audits_from_python_run(tmp_path, monkeypatch):
     code = code.replace("losscheck.audit(", "check(")
 
     def check(source, **keywords):
-        from losscheck import audit
-
         reports.append(audit(source, **keywords, max_tokens=60))
 
     reports, model = [], pair().precise

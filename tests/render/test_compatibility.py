@@ -50,6 +50,7 @@ def test_a_saved_report_is_read_whole_and_rendered(path):
 @pytest.mark.parametrize("path", sorted(SAVED.glob("transcript-*")), ids=lambda path: path.name)
 def test_a_saved_transcript_is_read_whole(path):
     lines = [json.loads(line) for line in path.read_text().splitlines()]
+    validator = jsonschema.Draft202012Validator(schema_of(path))
     for saved, generation in zip(lines, read_transcript(path), strict=True):
-        jsonschema.validate(saved, schema_of(path))
+        validator.validate(saved)
         assert keeps(generation.model_dump(mode="json"), saved)
