@@ -10,6 +10,7 @@ from losscheck.cli.common import (
     Device,
     Html,
     Json,
+    Junit,
     Seed,
     Strict,
     emit,
@@ -70,6 +71,7 @@ def check(
     ] = None,
     json: Json = None,
     html: Html = None,
+    junit: Junit = None,
     device: Device = "auto",
     seed: Seed = 0,
     alpha: Alpha = 1e-6,
@@ -106,4 +108,4 @@ def check(
     if report is None:
         emit("".join(f"{label}\n" for label in kinds.labels_of(kinds.plan_file(subject, given))))
     else:
-        finish(report, json, html)
+        finish(report, json, html, junit)

@@ -55,19 +55,11 @@ def test_a_program_runs(page, monkeypatch):
     execute(RUNNABLE[page], monkeypatch)
 
 
-@pytest.mark.parametrize(
-    ("page", "outcomes"),
-    [
-        ("README", {"passed": 1}),
-        ("pytest", {"passed": 3, "xfailed": 2}),
-        ("scaling", {"passed": 5}),  # four shards, and their merged result
-    ],
-)
-def test_a_test_file_runs(page, outcomes, pytester):
-    assert TESTS == ["README", "pytest", "scaling"]
-    pytester.makepyfile(test_example=RUNNABLE[page])
-    pytester.makeconftest(ONE_SCENARIO if page == "README" else "")
-    pytester.runpytest_inprocess("-p", "no:hypothesispytest").assert_outcomes(**outcomes)
+def test_the_test_files_run(pytester):
+    files = {f"{page}/test_{page}": RUNNABLE[page] for page in TESTS}
+    pytester.makepyfile(**files, **{"README/conftest": ONE_SCENARIO})
+    result = pytester.runpytest_subprocess("-p", "no:hypothesispytest")
+    result.assert_outcomes(passed=9, xfailed=2)
 
 
 def test_the_audits_from_python_run(tmp_path, monkeypatch):
