@@ -18,7 +18,9 @@ from numpy.typing import NDArray
 
 from losscheck.errors import UsageError
 from losscheck.models.devices import dtype_name, resolve_dtype
+from losscheck.report import Verdict
 from losscheck.report.divergence import Cause
+from losscheck.stats.counts import binomial_at_least
 
 Array = NDArray[Any]
 Basis = Literal["model", "second server", "own logprobs"]
@@ -52,6 +54,7 @@ STRAY_RATE = 2e-3
 # Where rounding can change an expert, logprobs jump. In random models with 2 of 16 experts, about
 # 1 position in 20 passes its allowance. Twice that is allowed where no copy can measure the rate.
 JUMP_RATE = 0.1
+_DOUBT = 1 / 50  # a rate that an honest subject shows this rarely does not pass
 
 # Storing two logits moves their gap by a step, and two runs can differ by twice that.
 _GRID_STEPS = 3
@@ -131,6 +134,12 @@ class Precision:
         return self.dtype or (torch.bfloat16 if self.logit_tolerance is None else torch.float32)
 
     @property
+    def relative_error(self) -> float:
+        """What one layer's arithmetic may do to a value, as a share of it."""
+        share = _FLOAT32_SHARE if self.assumed == torch.float32 else 1
+        return share * torch.finfo(self.low_precision_dtype).eps
+
+    @property
     def needs_low_precision(self) -> bool:
         return self.dtype is not None or self.logit_tolerance is None
 
@@ -174,11 +183,36 @@ def local_deviations(errors: np.ma.MaskedArray) -> Array:
     return np.sqrt(2 * np.ma.filled(errors.var(1), 0) * count / np.maximum(count - 1, 1))
 
 
+def margin_errors(errors: np.ma.MaskedArray) -> np.ma.MaskedArray:
+    """At each position, how far the margins of the best few tokens moved."""
+    return abs(errors[:, 1:_CONTENDERS] - errors[:, :1])
+
+
+def usual_reach(errors: Sequence[np.ma.MaskedArray]) -> float:
+    """The most that noise adds at an ordinary position. The median leaves out the jumps."""
+    return _DEVIATIONS * float(np.median(local_deviations(np.ma.concatenate(errors))))
+
+
+def by_jumps(seen: Array, honest: Array, copies: int, alpha: float) -> Verdict:
+    """The verdict on a subject's counts of jumps of several sizes, beside a copy's mean counts.
+
+    If the subject jumps at most `FAULT_FACTOR` times as often as a copy, each jump of them all is
+    the subject's with at most a known chance. That makes a binomial test, which needs no estimate
+    of the rate itself.
+    """
+    chance = FAULT_FACTOR / (FAULT_FACTOR + copies)
+    least = len(seen) * min(
+        float(binomial_at_least(ours, ours + theirs * copies, chance))
+        for ours, theirs in zip(seen, honest, strict=True)
+    )
+    return "fail" if least <= alpha else "inconclusive" if least <= _DOUBT else "pass"
+
+
 def pooled(errors: Sequence[np.ma.MaskedArray]) -> Noise:
     if not errors:
         return Noise()
     rows = np.ma.concatenate(errors)
-    margins = np.abs(rows[:, 1:_CONTENDERS] - rows[:, :1]).compressed()
+    margins = margin_errors(rows).compressed()
     return Noise(
         positions=len(rows),
         deviation=float(np.sqrt(np.mean(local_deviations(rows) ** 2))),

@@ -24,6 +24,9 @@ SIZES = {
     "gemma2": _ROTARY | {"head_dim": 16, "final_logit_softcapping": 6.0},
     "cohere": _ROTARY | {"logit_scale": 0.3},
     "mixtral": _ROTARY | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_moe": _ROTARY
+    | {"num_hidden_layers": 4, "head_dim": 16, "moe_intermediate_size": 32}
+    | {"num_experts": 16, "num_experts_per_tok": 2, "norm_topk_prob": True},
     "mamba": {"hidden_size": 16, "num_hidden_layers": 1, "state_size": 2},
 }
 

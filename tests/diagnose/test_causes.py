@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from losscheck.judges.greedy import second_look
+from losscheck.judges.greedy import findings
 from losscheck.judges.greedy.alone import judge_greedy
 from losscheck.models.loading import ModelCopies
 from losscheck.settings import Settings, process_logits
@@ -184,7 +184,7 @@ def test_another_honest_engine_passes(kind, dtype):
     assert {finding.verdict for finding in judgement.findings} == {"pass"}
 
 
-def test_rounding_that_changes_an_expert_needs_a_second_look(monkeypatch):
+def test_rounding_that_changes_an_expert_is_no_fault(monkeypatch):
     """Each output is short and judged alone, so that nothing else shows how wide errors get."""
     model = lab.build("mixtral")
     pair, engine = ModelCopies.of(model), copy.deepcopy(model).to(torch.bfloat16)
@@ -199,9 +199,9 @@ def test_rounding_that_changes_an_expert_needs_a_second_look(monkeypatch):
     def fails():
         return sum(judge_greedy([one], pair).findings[0].verdict == "fail" for one in far)
 
-    looking = fails()
-    monkeypatch.setattr(second_look, "MOST_LOOKS", 0)
-    assert looking == 0 < fails()
+    by_rates = fails()
+    monkeypatch.setattr(findings, "has_router", lambda config: False)
+    assert by_rates == 0 < fails()
 
 
 def test_nothing_is_made_on_the_default_device():

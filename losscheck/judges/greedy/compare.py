@@ -202,7 +202,12 @@ class _Explainer:
             )
             if len(listed) and cause == longer.cause_at(index) == "rounding":
                 return Explanation("rounding", facts, abs(gap - float(longer.gaps[index])))
-            if cause == "fault" and stops_only_at_eos(ended) and index < longer.trusted:
+            if (
+                cause == "fault"
+                and stops_only_at_eos(ended)
+                and index < longer.trusted
+                and gap >= longer.proof
+            ):
                 return Explanation(
                     "fault", facts, None, at_fault([one is shorter for one in couple])
                 )

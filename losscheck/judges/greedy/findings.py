@@ -9,10 +9,12 @@ import torch
 
 from losscheck.judges.greedy import leniency
 from losscheck.judges.greedy.outputs import spell
+from losscheck.judges.greedy.routers import judge_by_rates
 from losscheck.judges.greedy.scorer import Assessed, GreedyScorer
 from losscheck.judges.results import Results
 from losscheck.judges.rounding import FAULT_FACTOR, Noise, Precision
 from losscheck.judges.sampled.verdicts import SUSPICION
+from losscheck.models.compat import has_router
 from losscheck.models.devices import dtype_name
 from losscheck.models.loading import ModelCopies
 from losscheck.report import Chart, Finding, Series, Witness
@@ -27,6 +29,9 @@ def judge_side(
 
     The side comes back with the allowances that it was judged by.
     """
+    if has_router(scorer.model.config) and precision.dtype != torch.float32:
+        rate, side = judge_by_rates(role, side, scorer, precision, alpha)  # it covers leniency
+        return Results([_tokens_finding(role, side, scorer.model, precision), *rate]), side
     tokens = _tokens_finding(role, side, scorer.model, precision)
     if precision.logit_tolerance is not None:
         skipped = "Leniency: within a logit tolerance, any rate of near-best tokens is allowed."
@@ -131,6 +136,8 @@ def what_would_settle(assessed: Assessed, index: int) -> str:
             "The ids were guessed from text, so another spelling or a chat template may be the "
             "cause: record token ids for the prompt and the output, or try --chat."
         )
+    if assessed.proof:
+        return "One gap proves nothing in a mixture of experts: run more prompts."
     return (
         "That is too close to call: run more prompts, or run the subject in float32 and pass "
         "--dtype float32. For a quantised engine, pass --logit-tolerance."

@@ -24,10 +24,9 @@ class Assessed:
     steps: Array  # of the subject's dtype, for each column of the ranking
     deviations: Array  # of the noise in a margin
     allowances: Array  # the gap below the best token that is put down to rounding
-    low_precision: (
-        Array | None
-    )  # the low-precision copy's logits, as it would store them; None if it was not needed
+    low_precision: Array | None  # that copy's logits as it would store them, if it was needed
     trusted: int = 0  # so many leading tokens are known well enough to be called a fault
+    proof: float = 0.0  # and no smaller gap than this is; with a router, the rate sets it
 
     @property
     def gaps(self) -> Array:
@@ -40,11 +39,12 @@ class Assessed:
 
     @property
     def faults(self) -> Array:
-        return np.flatnonzero((self.gaps > FAULT_FACTOR * self.allowances)[: self.trusted])
+        proven = (self.gaps > FAULT_FACTOR * self.allowances) & (self.gaps >= self.proof)
+        return np.flatnonzero(proven[: self.trusted])
 
     def cause_at(self, index: int) -> Cause:
         cause = rounding.cause_of(self.gaps[index], self.allowances[index])
-        return "unknown" if cause == "fault" and index >= self.trusted else cause
+        return "unknown" if cause == "fault" and index not in self.faults else cause
 
     def trusting(self, count: int) -> "Assessed":
         return replace(self, trusted=count)
@@ -57,7 +57,7 @@ class GreedyScorer:
         self.model = model
         self.track: Track = track or (lambda task, done, total: None)
         self._rankings: dict[Hashable, Ranking] = {}
-        self._twins: dict[tuple[torch.dtype, Hashable], Array] = {}
+        self._low_precision: dict[tuple[torch.dtype, Hashable], Array] = {}
 
     def assess(
         self, outputs: Sequence[GreedyOutput], precision: Precision
@@ -66,10 +66,10 @@ class GreedyScorer:
         if new := {key: o for key, o in distinct.items() if key not in self._rankings}:
             rankings = rank(self.model.precise, list(new.values()), self.track)
             self._rankings.update(zip(new, rankings, strict=True))
-        low_precision_ps = self._measure(distinct, precision)
+        measured_logits = self._measure(distinct, precision)
         errors = {
             key: rounding.errors_of(low_precision, self._rankings[key].logits, precision)
-            for key, low_precision in low_precision_ps.items()
+            for key, low_precision in measured_logits.items()
         }
         noise = rounding.pooled(list(errors.values()))
 
@@ -85,12 +85,11 @@ class GreedyScorer:
                 steps=steps,
                 deviations=np.maximum(local, noise.deviation),
                 allowances=np.maximum(measured, _least(ranking, precision)),
-                low_precision=_stored(low_precision_ps.get(key), precision),
+                low_precision=_stored(measured_logits.get(key), precision),
             )
 
         found = {key: assessed(output) for key, output in distinct.items()}
-        if precision.needs_low_precision and precision.assumed != torch.float32:
-            self._look_again(list(found.values()), precision)
+        self._look_again(list(found.values()), precision)
         return [_for(output, found[_key(output)]) for output in outputs], noise
 
     def _look_again(self, found: Sequence[Assessed], precision: Precision) -> None:
@@ -98,10 +97,9 @@ class GreedyScorer:
         lone = [(one, index) for one in found if one.output.own_tokens for index in one.beyond]
         for one, index in lone if len(lone) <= second_look.MOST_LOOKS else ():
             gap, allowance = one.gaps[index], one.allowances[index]
-            if second_look.deserves_a_look(self.model.config, gap, allowance):
-                low_precision = self.model.at(precision.low_precision_dtype)
+            if second_look.deserves_a_look(self.model.config, precision, gap, allowance):
                 error = second_look.largest_error(
-                    low_precision, one.output, one.ranking, index, self.track
+                    self.model, precision, one.output, one.ranking, index, self.track
                 )
                 one.allowances[index] = max(allowance, one.steps[index, 1] + error)
 
@@ -113,7 +111,7 @@ class GreedyScorer:
             return {}
         dtype, rankings = precision.low_precision_dtype, self._rankings
         keys = [k for k in outputs if (rankings[k].gaps > _least(rankings[k], precision)).any()]
-        if new := [key for key in keys if (dtype, key) not in self._twins]:
+        if new := [key for key in keys if (dtype, key) not in self._low_precision]:
             low_precision = self.model.at(dtype)
             found = low_precision_logits(
                 low_precision,
@@ -121,8 +119,8 @@ class GreedyScorer:
                 [rankings[key] for key in new],
                 self.track,
             )
-            self._twins.update(zip([(dtype, key) for key in new], found, strict=True))
-        return {key: self._twins[dtype, key] for key in keys}
+            self._low_precision.update(zip([(dtype, key) for key in new], found, strict=True))
+        return {key: self._low_precision[dtype, key] for key in keys}
 
 
 def _for(output: GreedyOutput, equal: Assessed) -> Assessed:
