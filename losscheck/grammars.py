@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from operator import contains
 from typing import Any
 
 from losscheck.errors import UsageError
@@ -47,10 +49,14 @@ class Pattern:
 
     def allowed(self, output: Sequence[int]) -> set[int]:
         """The tokens that may follow `output`: none, once it has left the grammar."""
-        steps = [set(step.encode()) for step in self.steps]
-        if len(output) > len(steps) or any(t not in s for t, s in zip(output, steps, strict=False)):
+        steps = self._ids
+        if len(output) > len(steps) or not all(map(contains, steps, output)):
             return set()
-        return steps[len(output)] if len(output) < len(steps) else set(self.eos_token_ids)
+        return set(steps[len(output)] if len(output) < len(steps) else self.eos_token_ids)
+
+    @cached_property
+    def _ids(self) -> list[frozenset[int]]:
+        return [frozenset(step.encode()) for step in self.steps]
 
     def regex(self) -> str:
         return "".join(f"[{step}]" for step in self.steps)

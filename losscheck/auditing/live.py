@@ -9,10 +9,11 @@ from losscheck.auditing.logprob_paths import compare_paths
 from losscheck.auditing.options import AuditOptions, Results
 from losscheck.auditing.plan import AuditPlan, make_plan
 from losscheck.auditing.recording import recording
-from losscheck.auditing.sampled import SampledAudit, batches, is_greedy, judgeable
+from losscheck.auditing.sampled import SampledAudit, batches
 from losscheck.auditing.traits import ServerTraits, find_traits
 from losscheck.errors import SubjectError, UsageError
 from losscheck.judges.greedy.lists import coarsest_grid
+from losscheck.judges.losses import is_greedy, judgeable
 from losscheck.settings import SETTING_NAMES
 from losscheck.subjects.server import Server
 from losscheck.subjects.source import Source
@@ -42,7 +43,7 @@ def _audit(
     plan, traits = make_plan(options, source), ServerTraits(results)
     if is_served(source):
         options.progress("Sending trial requests", 0, None)
-        find_traits(source, plan, traits, options.share("seeds"))
+        find_traits(source, plan, traits, options.share("seeds"), options.log_chance)
     else:
         traits.ignored |= _lacking(source, options)
     silent = traits.ids_without_logprobs and options.target is not None
@@ -54,7 +55,7 @@ def _audit(
     reference = None
     if baseline and not options.target and options.settings.get("temperature") != 0:
         reference = open_reference(baseline, judgeable(first), options, results)
-    sampled = SampledAudit(options, reference)
+    sampled = SampledAudit(options, reference, live=True)
     try:
         drawn = _draw(chain([first], stream), sampled, options, results)
         if traits.echoed:

@@ -21,6 +21,7 @@ from losscheck.report import Divergence, Finding
 from losscheck.settings import SETTING_NAMES
 from losscheck.subjects.prompts import gather_prompts
 from losscheck.subjects.server import ServerOptions
+from losscheck.transcript import Generation
 from losscheck.transcript.file import tidy_settings
 
 # The parts of alpha. They add up to 1, and a part that does not run leaves its share unspent.
@@ -136,7 +137,12 @@ class AuditOptions:
             order=self.settings.get("order", "auto"),
             convention=self.convention,
             shard=shard,
+            tokenizer=target.tokenizer if target else None,
         )
+
+    def log_chance(self, generation: Generation) -> float:
+        """The most that the model gives to an output; 0 without a model."""
+        return self.judge(None, (0, 1)).log_chance(generation) if self.target else 0.0
 
     def described(self) -> dict[str, Any]:
         """The options as they go into a report."""

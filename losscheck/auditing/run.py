@@ -16,8 +16,8 @@ from losscheck.auditing.greedy import check_greedy
 from losscheck.auditing.live import audit_live, with_honoured_eos
 from losscheck.auditing.options import AuditOptions, Results
 from losscheck.auditing.resend import resent, saving_what_is_lost
-from losscheck.auditing.sampled import is_greedy, judgeable
 from losscheck.errors import UsageError
+from losscheck.judges.losses import is_greedy, judgeable
 from losscheck.keywords import Progress, given, names_its_keywords
 from losscheck.models.loading import is_causal_model
 from losscheck.report import CHECK_NAMES, Report

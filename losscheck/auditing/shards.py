@@ -5,11 +5,12 @@ import time
 from typing import Any
 
 from losscheck.auditing.files import BATCH_TOKENS, Lines, take_stock
-from losscheck.auditing.options import AuditOptions, Results
+from losscheck.auditing.options import SHARES, AuditOptions, Results
 from losscheck.auditing.run import judge_whole_outputs, report_of
-from losscheck.auditing.sampled import Parts, SampledAudit, allow_for_losses, batches
+from losscheck.auditing.sampled import SampledAudit, batches
 from losscheck.errors import UsageError
 from losscheck.judges.judge import merge, merged_notes
+from losscheck.judges.losses import Parts, allow_for_losses
 from losscheck.judges.options import require_alike
 from losscheck.report import Finding, Report
 from losscheck.subjects.sources import Saved
@@ -32,7 +33,7 @@ def audit_shard(path: str, *, shard: tuple[int, int], **keywords: Any) -> dict[s
     return {
         "judge": sampled.judge.partial(),
         "transcript": digest.hexdigest(),
-        "losses": sampled.losses,
+        "losses": sampled.whole.losses,
         "subject": str(path),
         "options": options.described(),
         "strict": options.strict,
@@ -54,7 +55,8 @@ def merge_audit(parts: Parts) -> Report:
         notes=[*first["notes"], *merged_notes(judged)],
         untested=list(first["untested"]),
     )
-    allow_for_losses(findings, judged, first["losses"], first["options"]["alpha"], results)
+    alpha = first["options"]["alpha"] * SHARES["tokens after losses"]
+    allow_for_losses(findings, judged, first["losses"], alpha, results)
     seconds = sum(part["seconds"] for part in parts)
     return report_of(
         results, first["subject"], options=first["options"], strict=first["strict"], seconds=seconds

@@ -7,10 +7,10 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from losscheck.auditing import seeds
 from losscheck.auditing.options import Results
 from losscheck.auditing.plan import AuditPlan
 from losscheck.errors import SubjectError, UsageError
+from losscheck.serving import seeds
 from losscheck.subjects import dialects
 from losscheck.subjects.server import Server
 from losscheck.subjects.token_ids import chat_text
@@ -42,11 +42,13 @@ class ServerTraits:
     ids_without_logprobs: bool = False
 
 
-def find_traits(server: Server, plan: AuditPlan, traits: ServerTraits, alpha: float) -> None:
+def find_traits(
+    server: Server, plan: AuditPlan, traits: ServerTraits, alpha: float, log_chance: seeds.Chance
+) -> None:
     server.settle(plan.request())
     traits.results.notes.append(_wording(server))
     trials: dict[str, Callable[[Server, AuditPlan, ServerTraits], None]] = {
-        "seeds and the server's defaults": partial(_seeds, alpha=alpha),
+        "seeds and the server's defaults": partial(_seeds, alpha=alpha, log_chance=log_chance),
         **{name: partial(_narrowing, name=name) for name in _NARROWING},
         "requests without logprobs": _without_logprobs,
         "stop strings and prompt logprobs": _stops_and_echo,
@@ -72,8 +74,13 @@ def _wording(server: Server) -> str:
     return note
 
 
-def _seeds(server: Server, plan: AuditPlan, traits: ServerTraits, alpha: float) -> None:
-    findings, seeded = seeds.check_seeds(server, plan, alpha)
+def _seeds(
+    server: Server, plan: AuditPlan, traits: ServerTraits, alpha: float, log_chance: seeds.Chance
+) -> None:
+    def ask(prompt: int, seed: int | None) -> Generation:
+        return server.ask(plan.request(prompt, seeds.TOKENS, seed=seed))
+
+    findings, seeded = seeds.check_seeds(ask, plan.seeds("seeding"), alpha, log_chance)
     traits.results.findings += findings
     if seeded is None:
         traits.results.untested.append("the server's defaults: they show only where a seed repeats")

@@ -16,12 +16,13 @@ from losscheck.judges.rounding import Precision
 from losscheck.judges.sampled.blocks import Models
 from losscheck.judges.sampled.causes import Strongest, strongest
 from losscheck.judges.sampled.config import JudgeConfig
+from losscheck.judges.sampled.duplicates import Chances
 from losscheck.judges.sampled.lines import EMPTY, SHARED_SEED, Line, LineFilter, listings
 from losscheck.judges.sampled.listed import READINGS, usable_width
 from losscheck.judges.sampled.verdicts import Candidate, History, best_candidate, sampling_findings
 from losscheck.judges.scoring import Scoring
 from losscheck.judges.totals import SkipReason, Totals
-from losscheck.models.compat import vocabulary_size
+from losscheck.models.compat import has_router, vocabulary_size
 from losscheck.models.precision import rounded_copy
 from losscheck.report import Finding, Verdict, worst
 from losscheck.settings import ORDERS, orders_of, pinned_orders
@@ -49,7 +50,8 @@ class SampledJudge:
     With a `target`, tokens are judged against that model, and a `draft` adds bets on faults of
     speculation. Without one, they are judged against top logprobs. For `shard=(i, n)`, give each
     of n judges every line, and `merge` their `partial()` results. A line is judged in the order
-    of settings that it states; `order` is for those that state none.
+    of settings that it states; `order` is for those that state none. The target's `tokenizer` lets
+    identical texts be judged without their ids.
     """
 
     def __init__(
@@ -63,6 +65,7 @@ class SampledJudge:
         order: str = "auto",
         convention: str = "auto",
         shard: tuple[int, int] = (0, 1),
+        tokenizer: Any = None,
     ) -> None:
         options = options or Options()
         if not 0 <= shard[0] < shard[1]:
@@ -79,6 +82,8 @@ class SampledJudge:
         elif low_precision is None:
             low_precision = rounded_copy(target, self._allowance.dtype)
         self._models = None if target is None else Models(target, low_precision, draft)
+        self._chances = self._models and Chances(self._models, self._allowance, orders, tokenizer)
+        router = target is not None and has_router(target)
         self._config = JudgeConfig(
             alpha=options.alpha,
             resolution=options.resolution or 0.05,
@@ -88,7 +93,8 @@ class SampledJudge:
             basis="model" if self._models else "own logprobs",
             rounding=str(self._allowance),
             low_precision=low_precision is not None,
-            exact=self._allowance.exact,
+            exact=self._allowance.exact and not router,
+            router=router,
             draft=draft is not None and target is not None,
         )
         self._shard = shard
@@ -101,34 +107,41 @@ class SampledJudge:
         self._history: list[tuple[int, float]] = []
         self._longest_list = 0
 
-    def part(self, alpha: float | None = None) -> Self:
+    def part(self, alpha: float | None = None, resolution: float | None = None) -> Self:
         """A judge for some lines by themselves. What it is given counts for this judge too.
 
         It shares the models, and the seeds and prefixes that have gone by. It numbers its own
-        lines. Its `alpha` is spent beside this judge's, and is the same unless given.
+        lines. Its `alpha` is spent beside this judge's. That and `resolution` default to the same.
         """
         part = copy.copy(self)
-        if alpha is not None:
-            part._config = self._config.model_copy(update={"alpha": Options(alpha=alpha).alpha})
+        given = {"alpha": alpha or self._config.alpha}
+        given["resolution"] = resolution or self._config.resolution
+        part._config = self._config.model_copy(update=given)
         part._start(self._filter.part(), [self, *self._wholes])
         for whole in part._wholes:
             whole._filters.append(part._filter)
         return part
 
     def add(
-        self, generations: Iterable[Generation], reference: Iterable[Generation] | None = None
+        self,
+        generations: Iterable[Generation],
+        reference: Iterable[Generation] | None = None,
+        live: bool = False,
     ) -> None:
-        """Judge more lines. `reference` has a second server's top logprobs for those tokens."""
+        """Judge more lines. `reference` has a second server's top logprobs for those tokens.
+
+        With `live`, each line answers a request of its own, so identical ones are no copies.
+        """
         if reference is not None and self._models is None:
             self._use_second_server()
         others = repeat(None) if reference is None else reference
-        for batch in self._batches(zip(generations, others, strict=reference is not None)):
+        for batch in self._batches(zip(generations, others, strict=reference is not None), live):
             scoring = Scoring(self._config, self._allowance)
             for line, _, _ in batch:
                 _take_stock(scoring.totals, line)
-            if self._models:
+            if self._chances:
                 first_misfit = not self._totals.displaced.starts_tried
-                scoring.by_model(self._models, [line for line, _, _ in batch], first_misfit)
+                scoring.by_model(self._chances, [line for line, _, _ in batch], first_misfit)
             else:
                 for line, lister, width in batch:
                     scoring.by_listing(line, lister, width)
@@ -146,6 +159,12 @@ class SampledJudge:
         judged = sum(sampled.lines for sampled in self._totals.sampled.values())
         skipped = {reason: count for reason, count in self._totals.skipped.items() if count}
         return Tally(judged + sum(skipped.values()), judged, self.tokens, skipped)
+
+    def log_chance(self, generation: Generation) -> float:
+        """The log of the most that an honest subject gives to this output; 0 if it is unknown."""
+        if not (self._chances and generation.prompt_token_ids):
+            return 0.0
+        return self._chances.log_at_most(LineFilter(by_ids=True).admit(generation))
 
     def strongest(self) -> Strongest | None:
         """The token that speaks most against the model. Ask a part, whose lines it numbers."""
@@ -188,14 +207,14 @@ class SampledJudge:
         self._config = self._config.model_copy(update=update)
 
     def _batches(
-        self, pairs: Iterable[tuple[Generation, Generation | None]]
+        self, pairs: Iterable[tuple[Generation, Generation | None]], live: bool
     ) -> Iterator[list[tuple[Line, Generation, int]]]:
         """This shard's lines, each with the holder of its top logprobs and their usable number."""
         batch, size, most = [], 0, _BATCH_TOKENS
         if self._models:
             most = max(most, _BATCH_LOGITS // vocabulary_size(self._models.target))
         for generation, reference in pairs:
-            line, lister = self._filter.admit(generation), reference or generation
+            line, lister = self._filter.admit(generation, live), reference or generation
             longest = max((len(entry or ()) for entry in listings(lister)[1]), default=0)
             self._longest_list = max(self._longest_list, longest)
             if line.number % self._shard[1] != self._shard[0]:
@@ -211,7 +230,8 @@ class SampledJudge:
 
 def _take_stock(totals: Totals, line: Line) -> None:
     record_structure(totals.structure, line)
-    record_listed_ranks(totals.ranks, line)
+    if line.generation.ranks:
+        record_listed_ranks(totals.ranks, line)
     totals.hidden_stops += line.counted and line.lacks_its_stop
     if line.skip_reason or not line.tokens:
         totals.skipped[line.skip_reason or EMPTY] += 1
@@ -253,6 +273,11 @@ def _notes(totals: Totals, config: JudgeConfig) -> list[str]:
             notes.append(
                 f"A temperature error below about {floor - 1:.1%} cannot be told from rounding."
             )
+    if findings and config.router:
+        notes.append(
+            "The model is a mixture of experts, whose logits can jump under honest rounding. So no "
+            "single token is proof, and rare tokens count only above one in a thousand."
+        )
     if shared := totals.skipped[SHARED_SEED]:
         notes.append(f"{shared:,} lines reuse a seed, and are not evidence on the distribution.")
     if config.copied or totals.improbable_duplicates:

@@ -12,16 +12,19 @@ from losscheck.judges.logprobs.verdicts import logprob_findings
 from losscheck.judges.rounding import Allowance
 from losscheck.judges.sampled.bets import Trail, count_filtered_out, score_block
 from losscheck.judges.sampled.blocks import Block, Models, scored_blocks
-from losscheck.judges.sampled.config import JudgeConfig
+from losscheck.judges.sampled.config import SUSPICION, JudgeConfig
 from losscheck.judges.sampled.distributions import TargetDistributions, distributions_of, filters
+from losscheck.judges.sampled.duplicates import Chances, log_odds
 from losscheck.judges.sampled.lines import SHARED_SEED, UNLISTED, Line, listings
 from losscheck.judges.sampled.listed import READINGS, score_listed
-from losscheck.judges.totals import CandidateTotals, SampledTotals, Totals, Trust
+from losscheck.judges.sums import Example
+from losscheck.judges.totals import CandidateTotals, Duplicates, SampledTotals, Totals, Trust
 from losscheck.transcript import Generation
 
 # An honest line n repeats an earlier one of probability under this / n^2 about once in a thousand
 # transcripts, and all that follows is that repeated prefixes are left out.
 _COINCIDENCE = 1e-4
+_BOUNDED_DUPLICATES = 4  # in a batch
 
 
 class Scoring:
@@ -34,7 +37,8 @@ class Scoring:
             CandidateTotals
         )
 
-    def by_model(self, models: Models, lines: list[Line], try_other_starts: bool) -> None:
+    def by_model(self, chances: Chances, lines: list[Line], try_other_starts: bool) -> None:
+        models = chances.models
         prompts = [line.echo for line in lines if line.echo]
         wanted = [line for line in (*lines, *prompts) if self._worth_scoring(line)]
         for block in scored_blocks(models, wanted):
@@ -47,7 +51,9 @@ class Scoring:
         values.record_displacements(self.totals.displaced, self._misfits)
         if self._misfits.first and try_other_starts:
             self._try_other_starts(models, self._misfits.first[0])
-        self._count_copies(lines, self._trails[self.config.distributions[0]])
+        trail = self._trails[self.config.distributions[0]]
+        self._count_copies(lines, trail)
+        self._weigh_duplicates(chances, lines, trail)
 
     def by_listing(self, line: Line, lister: Generation, width: int) -> None:
         """`lister` holds the line's top logprobs, of which `width` are usable."""
@@ -78,7 +84,7 @@ class Scoring:
 
     def _only_support(self, line: Line) -> bool:
         """In float32 an impossible token is proof, even on a line that is no fresh draw."""
-        return line.skip_reason == SHARED_SEED and self.allowance.exact and filters(line.settings)
+        return line.skip_reason == SHARED_SEED and self.config.exact and filters(line.settings)
 
     def _settle(self, block: Block) -> None:
         line, groups = block.places[0][0], self._distributions(block)
@@ -86,7 +92,7 @@ class Scoring:
         for names, distributions in groups.items():
             sums = self._sums[line.trust, names]
             if line.counted:
-                sums.add(score_block(distributions, self._trails[names[0]]))
+                sums.add(score_block(distributions, self._trails[names[0]], self.config.router))
             elif self._only_support(line):
                 count_filtered_out(found := CandidateTotals(), distributions)
                 sums.add(found)
@@ -123,6 +129,21 @@ class Scoring:
             chance = trail.log_chances.get(line.number, 0.0)
             if line.duplicate and chance < math.log(_COINCIDENCE / (line.number + 1) ** 2):
                 self.totals.improbable_duplicates += 1
+
+    def _weigh_duplicates(self, chances: Chances, lines: Iterable[Line], trail: Trail) -> None:
+        """The bound takes a forward pass, so it is sought only where the ids' own chance is low."""
+        latest = {line.repeats.first: line for line in lines if line.repeats}.values()
+        hoped = [(log_odds(line, trail.log_chances[line.number]), line) for line in latest]
+        for most, line in sorted(hoped, key=lambda pair: -pair[0])[:_BOUNDED_DUPLICATES]:
+            if line.repeats and most > max(SUSPICION, self.totals.duplicates.log_odds):
+                first, draws, same = line.repeats
+                text = (
+                    f"{same + 1:,} of {draws + 1:,} separate draws for one prompt gave the same "
+                    f"output, from generation {first + 1} to generation {line.number + 1}"
+                )
+                example = Example(line=line.number, index=0, text=text)
+                odds = log_odds(line, chances.log_at_most(line))
+                self.totals.duplicates.add(Duplicates(odds, example))
 
 
 def _by_name(groups: dict[tuple[str, ...], TargetDistributions]) -> dict[str, TargetDistributions]:

@@ -8,7 +8,14 @@ import numpy as np
 from losscheck.judges.sums import Array, Example, Occurrences, Sums, zero
 
 SkipReason = Literal[
-    "greedy", "no temperature", "shared seed", "prompt", "empty", "no top logprobs"
+    "failed",
+    "refused",
+    "greedy",
+    "no temperature",
+    "shared seed",
+    "prompt",
+    "empty",
+    "no top logprobs",
 ]
 """Why a line says nothing about the distribution."""
 
@@ -80,6 +87,7 @@ class CandidateTotals(TokenTotals):
     support: SupportTotals = field(default_factory=SupportTotals)
     distinct_support: SupportTotals = field(default_factory=SupportTotals)
     impossible: Occurrences = field(default_factory=Occurrences)  # on lines that do not count too
+    illegal: int = 0  # those of them that a grammar forbids, which no rounding explains
     first_outside: Example | None = None
     positions: int = 0  # without a model: those with top logprobs
     listed: int = 0  # those of them whose token is in its list
@@ -155,6 +163,18 @@ class RankTotals(Sums):
 
 
 @dataclass(slots=True)
+class Duplicates(Sums):
+    """The strongest case of separate draws that gave one output."""
+
+    log_odds: float = 0.0
+    example: Example | None = None
+
+    def add(self, other: Self) -> None:
+        if other.log_odds > self.log_odds:
+            self.log_odds, self.example = other.log_odds, other.example
+
+
+@dataclass(slots=True)
 class Totals(Sums):
     sampled: dict[Trust, SampledTotals] = field(
         default_factory=lambda: {trust: SampledTotals() for trust in get_args(Trust)}
@@ -163,7 +183,8 @@ class Totals(Sums):
         default_factory=lambda: dict.fromkeys(get_args(SkipReason), 0)
     )
     hidden_stops: int = 0
-    improbable_duplicates: int = 0
+    improbable_duplicates: int = 0  # whether separate draws or copies
+    duplicates: Duplicates = field(default_factory=Duplicates)
     structure: StructureTotals = field(default_factory=StructureTotals)
     values: dict[ValueKind, ValueTotals] = field(
         default_factory=lambda: {kind: ValueTotals() for kind in get_args(ValueKind)}

@@ -13,11 +13,11 @@ from typer.testing import CliRunner
 
 from losscheck import audit, reference
 from losscheck.auditing.options import SHARES
-from losscheck.auditing.sampled import log_alpha_after
 from losscheck.auditing.shards import audit_shard, merge_audit
 from losscheck.cli.main import app
 from losscheck.errors import UsageError
 from losscheck.faults import logprobs
+from losscheck.judges.losses import log_alpha_after
 from losscheck.models.toy import toy_model
 from tests.subjects.stand_in import StandIn, serving
 from tests.subjects.toy_language import EOS, pair, tokenizer

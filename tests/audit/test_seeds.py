@@ -1,31 +1,24 @@
 """Repeated outputs count against a server only where its model had a choice."""
 
 import itertools
-from types import SimpleNamespace
 
 import pytest
 
-from losscheck.auditing.seeds import check_seeds
+from losscheck.serving.seeds import check_seeds
 from losscheck.transcript import Generation
-
-PLAN = SimpleNamespace(
-    seeds=lambda purpose: itertools.count(1),
-    request=lambda prompt, tokens, seed=None: (prompt, seed),
-)
 
 
 def verdicts(unseeded, sure_of, honours_seeds=True):
     """For a server that is all but certain to end the prompts `sure_of` at once."""
 
-    def ask(request):
-        prompt, seed = request
+    def ask(prompt, seed):
         if prompt in sure_of:
             return Generation(token_ids=[0], logprobs=[-0.1])
         return Generation(
             token_ids=[seed if seed and honours_seeds else next(unseeded)], logprobs=[-9.0]
         )
 
-    findings, _ = check_seeds(SimpleNamespace(ask=ask), PLAN, 1e-6)
+    findings, _ = check_seeds(ask, itertools.count(1), 1e-6)
     return {finding.label: finding.verdict for finding in findings}
 
 

@@ -61,7 +61,7 @@ def test_a_reused_random_number_fails():
 
 def test_too_few_tokens_are_inconclusive_and_say_how_many_would_do():
     found = finding(judge(sampled(lines=5)), "distribution")
-    assert found.verdict == "inconclusive" and "About 2,500" in found.message
+    assert found.verdict == "inconclusive" and "in all should settle it" in found.message
 
 
 def test_evidence_short_of_proof_forbids_a_pass():

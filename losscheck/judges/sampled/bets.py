@@ -32,6 +32,10 @@ Runs = dict[int, slice]
 # The subject may round this many times worse than the low-precision copy before it is blamed.
 LOW_PRECISION_FACTOR = 2
 
+# The share of tokens that may go anywhere, beside what the low-precision copy shows. Its escapes
+# from top_p, and the jumps of a mixture of experts, are too rare and too large to average well.
+STRAY_RATE = 1e-3
+
 _CACHED_WEIGHTS = 2**16  # worked on at once, so that they stay in a CPU's cache
 _COLUMNS = {view: [j for j, a in enumerate(ALTERNATIVES) if a.view == view] for view in VIEWS}
 
@@ -63,7 +67,9 @@ def _runs(places: Sequence[Place]) -> Runs:
     return dict(zip(stops, starmap(slice, pairwise([0, *stops.values()])), strict=True))
 
 
-def score_block(distributions: TargetDistributions, trail: Trail) -> CandidateTotals:
+def score_block(
+    distributions: TargetDistributions, trail: Trail, router: bool = False
+) -> CandidateTotals:
     """All that a scored block says about the distribution and the support."""
     block = distributions.block
     chances = to_numpy(distributions.p.gather(-1, block.tokens)[:, 0])
@@ -74,7 +80,8 @@ def score_block(distributions: TargetDistributions, trail: Trail) -> CandidateTo
         else distributions.low_precision_ps
     )
     views = {name: pool(distributions, low_precision_ps) for name, pool in VIEWS.items()}
-    totals = score_bets(views, block.places, inside, to_numpy(distributions.odds), trail)
+    odds, most = to_numpy(distributions.odds), 1 / STRAY_RATE - 1 if router else None
+    totals = score_bets(views, block.places, inside, odds, trail, most)
     counts = _count_tokens(distributions, low_precision_ps, inside & block.fresh)
     totals.distinct_bets.by_token = counts
     if not low_precision_ps:  # the slack is the worst case, which holds for a repeated prefix too
@@ -97,14 +104,16 @@ def score_bets(
     inside: Mask,
     odds: Floats,
     trail: Trail,
+    most: float | None = None,
 ) -> CandidateTotals:
     """Each bet's log e-value on the rows `inside`, over all of them and over distinct prefixes.
 
-    Rounding is taken to give any distribution within `odds` of p.
+    Rounding is taken to give any distribution within `odds` of p. No token gains more than `most`,
+    so that a bet on rare tokens wins only if they come more often than once in that many.
     """
     terms, runs = np.zeros((5, len(ALTERNATIVES), len(places))), _runs(places)
     for view, cells in views.items():
-        _fill_terms(terms, trail.follow(view, cells, runs), _COLUMNS[view], odds[:, 0])
+        _fill_terms(terms, trail.follow(view, cells, runs), _COLUMNS[view], odds[:, 0], most)
     excess, distance, bound, drift = *terms[:3], terms[3:]
     fresh = np.array([line.fresh[index] for line, index in places])
     kinds = {kind: rows & inside for kind, rows in kinds_of(places).items()}
@@ -134,7 +143,9 @@ def _peaks(excess: Floats, rows: Mask, where: Floats) -> Peaks:
     return Peaks(np.vstack([excess[np.arange(len(best)), best] + 1, where[:, best]]))
 
 
-def _fill_terms(terms: Floats, cells: Cells, columns: Sequence[int], odds: Floats) -> None:
+def _fill_terms(
+    terms: Floats, cells: Cells, columns: Sequence[int], odds: Floats, most: float | None
+) -> None:
     """`[3 + copies, J, T]`. For each alternative r, kept to the cells that p allows: r / p - 1 at
     the chosen cell, the total variation, and the mean of r / p - 1 at worst and for each copy."""
     p, rows = cells.p.T, np.arange(len(cells.p))
@@ -148,6 +159,8 @@ def _fill_terms(terms: Floats, cells: Cells, columns: Sequence[int], odds: Float
         gains *= inverse
         gains *= 1 / np.where(total > 0, total, 1)[:, None]
         gains -= allowed
+        if most:
+            gains.clip(max=most, out=gains)
         losses = np.minimum(gains, 0)
         distance = -_dot(losses, p)
         # Rounding can raise winning cells by `odds`, and filter out losing ones near the cutoff.
@@ -194,6 +207,8 @@ def count_filtered_out(totals: CandidateTotals, distributions: TargetDistributio
     least, kept, most = (to_numpy(mass) for mass in distributions.mass_range)
     allowed = to_numpy(distributions.odds[:, 0]) * (most - kept).clip(min=0) / least.clip(min=1e-12)
     record_filtered_out(totals, block.places, outside, beyond, allowed.clip(max=1))
+    if block.settings.grammar:
+        totals.illegal = int(distributions.logits.gather(-1, block.tokens).isinf().sum())
 
 
 def record_filtered_out(

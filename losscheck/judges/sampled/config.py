@@ -1,5 +1,7 @@
 """What a verdict rests on, beside the totals. It is the same in every shard of a transcript."""
 
+import math
+
 from losscheck.report.exhibits import Record
 
 
@@ -14,9 +16,15 @@ class JudgeConfig(Record):
     low_precision: bool
     exact: bool
     draft: bool
+    router: bool = False  # whether honest rounding can make single logits jump
     copied: bool = False
     lines: int = 0
 
 
 # How alpha is shared out.
-DISTRIBUTION_SHARE, SUPPORT_SHARE, LOGPROBS_SHARE, RANKS_SHARE = 0.8, 0.1, 0.05, 0.05
+DISTRIBUTION_SHARE, DUPLICATES_SHARE, SUPPORT_SHARE = 0.75, 0.05, 0.1
+LOGPROBS_SHARE, RANKS_SHARE = 0.05, 0.05
+
+# Evidence short of proof still forbids a pass. Honest tokens end above 50 to 1 in at most one run
+# in 50, and far more seldom in practice, since nearly every bet has lost by then.
+SUSPICION = math.log(50)

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 from losscheck.judges.sampled.alternatives import ALTERNATIVES
-from losscheck.judges.sampled.bets import LOW_PRECISION_FACTOR
+from losscheck.judges.sampled.bets import LOW_PRECISION_FACTOR, STRAY_RATE
 from losscheck.judges.sampled.distributions import FLOAT32_MARGIN
 from losscheck.judges.sampled.positions import KINDS
 from losscheck.judges.sampled.prior import FRACTION_PRIOR, PRIOR
@@ -21,13 +21,14 @@ from losscheck.stats.betting import FRACTIONS, Floats
 RISK = 0.01
 
 # Under rounding, tokens may leave the filter this many times as often as the low-precision copy's
-# do, and at this rate besides: the low-precision copy's own escapes from top_p are too rare and too
-# large to average well.
+# do, and at `STRAY_RATE` besides.
 OUTSIDE_FACTOR = 3
-OUTSIDE_RATE = 1e-3
 
 _REQUIRED = np.array([each.required for each in ALTERNATIVES])
 _WARMER = [each.name for each in ALTERNATIVES].index("temperature x1.1")
+_GREEDY = [each.name for each in ALTERNATIVES].index("greedy tokens")
+_FEW_TOKENS = 40  # too few to show a trend
+_NOISE = 2.5  # deviations: a steeper slope is no noise, as when a rare token never comes
 # Of the mixture. A share of a tenth costs its own bets 2.3 nats, and the others 0.1.
 _BY_TOKEN_SHARE = _BY_POSITION_SHARE = 0.1
 
@@ -39,6 +40,7 @@ class BetEvidence:
     totals: TokenTotals
     low_precision: bool  # whether a low-precision copy measured the rounding
     copies: bool  # whether lines were copied, so that a repeated prefix is no fresh draw
+    router: bool  # whether logits can jump, so that a row's own margin is no worst case
 
     @property
     def bets(self) -> BetTotals:
@@ -77,7 +79,8 @@ class BetEvidence:
         if self.low_precision:
             distinct = self.totals.distinct_bets.plain - self.floor[:, None] * FRACTIONS
         # A repeated prefix repeats its rounding error, so it counts only against the worst case.
-        every = np.full_like(distinct, -np.inf) if self.copies else self.totals.bets.bounded
+        unbounded = self.copies or (self.router and self.low_precision)
+        every = np.full_like(distinct, -np.inf) if unbounded else self.totals.bets.bounded
         share = 0.9 if self.low_precision else 0.1
         mixed = np.logaddexp(distinct + math.log(share), every + math.log(1 - share))
         return logsumexp(mixed, -1, FRACTION_PRIOR)
@@ -101,7 +104,8 @@ class Evidence(BetEvidence):
     @cached_property
     def by_position(self) -> dict[str, BetEvidence]:
         sums = {kind: self.totals.by_position.get(kind, TokenTotals()) for kind in KINDS}
-        return {kind: BetEvidence(sums[kind], self.low_precision, self.copies) for kind in KINDS}
+        alike = self.low_precision, self.copies, self.router
+        return {kind: BetEvidence(sums[kind], *alike) for kind in KINDS}
 
     @property
     def leading(self) -> tuple[str | None, BetEvidence]:
@@ -121,7 +125,7 @@ class Evidence(BetEvidence):
         if not self.counts.ndim:
             return 0.0, None
         seen, expected, slack = self.counts
-        slack = slack + FLOAT32_MARGIN * expected
+        slack = slack + FLOAT32_MARGIN * expected + self.router * STRAY_RATE * self.tokens
         least = np.zeros_like(seen) if self.stops_hidden else (expected - slack).clip(min=0)
         log_e_values = betting.count_log_e_values(seen, least, expected + slack)
         return betting.joint_log_e_value(log_e_values), int(log_e_values.max(0).argmax())
@@ -156,22 +160,45 @@ class Evidence(BetEvidence):
         unseen = -math.log(RISK) / max(self.tokens, 1)
         return min(1.0, max(float(self.reaches[_REQUIRED].max()), unseen))
 
+    def tokens_for(self, resolution: float) -> float | None:
+        """About how many tokens in all would bring `bound` to `resolution`, if they are honest.
+
+        Each required bet's log e-value is a trend, which grows with the tokens, and noise, which
+        grows with their root. The tokens to come are given one deviation of bad luck.
+        """
+        if self.tokens < _FEW_TOKENS:
+            return None
+        plain, spread = self.bets.plain[_REQUIRED], np.sqrt(self.bets.variance[_REQUIRED, None])
+        noise = (plain[:, :1] / FRACTIONS[0]).clip(-_NOISE * spread, _NOISE * spread)
+        for more in np.geomspace(0.1, 1e5, 80):
+            ahead = more * (plain - noise * FRACTIONS) + math.sqrt(more) * spread * FRACTIONS
+            fractions = np.minimum(betting.largest_fraction(plain + ahead, RISK), 1)
+            if (fractions * self.distances[_REQUIRED]).max() <= resolution:
+                return max(self.tokens * (1 + more), -math.log(RISK) / resolution)
+        return None
+
+    @property
+    def expected_variety(self) -> float:
+        """How many of the tokens should have been other than the best."""
+        return float(self.distances[_GREEDY]) * self.tokens
+
     def allowed_outside(self, support: SupportTotals) -> float:
         """How many of `support`'s tokens rounding may put outside the filter."""
         measured = self.low_precision and support is self.totals.distinct_support
         expected = OUTSIDE_FACTOR * support.measured if measured else support.worst_case
-        return expected + OUTSIDE_RATE * support.tokens
+        return expected + STRAY_RATE * support.tokens
 
     @cached_property
     def support_log_e_value(self) -> float:
-        if self.exact and self.totals.impossible.count:
+        if self.totals.illegal or (self.exact and self.totals.impossible.count):
             return math.inf
         distinct = self.totals.distinct_support
         bets = [
-            (distinct.beyond, OUTSIDE_RATE * distinct.tokens),
             (distinct.outside, self.allowed_outside(distinct)),
+            (distinct.beyond, STRAY_RATE * distinct.tokens),
             (self.support.outside, self.allowed_outside(self.support)),
         ]
+        bets = bets[:1] if self.router and self.low_precision else bets
         return float(betting.log_mean([betting.excess_log_e_value(*bet) for bet in bets]))
 
     @property

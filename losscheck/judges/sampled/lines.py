@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Final
+from typing import Final, NamedTuple
 
 from losscheck.errors import UsageError
 from losscheck.judges.sums import Example
@@ -25,6 +25,16 @@ PROMPT: Final = "prompt"
 EMPTY: Final = "empty"
 UNLISTED: Final = "no top logprobs"
 
+_NO_SEED = (None, -1)  # llama.cpp and vLLM both read -1 so
+
+
+class Repeats(NamedTuple):
+    """Of the separate draws for a request since the line `first`, `same` gave its output."""
+
+    first: int
+    draws: int
+    same: int
+
 
 @dataclass(frozen=True)
 class Line:
@@ -37,6 +47,7 @@ class Line:
     skip_reason: SkipReason | None = None
     duplicate: bool = False
     echo: "Line | None" = None  # its prompt, where that comes with logprobs
+    repeats: Repeats | None = None  # if this line is one of them
 
     @property
     def counted(self) -> bool:
@@ -118,9 +129,12 @@ class LineFilter:
 
     by_ids: bool  # whether a model will read the ids, so that text cannot stand in for them
     lines: int = 0
+    settings: dict[str, Settings] = field(default_factory=dict)
     seeds: set[object] = field(default_factory=set)
     prefixes: set[int] = field(default_factory=set)
     outputs: Counter[int] = field(default_factory=Counter)
+    draws: Counter[int] = field(default_factory=Counter)  # the separate ones, for each request
+    repeats: dict[int, Repeats] = field(default_factory=dict)  # with `draws` as it stood at first
 
     @property
     def copied(self) -> bool:
@@ -131,27 +145,58 @@ class LineFilter:
         """A filter for other lines, which shares the seeds and the prefixes with this one."""
         return LineFilter(self.by_ids, seeds=self.seeds, prefixes=self.prefixes)
 
-    def admit(self, generation: Generation) -> Line:
+    def admit(self, generation: Generation, live: bool = False) -> Line:
+        """A line that is `live`, or has a seed of its own, cannot be a copy of another."""
         number, self.lines = self.lines, self.lines + 1
         try:
-            settings = Settings.from_mapping(generation.settings)
+            settings = self._settings(generation)
         except UsageError as error:
             raise UsageError(f"generation {number + 1}: {error}") from error
         prompt = generation.prompt_token_ids or []
         tokens = (generation.token_ids or []) if self.by_ids else listings(generation)[0]
-        tokens = settings.cut(tokens, generation.settings.get("max_new_tokens"))
+        tokens = tokens[: generation.settings.get("max_new_tokens")]
+        if settings.stop_sequences or not set(settings.eos_token_ids).isdisjoint(tokens[:-1]):
+            tokens = settings.cut(tokens)
         skip_reason = self._skip_reason(generation, settings)
         start = hash((skip_reason, tuple(prompt) or (generation.prompt, repr(generation.messages))))
         fresh, end = self._walk(start, tokens)
-        duplicate = False
-        if skip_reason is None and tokens:
-            output = hash((end, repr(settings)))
-            duplicate = output in self.outputs
-            self.outputs[output] += 1
+        duplicate, repeats = False, None
+        if skip_reason is None:
+            request = hash((start, repr(settings)))
+            separate = live or generation.settings.get("seed") not in _NO_SEED
+            self.draws[request] += separate
+            if tokens:
+                output = hash((end, request))
+                duplicate = output in self.outputs
+                self.outputs[output] += 1
+                repeats = self._repeats(number, output, self.draws[request], separate)
         echo = self._echo(number, generation)
         return Line(
-            number, generation, settings, prompt, tokens, fresh, skip_reason, duplicate, echo
+            number,
+            generation,
+            settings,
+            prompt,
+            tokens,
+            fresh,
+            skip_reason,
+            duplicate,
+            echo,
+            repeats,
         )
+
+    def _repeats(self, number: int, output: int, draws: int, separate: bool) -> Repeats | None:
+        first, before, same = self.repeats.setdefault(output, Repeats(number, draws, 0))
+        if first == number or not separate:
+            return None
+        self.repeats[output] = Repeats(first, before, same + 1)
+        return Repeats(first, draws - before, same + 1)
+
+    def _settings(self, generation: Generation) -> Settings:
+        """Made once for all the lines that state the same."""
+        key = repr([item for item in generation.settings.items() if item[0] != "seed"])
+        if key not in self.settings:
+            self.settings[key] = Settings.from_mapping(generation.settings)
+        return self.settings[key]
 
     def _echo(self, number: int, generation: Generation) -> Line | None:
         """The prompt as an output of its own first token, if it comes with logprobs."""
@@ -169,12 +214,14 @@ class LineFilter:
         return Line(number, scored, Settings(), ids[:1], ids[1:], fresh, PROMPT)
 
     def _skip_reason(self, generation: Generation, settings: Settings) -> SkipReason | None:
+        if generation.failure:
+            return "refused" if generation.refused else "failed"
         if generation.settings.get("temperature") is None:
             return NO_TEMPERATURE
         if settings.greedy:
             return GREEDY
         seed = generation.settings.get("seed")
-        if seed is None or seed == -1:  # llama.cpp and vLLM both read -1 as "no seed"
+        if seed in _NO_SEED:
             return None
         shared = seed in self.seeds
         self.seeds.add(seed)

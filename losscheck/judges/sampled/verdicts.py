@@ -7,17 +7,19 @@ from typing import Any
 
 from losscheck.judges.sampled.alternatives import ALTERNATIVES
 from losscheck.judges.sampled.causes import cause_of, strongest
-from losscheck.judges.sampled.config import DISTRIBUTION_SHARE, SUPPORT_SHARE, JudgeConfig
+from losscheck.judges.sampled.config import (
+    DISTRIBUTION_SHARE,
+    DUPLICATES_SHARE,
+    SUPPORT_SHARE,
+    SUSPICION,
+    JudgeConfig,
+)
 from losscheck.judges.sampled.evidence import RISK, Evidence
 from losscheck.judges.sampled.lines import EMPTY, NO_TEMPERATURE, SHARED_SEED, UNLISTED
 from losscheck.judges.totals import CandidateTotals, Totals, Trust
 from losscheck.report import Chart, Finding, Series, Table
 
-# Evidence short of proof still forbids a pass. Honest tokens end above 50 to 1 in at most one run
-# in 50, and far more seldom in practice, since nearly every bet has lost by then.
-SUSPICION = math.log(50)
-
-_USUAL_TOKENS = 2500  # what a pass takes, for when there are too few to extrapolate from
+_AMPLE = 25  # over the resolution squared: four times the tokens that a pass takes at most
 _LEAST_LISTED = 0.5  # the share of tokens that top logprobs must cover for a pass to mean much
 
 History = Sequence[tuple[int, float]]
@@ -71,7 +73,7 @@ def best_candidate(totals: Totals, config: JudgeConfig, trust: Trust) -> Candida
     candidates: list[Candidate] = []
     for distribution in config.distributions[: None if sampled.candidates_differ else 1]:
         sums = sampled.candidates[distribution] if sampled.candidates else CandidateTotals()
-        evidence = Evidence(sums, config.low_precision, copies, config.exact, hidden)
+        evidence = Evidence(sums, config.low_precision, copies, config.router, config.exact, hidden)
         candidates.append(Candidate(config, totals, trust, distribution, evidence))
     return min(
         candidates,
@@ -93,7 +95,7 @@ def sampling_findings(totals: Totals, config: JudgeConfig, history: History = ()
             return []
         return [Finding(check="distribution", verdict="inconclusive", message=_unstated(totals))]
     main, *others = (best_candidate(totals, config, trust) for trust in kinds)
-    findings = [_distribution(main, history), *_support(main)]
+    findings = [_distribution(main, history), *_support(main), *_duplicates(totals, config)]
     for candidate in others:  # a few re-tokenised lines need not pass by themselves
         if candidate.doubt > SUSPICION:
             findings.append(_distribution(candidate, ()).model_copy(update={"scenario": "text"}))
@@ -174,6 +176,14 @@ def _obstacle(candidate: Candidate) -> str | None:
                 "under half of them. Give a "
                 "model, or ask for 20 top logprobs at temperature 1, with no filter or penalty."
             )
+        # With less variety, a pass would rest on the subject's word that it had no choice.
+        certain = evidence.expected_variety < -math.log(RISK) / config.resolution
+        if certain and config.basis == "own logprobs" and evidence.bound <= config.resolution:
+            return (
+                "The subject's own logprobs leave it almost no choice: they expect "
+                f"{evidence.expected_variety:,.0f} of {evidence.tokens:,} tokens to be other "
+                "than the best. Placeholders look the same. Give a model, or more tokens."
+            )
         if candidate.distribution == "processed":
             return (
                 "The tokens follow the logprobs as they stand. Either those are taken after the "
@@ -185,14 +195,17 @@ def _obstacle(candidate: Candidate) -> str | None:
 def _too_few(candidate: Candidate) -> str:
     evidence, resolution = candidate.evidence, candidate.config.resolution
     tokens = evidence.tokens
-    usual = _USUAL_TOKENS * (0.05 / resolution) ** 2
-    wanted = max(usual, 1.5 * tokens * (evidence.bound / resolution) ** 2 * (tokens > usual / 10))
     message = (
         f"No fault is shown, but {tokens:,} independent tokens do not rule out a total variation "
-        f"of {resolution:g} a token. About {_rounded(wanted)} in all would settle it."
+        f"of {resolution:g} a token."
     )
-    if tokens > 4 * usual:
+    wanted = evidence.tokens_for(resolution)
+    if tokens > _AMPLE / resolution**2:
         message += " The tokens may be that far off, yet within the rounding that is allowed."
+    elif wanted:
+        message += f" About {_rounded(wanted)} in all should settle it."
+    else:
+        message += " They are too few to tell how many would."
     if shared := candidate.totals.skipped[SHARED_SEED]:
         message += f" {shared:,} lines reuse a seed and were left out: give each its own."
     if evidence.copies:
@@ -252,6 +265,24 @@ def _support(candidate: Candidate) -> list[Finding]:
         fields["verdict"] = "pass"
     fields["details"] = {"tokens": tokens, "outside": outside, "bound": evidence.support_bound}
     return [Finding(check="support", method="sample", message=message.strip(), **fields)]
+
+
+def _duplicates(totals: Totals, config: JudgeConfig) -> list[Finding]:
+    odds, example = totals.duplicates.log_odds, totals.duplicates.example
+    if odds <= SUSPICION or not example:
+        return []
+    needed = -math.log(config.alpha * DUPLICATES_SHARE)
+    finding = Finding(
+        check="distribution",
+        scenario="repeats",
+        method="sample",
+        verdict="fail" if odds >= needed else "inconclusive",
+        message=f"{example.text}. However the text was split into tokens, the odds against that "
+        f"are {_odds(odds)}, where {_odds(needed)} is proof.",
+        cause="requests share one random stream or a cached reply, or nothing is sampled",
+        details={"log_e_value": odds, "log_e_value_needed": needed},
+    )
+    return [finding]
 
 
 def _subject(candidate: Candidate) -> str:
