@@ -121,6 +121,9 @@ class ReadingTotals(Sums):
     error: float = 0.0
     usual_error: float = 0.0
     allowed: float = 0.0
+    doubtful: int = 0
+    jumps: Array = field(default_factory=zero)
+    copy_jumps: Array = field(default_factory=zero)
 
 
 @dataclass(slots=True)
