@@ -17,6 +17,7 @@ from torch.nn.functional import pad
 import losscheck
 from benchmarks.common import ROOT, table, write_report
 from losscheck import reference
+from losscheck.checks.harness.pool import cores
 from losscheck.models.toy import toy_model
 from losscheck.reference.verifiers import assemble, chance, leading, residual, row_at
 from losscheck.report import Report
@@ -52,10 +53,19 @@ def check_row(name: str, subject: Callable[..., Any], target: str) -> list[str]:
     # Each in a new process, which has not yet built a model or remembered a row.
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         reports = list(pool.map(checked, [name] * RUNS, [subject] * RUNS))
-    report, times = reports[0], sorted(report.seconds for report in reports)
-    scenarios = {finding.scenario for finding in report.findings} - {""}
+    scenarios = {finding.scenario for finding in reports[0].findings} - {""}
     what = f"`{name}({subject.__name__})`, {len(scenarios)} scenarios"
-    return [what, f"{statistics.median(times):.1f} s ({times[0]:.1f} to {times[-1]:.1f})", target]
+    return [what, spread([report.seconds for report in reports]), target]
+
+
+def command_row() -> list[str]:
+    command = partial(python, "-m", "losscheck", "check", "losscheck/reference/decoders.py:decode")
+    what = f"`losscheck check` on `decode`, {cores()} workers"
+    return [what, spread([seconds(command) for _ in range(RUNS)]), "45 s"]
+
+
+def spread(times: list[float]) -> str:
+    return f"{statistics.median(times):.1f} s ({min(times):.1f} to {max(times):.1f})"
 
 
 def help_row() -> list[str]:
@@ -73,6 +83,7 @@ def main() -> None:
         check_row("check_verifier", with_multinomial, "10 s"),
         check_row("check_decoder", reference.decode, "60 s"),
         check_row("check_sampler", reference.sample, "none"),
+        command_row(),
         ["`pytest suites/ -n auto`", f"{suites:.0f} s", "300 s"],
         help_row(),
     ]
@@ -82,7 +93,8 @@ def main() -> None:
         "Time on the clock, with default options and the models already downloaded. "
         "The subjects are those of `losscheck.reference`, whose `decode` names every setting, and "
         "a verifier in plain batched torch. That one spends most of its time in `multinomial`, on "
-        "the thousands of rows that a pass takes at each real vocabulary. A check's figure is the "
+        "the thousands of rows that a pass takes at each real vocabulary. The functions run in one "
+        "process, after their imports; the command is timed whole. A check's figure is the "
         f"median of {RUNS} runs, with their range; that of `--help` is the median of {STARTS}.",
         table(["What", "Measured", "Target"], rows),
     )

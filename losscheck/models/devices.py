@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterator
 
 import torch
+from threadpoolctl import threadpool_limits
 
 from losscheck.errors import UsageError
 
@@ -57,6 +58,7 @@ def one_thread() -> Iterator[None]:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        yield
+        with threadpool_limits(1, "blas"):  # numpy's idle threads spin, on a core that others need
+            yield
     finally:
         torch.set_num_threads(threads)

@@ -16,6 +16,7 @@ from losscheck.errors import SubjectError
 from losscheck.plugin.merged import merge_records
 from losscheck.plugin.records import Record
 from losscheck.report import describe_reach
+from losscheck.settings import Settings
 from losscheck.transcript import Generation
 from tests.checks import subjects
 
@@ -116,24 +117,35 @@ def test_logprobs_that_go_unjudged_get_a_note():
     assert not check_decoder(subjects.decode, only="all[repeats]").notes
 
 
-def redraws_eos(target_fn, draft_fn, prompt, max_new_tokens, eos_token_ids, only_id=None):
-    """Draws `only_id` again, if it is the EOS."""
-    tokens = []
-    while len(tokens) < max_new_tokens and not set(tokens) & set(eos_token_ids):
-        p = target_fn([*prompt, *tokens])[-1].softmax(-1)
-        draft_fn(prompt)
-        token = int(torch.multinomial(p, 1))
-        tokens.append(
-            int(torch.multinomial(p, 1)) if [token] == [only_id] == eos_token_ids else token
-        )
-    return tokens
+def two_drafts(target_fn, draft_fn, prompt, max_new_tokens, eos_token_ids, redraws):
+    """An accepted EOS among `redraws` is drawn again when the draft after it is rejected."""
+    ids = list(prompt)
+    while len(ids) < len(prompt) + max_new_tokens and eos_token_ids[0] not in ids[len(prompt) :]:
+        for index in range(2):
+            p, q = (f(ids)[-1].softmax(-1) for f in (target_fn, draft_fn))
+            token = int(torch.multinomial(q, 1))
+            if torch.rand(()) * q[token] < p[token]:
+                ids.append(token)
+                continue
+            if index and [ids[-1]] == eos_token_ids == redraws:
+                ids[-1] = int(torch.multinomial(target_fn(ids[:-1])[-1].softmax(-1), 1))
+            else:
+                ids.append(int(torch.multinomial((p - q).clamp(min=0), 1)))
+            break
+    return Settings(eos_token_ids=eos_token_ids).cut(ids[len(prompt) :], max_new_tokens)
 
 
-@pytest.mark.parametrize(("token", "verdict"), [(2, "fail"), (None, "pass")])
-def test_the_eos_scenario_tries_every_id(token, verdict):
-    subject = partial(redraws_eos, only_id=token)
-    assert check_decoder(subject, only="distribution[eos]").verdict == verdict
-    options = {"only": "distribution[eos]", "max_samples": 600, "resolution": 0.2}
+@pytest.mark.parametrize("eos", range(3))
+def test_a_redrawn_eos_lies_beyond_the_resolution_at_every_id(eos):
+    subject = partial(two_drafts, redraws=[eos])
+    (finding,) = check_decoder(subject, only="distribution[eos]").findings
+    assert (finding.verdict, finding.details["tv"] > 0.07) == ("fail", True)
+
+
+@pytest.mark.parametrize(("redraws", "verdict"), [([2], "fail"), ([], "pass")])
+def test_shards_keep_the_eos_ids_apart(redraws, verdict):
+    subject = partial(two_drafts, redraws=redraws)
+    options = {"only": "distribution[eos]", "max_samples": 800, "resolution": 0.2}
     parts = [check_shard(subject, shard=(i, 2), **options) for i in range(2)]
     assert merge_shards(parts).verdict == verdict
 

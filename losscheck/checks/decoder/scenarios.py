@@ -81,10 +81,11 @@ class Scenarios(Builder):
     def _stops(self) -> Iterator[Scenario]:
         if self.factory.varies("eos_token_ids"):
             # The target and the draft treat each id differently, and a fault may show at only one.
-            each_id = {
-                f"EOS id {token}": self._short("eos", 3, 3, 2, GOOD, {"eos_token_ids": [token]})
-                for token in range(3)
-            }
+            # With these models, to draw an accepted EOS again moves 0.07 or more at every id.
+            one = functools.partial(
+                self._short, "eos", 3, 3, 2, BAD, choose=short.with_rejection_after_eos, scale=1.5
+            )
+            each_id = {f"EOS id {token}": one({"eos_token_ids": [token]}) for token in range(3)}
             yield self._each_of("eos", each_id)
             yield self._short("two eos", 4, 3, 2, GOOD, {"eos_token_ids": [3, 0]})
         if self.factory.varies("stop_sequences"):

@@ -139,6 +139,28 @@ def with_uneven_residual(
     return dataclasses.replace(case, prompts=(prompts[int(bias.argmax())],))
 
 
+def with_rejection_after_eos(
+    case: DecoderCase, prompts: Sequence[tuple[int, ...]], _: torch.dtype
+) -> DecoderCase:
+    """The case with the prompt at which it matters most that an accepted EOS stays.
+
+    It is at risk when the draft after it is rejected. To draw it again is the faintest mistake.
+    """
+    eos, unending = case.settings.eos_token_ids[0], without(case.settings, "eos_token_ids")
+    targets, drafts = (
+        sequence_distributions(prefix_logits(toy, prompts, 2), prompts, unending, 0.0)
+        for toy in (case.target, case.draft)
+    )
+
+    def bias(target: SequenceDistribution, draft: SequenceDistribution) -> float:
+        p, q = (each.steps[0].p[0, eos] for each in (target, draft))
+        rejected = total_variation(target.steps[1].p[eos], draft.steps[1].p[eos])
+        return min(p, q) * rejected * (1 - p)
+
+    biases = list(map(bias, targets, drafts))
+    return dataclasses.replace(case, prompts=(prompts[int(np.argmax(biases))],))
+
+
 def _distribution(
     case: DecoderCase, toy: Toy, settings: Settings, error: float = 0.0
 ) -> SequenceDistribution:

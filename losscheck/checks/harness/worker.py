@@ -12,11 +12,10 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-import torch
-
 from losscheck.checks.harness.outcome import broken_off, outcome_of
 from losscheck.checks.harness.plan import CheckPlan
 from losscheck.errors import UsageError
+from losscheck.models.devices import one_thread
 
 # The slots of the array through which the parent watches, since a dead worker tells nothing.
 BEGAN, POSITIONS, CALLS = range(3)  # of the call in progress (0 if none); the calls that are over
@@ -28,30 +27,32 @@ def serve(make_plan: Callable[[], CheckPlan], connection: Connection, state: Any
     # The parent's streams may lead through its progress bar, whose thread is not in this process.
     sys.stdout = sys.stderr = open(2, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
     faulthandler.enable(2, all_threads=False)
-    torch.set_num_threads(1)  # however many workers there are, so that their sums round alike
+    try:
+        with one_thread():  # however many workers there are, so that their sums round alike
+            _run_scenarios(make_plan(), connection, state)
+    except UsageError as error:
+        connection.send(UsageError(str(error)))
 
+
+def _run_scenarios(plan: CheckPlan, connection: Connection, state: Any) -> None:
     def watch(positions: int | None) -> None:
         if positions is None:
             state[BEGAN], state[CALLS] = 0, state[CALLS] + 1
         else:
             state[POSITIONS], state[BEGAN] = positions, time.monotonic()
 
-    try:
-        plan = make_plan()
-        connection.send(plan.outline())
-        scenarios = {scenario.name: scenario for scenario in plan.scenarios}
-        while (name := connection.recv()) is not None:
-            run = plan.run_of(scenarios[name], watch)
-            try:
-                outcome = outcome_of(run)
-            except UsageError:
-                raise
-            except BaseException:  # the subject's, or ours if it has changed torch's defaults
-                message = f"An exception broke off scenario {name!r}.\n{traceback.format_exc(-8)}"
-                outcome = broken_off(name, run.check, message.rstrip(), run.calls.answered)
-            connection.send(outcome)
-    except UsageError as error:
-        connection.send(UsageError(str(error)))
+    connection.send(plan.outline())
+    scenarios = {scenario.name: scenario for scenario in plan.scenarios}
+    while (name := connection.recv()) is not None:
+        run = plan.run_of(scenarios[name], watch)
+        try:
+            outcome = outcome_of(run)
+        except UsageError:
+            raise
+        except BaseException:  # the subject's, or ours if it has changed torch's defaults
+            message = f"An exception broke off scenario {name!r}.\n{traceback.format_exc(-8)}"
+            outcome = broken_off(name, run.check, message.rstrip(), run.calls.answered)
+        connection.send(outcome)
 
 
 def _end_with_parent() -> None:
