@@ -33,6 +33,12 @@ def sample(logits, temperature):
 """
 
 
+def all_workers_end():
+    for child in multiprocessing.active_children():
+        child.join(60)  # one that has been killed takes a moment to go
+    return not multiprocessing.active_children()
+
+
 @pytest.fixture
 def check(tmp_path):
     def run(*flags, on_import="", when_heated="pass"):
@@ -61,7 +67,7 @@ def test_the_end_of_a_worker_is_an_error_in_its_scenario_alone(check, ending, fl
     assert verdicts == {"plain": "pass", "temperature": "error", "two tokens": "pass"}
     assert "scenario 'temperature'" in findings["temperature"]["message"]
     assert (result.exit_code, words in findings["temperature"]["message"]) == (2, True)
-    assert not multiprocessing.active_children()
+    assert all_workers_end()
 
 
 def test_an_exit_on_import_is_an_error(check):
@@ -114,7 +120,7 @@ def test_a_long_call_is_reported_and_ctrl_c_keeps_what_was_found(monkeypatch):
     report = caught.value.report
     assert report.verdict == "inconclusive"
     assert [each.scenario for each in report.coverage if each.judged] == ["plain"]
-    assert not multiprocessing.active_children()
+    assert all_workers_end()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
