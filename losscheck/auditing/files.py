@@ -9,12 +9,17 @@ from losscheck.auditing.options import AuditOptions, Results
 from losscheck.auditing.sampled import SampledAudit, batches, is_greedy, judgeable
 from losscheck.errors import UsageError
 from losscheck.judges.greedy.outputs import has_prompt, output_of
+from losscheck.report import Finding
+from losscheck.report.coverage import MOST_LOST
 from losscheck.subjects.source import Source
 from losscheck.subjects.sources import Saved
 from losscheck.transcript import Generation
-from losscheck.transcript.file import KNOWN_SETTINGS
+from losscheck.transcript.stated import describe_unapplied, unapplied
 
 BATCH_TOKENS = 1024
+
+# It keeps the other lines' numbers. The request decides what is set aside, so no draw is lost.
+_SET_ASIDE = Generation(failure="set aside", refused="a setting", settings={"temperature": 0})
 
 
 @dataclass(frozen=True)
@@ -25,13 +30,23 @@ class Lines:
     options: AuditOptions
 
     def __iter__(self) -> Iterator[Generation]:
-        for index, line in enumerate(self.saved.as_written()):
-            yield line if line.failure else self.saved.complete(self._filled(index, line))
+        return (line for line, _ in self.with_unapplied())
+
+    def with_unapplied(self) -> Iterator[tuple[Generation, list[str]]]:
+        """Each line, and its settings that cannot be applied. With any, a blank takes its place."""
+        options = self.options
+        budget = {"max_new_tokens": options.max_new_tokens} if options.max_new_tokens else {}
+        for index, line in enumerate(self.saved.as_written({**options.settings, **budget})):
+            if line.failure:
+                yield line, []
+            elif names := unapplied(line):
+                yield _SET_ASIDE, names
+            else:
+                yield self.saved.complete(self._filled(index, line)), []
 
     def _filled(self, index: int, line: Generation) -> Generation:
         options = self.options
-        budget = {"max_new_tokens": options.max_new_tokens} if options.max_new_tokens else {}
-        fields: dict[str, object] = {"settings": {**options.settings, **budget, **line.settings}}
+        fields: dict[str, object] = {}
         text = line.prompt
         if options.prompts and not has_prompt(line):
             if 1 < len(options.prompts) <= index:
@@ -65,18 +80,33 @@ def audit_saved(
         sampled.conclude(results)
         raise
     sampled.conclude(results)
+    if names := lines.saved.unknown_defaults:
+        results.findings[:] = [_doubted(finding, names) for finding in results.findings]
+
+
+def _doubted(finding: Finding, left_out: set[str]) -> Finding:
+    if finding.verdict != "fail" or finding.check not in ("distribution", "support"):
+        return finding
+    message = (
+        f"{finding.message} But the requests leave out {', '.join(sorted(left_out))}, which this "
+        "engine takes from the model's generation config. Give --model, or state them with --set."
+    )
+    return finding.model_copy(update={"verdict": "inconclusive", "message": message, "cause": None})
 
 
 def _reports_values(line: Generation) -> bool:
-    return bool(line.logprobs or line.top_logprobs or line.ranks or line.prompt_logprobs)
+    values = line.logprobs or line.top_logprobs or line.ranks or line.prompt_logprobs
+    return bool(values or line.mismatch)
 
 
 def take_stock(lines: Lines, options: AuditOptions, results: Results) -> Generation | None:
     """Refuse what cannot be judged, note what the file says of itself, and find a sampled line."""
-    sample, failure, outputs = None, None, 0
+    sample, failure, outputs, aside = None, None, 0, 0
     drafted: set[bool] = set()
     unknown: set[str] = set()
-    for index, line in enumerate(lines):
+    for index, (line, names) in enumerate(lines.with_unapplied()):
+        unknown.update(names)
+        aside += bool(names)
         failure = failure or line.failure
         if line.failure:
             continue
@@ -85,14 +115,14 @@ def take_stock(lines: Lines, options: AuditOptions, results: Results) -> Generat
         outputs += 1
         sample = sample or (line if line.settings.get("temperature") else None)
         drafted |= set() if line.drafted is None else {line.drafted > 0}
-        unknown |= line.settings.keys() - set(KNOWN_SETTINGS)
-    if not outputs:
+    if not outputs + aside:
         raise UsageError(f"{lines.saved.name} holds only failed requests, such as: {failure}")
-    if unknown:
-        listed = ", ".join(sorted(unknown))[:300]
-        results.notes.append(
-            f"These settings are unknown to losscheck, and were ignored: {listed}."
-        )
+    results.notes += lines.saved.notes()
+    if aside:
+        message = describe_unapplied(unknown, aside, outputs + aside)
+        results.notes.append(message)
+        if aside > MOST_LOST * (outputs + aside):
+            results.add("distribution", "inconclusive", message, scenario="settings")
     if drafted:
         note_speculation(any(drafted), results)
     return sample

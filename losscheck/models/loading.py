@@ -77,6 +77,19 @@ class ModelCopies:
         return vocabulary_size(self.config)
 
     @cached_property
+    def generation_defaults(self) -> dict[str, Any]:
+        """The settings that the model's makers give in its generation config."""
+        config = getattr(self.precise, "generation_config", None) if self._in_memory else None
+        if not self._in_memory:
+            with suppress(UsageError):  # many models have no generation_config.json
+                config = _from_pretrained("GenerationConfig", self.name)
+        named = {
+            name: getattr(self.config, name, None) for name in ("bos_token_id", "pad_token_id")
+        }
+        values = named | (config.to_diff_dict() if config else {})
+        return {name: value for name, value in values.items() if value is not None}
+
+    @cached_property
     def eos_token_ids(self) -> tuple[int, ...]:
         """The tokens at which the model's makers end an output."""
         defaults = self.config

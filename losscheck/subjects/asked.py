@@ -69,9 +69,8 @@ def unknown_defaults(line: Generation, model: ModelCopies | None) -> list[str]:
     engine = ENGINES.get(line.defaults_of or "")
     if model or not (engine and engine.reads_generation_config):
         return []
-    greedy = line.settings.get("temperature") == 0
-    names = ("repetition_penalty",) if greedy else _FROM_THE_MODEL
-    return [name for name in names if name not in line.settings]
+    sampled = line.settings.get("temperature") != 0
+    return [name for name in _FROM_THE_MODEL if sampled and name not in line.settings]
 
 
 def _matters(name: str, value: Any) -> bool:

@@ -38,12 +38,11 @@ class Padding:
         return line
 
     def describe(self) -> list[str]:
-        parts = [
+        return [
             *["the prompt at the start of each output"] * self.echoes,
             *(f"left padding (id {pad})" for pad in self.left),
             *[f"padding after the EOS (id {self.right})"] * (self.right is not None),
         ]
-        return parts
 
 
 def find_padding(read: Callable[[], Iterable[Generation]], model: ModelCopies | None) -> Padding:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from losscheck.subjects.asked import settings_of
 from losscheck.subjects.entries import alternatives, checked, entries_in, token_fields
 from losscheck.subjects.reply_shapes import (
     Choice,
@@ -15,17 +16,6 @@ from losscheck.subjects.reply_shapes import (
     Usage,
 )
 from losscheck.transcript import Generation
-from losscheck.transcript.file import KNOWN_SETTINGS, tidy_settings
-
-_SETTING_ALIASES = {
-    "max_tokens": "max_new_tokens",
-    "max_completion_tokens": "max_new_tokens",
-    "n_predict": "max_new_tokens",
-    "min_tokens": "min_new_tokens",
-    "repeat_penalty": "repetition_penalty",
-    "stop_token_ids": "eos_token_ids",
-}
-_NO_SEED = (-1, 2**32 - 1)
 
 
 def is_reply(value: Any) -> bool:
@@ -51,8 +41,13 @@ def error_in(body: Any) -> str | None:
     return str(error) if error else None
 
 
-def parse_reply(body: Mapping[str, Any], request: Mapping[str, Any]) -> list[Generation]:
-    """One generation for each choice. Raises ValueError where the reply is malformed."""
+def parse_reply(
+    body: Mapping[str, Any], request: Mapping[str, Any], *, saved: bool = False
+) -> list[Generation]:
+    """One generation for each choice. Raises ValueError where the reply is malformed.
+
+    A `saved` request is someone else's, and may leave settings to the engine's defaults.
+    """
     if "choices" in body:
         reply = Reply.model_validate(body)
     elif is_ollamas(body):
@@ -63,19 +58,28 @@ def parse_reply(body: Mapping[str, Any], request: Mapping[str, Any]) -> list[Gen
         request = {"prompt": native.prompt, **request, **native.generation_settings}
     if not reply.choices:
         raise ValueError("field choices is empty")
+    if isinstance(extra := request.get("extra_body"), dict):
+        request = {**request, **extra}
+    settings = settings_of(request, reply.engine, native="choices" not in body)
     shortfall = _shortfall(reply)
-    return [_generation(choice, reply, request, shortfall) for choice in reply.choices]
+    lines = [_generation(choice, reply, request, settings, shortfall) for choice in reply.choices]
+    engine = {"defaults_of": reply.engine if saved else None}
+    return [line.model_copy(update=engine) for line in lines]
 
 
 def _generation(
-    choice: Choice, reply: Reply, request: Mapping[str, Any], shortfall: int
+    choice: Choice,
+    reply: Reply,
+    request: Mapping[str, Any],
+    settings: Mapping[str, Any],
+    shortfall: int,
 ) -> Generation:
     usage = reply.usage or Usage()
     copies = request.get("n") if isinstance(request.get("n"), int) else 1
     fields = _prompt(request, choice.index // max(copies or 1, 1))
-    fields["settings"] = settings = _settings(request, llama_cpp=reply.timings is not None)
+    fields["settings"] = own = dict(settings)
     if "seed" in settings and copies and copies > 1:  # vLLM and llama.cpp count up from the seed
-        settings["seed"] += choice.index % copies
+        own["seed"] += choice.index % copies
     if reply.engine == "ollama" and fields.get("prompt") and not request.get("raw"):
         turns = {"system": request.get("system"), "user": fields["prompt"]}  # it adds a template
         fields["messages"] = [{"role": r, "content": text} for r, text in turns.items() if text]
@@ -122,29 +126,6 @@ def _prompt(request: Mapping[str, Any], index: int) -> dict[str, Any]:
         prompt = prompt[index] if index < len(prompt) else None
     name = "prompt_token_ids" if isinstance(prompt, list) else "prompt"
     return {name: prompt, "messages": request.get("messages")}
-
-
-def _settings(request: Mapping[str, Any], *, llama_cpp: bool) -> dict[str, Any]:
-    named = {_SETTING_ALIASES.get(name, name): value for name, value in request.items()}
-    values = {name: named[name] for name in KNOWN_SETTINGS if named.get(name) not in (None, [])}
-    if isinstance(bias := values.get("logit_bias"), list):  # llama.cpp's pairs
-        try:
-            pairs = [(x["token"], x["bias"]) if isinstance(x, dict) else x for x in bias]
-            values["logit_bias"] = {token: _bias(size) for token, size in pairs}
-        except (KeyError, TypeError, ValueError) as error:
-            raise ValueError("field logit_bias must hold pairs of an id and a bias") from error
-    if values.get("seed") in _NO_SEED:
-        del values["seed"]
-    if values.get("max_new_tokens") == -1:
-        del values["max_new_tokens"]
-    samplers = request.get("samplers")
-    if llama_cpp and not (isinstance(samplers, list) and "temperature" in samplers[:-1]):
-        values["order"] = "llama.cpp"
-    return tidy_settings(values)
-
-
-def _bias(size: Any) -> Any:
-    return float("-inf") if size is None or size is False else size
 
 
 def _without_echo(fields: dict[str, Any], entries: list[Entry], usage: Usage) -> list[Entry]:

@@ -100,7 +100,7 @@ def _generations_in(record: Record) -> list[Generation]:
         body = _unwrapped(body["response"])
     try:
         if is_reply(body):
-            return parse_reply(body, request)
+            return parse_reply(body, request, saved=bool(request))
     except ValueError as error:
         raise record.refuse(error) from error
     if (message := error_in(body)) and not {"token_ids", "text"} & body.keys():

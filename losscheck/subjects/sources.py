@@ -1,20 +1,24 @@
 """From a SOURCE on the command line to something that generates, or to what it once generated."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeGuard
 
 from losscheck.errors import UsageError
 from losscheck.models.loading import ModelCopies, is_causal_model
 from losscheck.settings import Settings
+from losscheck.subjects import asked
 from losscheck.subjects.http import is_url
 from losscheck.subjects.local import BUILT_IN, Local, is_local, open_local, open_model
+from losscheck.subjects.padding import Padding, find_padding
 from losscheck.subjects.saved import read_generations
 from losscheck.subjects.server import Server, ServerOptions
 from losscheck.subjects.source import Capabilities, Request, Source, with_defaults
-from losscheck.subjects.token_ids import with_ids
+from losscheck.subjects.token_ids import with_ids, with_spelled_ids
 from losscheck.subjects.vllm_offline import OfflineVllm
 from losscheck.transcript import Generation
+from losscheck.transcript.stated import unapplied
 
 
 class Saved:
@@ -22,6 +26,8 @@ class Saved:
 
     def __init__(self, path: str, pair: ModelCopies | None = None, *, keep_failures: bool = False):
         self.name, self._pair, self._keep_failures = path, pair, keep_failures
+        self._engines: set[str] = set()
+        self.unknown_defaults: set[str] = set()  # the settings left to a model's generation config
         self._piped = None if Path(path).is_file() else list(self._read())
 
     capabilities = Capabilities(saved=True)
@@ -30,18 +36,22 @@ class Saved:
         self, requests: Iterable[Request], *, concurrency: int | None = None
     ) -> Iterator[Generation]:
         """For each request the line with its prompt and settings, or a failure if there is none."""
-        lines = {_question(line): line for line in self if "temperature" in line.settings}
+        lines = {
+            _question(line): line
+            for line in self
+            if "temperature" in line.settings and not unapplied(line)
+        }
         for request in requests:
-            asked = Generation(
+            lacking = Generation(
                 prompt_token_ids=request.prompt_token_ids,
                 prompt=request.prompt,
                 settings=request.settings.to_dict(),
                 failure=f"{self.name} holds no answer to this request",
             )
-            yield lines.get(_question(asked), asked)
+            yield lines.get(_question(lacking), lacking)
 
     def speculation_ran(self) -> bool | None:
-        counts = [line.drafted for line in self.as_written() if line.drafted is not None]
+        counts = [line.drafted for line in self._lines() if line.drafted is not None]
         return any(counts) if counts else None
 
     def close(self) -> None:
@@ -50,8 +60,35 @@ class Saved:
     def __iter__(self) -> Iterator[Generation]:
         return map(self.complete, self.as_written())
 
-    def as_written(self) -> Iterator[Generation]:
-        """The generations with only what the file gives. This loads no tokenizer."""
+    def as_written(self, settings: Mapping[str, Any] | None = None) -> Iterator[Generation]:
+        """The generations with only the ids that the file gives, less their padding.
+
+        What a line leaves out comes from `settings`, or else from its engine's defaults.
+        """
+        for line in map(self.padding.removed, self._lines()):
+            if settings:
+                line = line.model_copy(update={"settings": {**settings, **line.settings}})
+            self._engines.update(filter(None, [line.defaults_of]))
+            self.unknown_defaults.update(asked.unknown_defaults(line, self._pair))
+            if self._pair and line.text and line.token_ids:
+                line = with_spelled_ids(line, self._pair.tokenizer)
+            yield asked.with_defaults(line, self._pair)
+
+    @cached_property
+    def padding(self) -> Padding:
+        return find_padding(self._lines, self._pair)
+
+    def notes(self) -> list[str]:
+        """What was done to the lines that the file does not say itself."""
+        notes = []
+        if parts := self.padding.describe():
+            notes.append(f"Left out of {self.name} before judging: {' and '.join(parts)}.")
+        return notes + [
+            f"Where a request in {self.name} leaves a setting out, it has the default of {engine}."
+            for engine in sorted(self._engines)
+        ]
+
+    def _lines(self) -> Iterator[Generation]:
         return self._read() if self._piped is None else iter(self._piped)
 
     def complete(self, generation: Generation) -> Generation:

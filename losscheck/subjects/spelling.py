@@ -48,9 +48,11 @@ def spells(decoded: str, text: str, special: Collection[str]) -> bool:
 
     The text may lack reasoning or a stop, or begin with the prompt.
     """
-    marks = {_UNSEEN.sub("", mark) for mark in special}
-    spelled, wanted = (_without(marks, _UNSEEN.sub("", each)) for each in (decoded, text))
-    return wanted in spelled or wanted.endswith(spelled)
+    # Decoders differ in how many of its neighbours an invalid byte takes with it.
+    unseen = _BEYOND_ASCII if "\ufffd" in decoded + text else _UNSEEN
+    marks = {unseen.sub("", mark) for mark in special}
+    spelled, wanted = (_without(marks, unseen.sub("", each)) for each in (decoded, text))
+    return wanted in spelled or (bool(spelled) and wanted.endswith(spelled))
 
 
 def prints(name: str) -> bool:

@@ -8,16 +8,19 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain, repeat, takewhile
+from itertools import chain, pairwise, repeat, takewhile
 from typing import Any
 
 from losscheck.errors import UsageError
+from losscheck.probes import tokens as probe
+from losscheck.subjects.spelling import spells
 from losscheck.transcript import Generation
 
 # With no tokenizer, a spelled-out token gets an id made from its text, beyond any vocabulary.
 FIRST_STAND_IN = 2**32
 
 _LOST = "\ufffd"  # what decoding leaves of a token that holds part of a character
+_ALL_MASS = 0.999  # a list that a filter has shortened holds this much, after rounding
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 _Names = Mapping[str, Sequence[int]]
 
@@ -28,12 +31,61 @@ def with_ids(generation: Generation, tokenizer: Any) -> Generation:
         return generation
     if tokenizer is None:
         return generation.model_copy(update=_stand_ins(generation))
+    generation = with_spelled_ids(generation, tokenizer)
     generation = generation.model_copy(update=_prompt_ids(generation, tokenizer))
+    if generation.token_ids is None and generation.token_texts is None:
+        if generation.reasoning:  # the tokens that frame it are lost, and with them the context
+            unknown = {"token_ids": [], "retokenised": True, "exact_tokens": 0}
+            return generation.model_copy(update=unknown)
+        if _is_probes(tokenizer) and (exact := _from_probe_text(generation, tokenizer)):
+            return exact
     if generation.token_texts is not None and generation.top_logprobs is None:
         generation = _from_spellings(generation, _vocabulary(tokenizer))
     if generation.token_ids is None or generation.exact_tokens == len(generation.token_ids):
         generation = _from_text(generation, tokenizer)
     return generation
+
+
+def with_spelled_ids(generation: Generation, tokenizer: Any) -> Generation:
+    """`generation`, less its ids if they do not spell its text."""
+    ids, text = generation.token_ids, generation.text
+    if not (text and ids and tokenizer and generation.output_is_exact):
+        return generation
+    if max(ids) >= _size(tokenizer):  # models have more rows than tokens, and these print nothing
+        return generation
+    added = _added(tokenizer)
+    special = [*tokenizer.all_special_tokens, *(added[token] for token in added.keys() & ids)]
+    return (
+        generation if spells(tokenizer.decode(ids), text, special) else generation.text_alone("ids")
+    )
+
+
+@lru_cache(maxsize=2)
+def _size(tokenizer: Any) -> int:
+    return len(tokenizer)
+
+
+@lru_cache(maxsize=2)
+def _added(tokenizer: Any) -> Mapping[int, str]:
+    return {token: piece for piece, token in tokenizer.get_added_vocab().items()}
+
+
+@lru_cache(maxsize=2)
+def _is_probes(tokenizer: Any) -> bool:
+    alike = _size(tokenizer) == probe.VOCABULARY_SIZE
+    return alike and tokenizer.get_vocab() == probe.tokenizer_json()["model"]["vocab"]
+
+
+def _from_probe_text(generation: Generation, tokenizer: Any) -> Generation | None:
+    """A probe's text has one tokenisation, and its only token that prints nothing is the EOS."""
+    text, stated = generation.text or "", generation.settings
+    if _LOST in text or stated.get("ignore_eos"):
+        return None
+    ids = _encode(tokenizer, text, special=False)
+    fields: dict[str, Any] = {"token_ids": ids}
+    if stated.get("stop") and generation.finish_reason != "length":  # its tokens are cut off too
+        fields |= {"retokenised": True, "exact_tokens": len(ids)}
+    return generation.model_copy(update=fields)
 
 
 def _stand_ins(generation: Generation) -> dict[str, Any]:
@@ -44,6 +96,7 @@ def _stand_ins(generation: Generation) -> dict[str, Any]:
     fields: dict[str, Any] = {"token_ids": ids}
     tables = generation.top_logprobs_by_text
     if tables is not None and len(tables) == len(texts) == len(ids):
+        fields["top_logprobs_by_text"] = tables = _without_collisions(tables, texts)
         fields["top_logprobs"] = [
             {token if name == text else _stand_in(name): value for name, value in table.items()}
             if table is not None and not _may_collide(text)
@@ -51,6 +104,29 @@ def _stand_ins(generation: Generation) -> dict[str, Any]:
             for token, text, table in zip(ids, texts, tables, strict=True)
         ]
     return fields
+
+
+def _without_collisions(
+    tables: Sequence[dict[str, float] | None], texts: Sequence[str]
+) -> list[dict[str, float] | None]:
+    """Drop each list in which two tokens may share a name, as `\u2581the` and `the` can.
+
+    The second overwrites the first, which leaves the list short, and mostly out of order.
+    """
+    sizes = [
+        len(table) - (list(table)[-1] == text)  # vLLM adds the chosen token to a full list
+        for table, text in zip(tables, texts, strict=True)
+        if table
+    ]
+    full = max(sizes, default=0)
+
+    def is_sound(table: dict[str, float]) -> bool:
+        values = list(table.values())
+        short = len(values) < full and sum(math.exp(min(v, 0)) for v in values) < _ALL_MASS
+        by_name = list(table) == sorted(table)  # as a JSON tool may leave them
+        return not short and (by_name or all(a >= b for a, b in pairwise(values[:-1])))
+
+    return [table if table and is_sound(table) else None for table in tables]
 
 
 def _stand_in(text: str) -> int:
@@ -72,7 +148,7 @@ def _prompt_ids(generation: Generation, tokenizer: Any) -> dict[str, Any]:
         if text is None:
             return {}
         ids = _encode(tokenizer, text, special=chat is None)
-    if count == len(ids):
+    if count == len(ids) or (count is None and not generation.messages and _is_probes(tokenizer)):
         return {"prompt_token_ids": ids}
     bos = tokenizer.bos_token_id
     if bos is not None and count == len(ids) + 1:
@@ -132,14 +208,21 @@ def _vocabulary(tokenizer: Any) -> _Vocabulary:
         token: piece.encode() if token in added else _piece_bytes(piece, bool(byte_level))
         for token, piece in pieces.items()
     }
-    shown = [(data.decode(errors="replace"), token) for token, data in content.items()]
+    # A model writes a byte as a byte piece only where no ordinary piece spells it.
+    ordinary = {content[t] for t, piece in pieces.items() if not _BYTE_PIECE.fullmatch(piece)}
+    used = [
+        token
+        for token, piece in pieces.items()
+        if not (_BYTE_PIECE.fullmatch(piece) and content[token] in ordinary)
+    ]
+    shown = [(content[token].decode(errors="replace"), token) for token in used]
     partial = [(content[token].decode("latin-1"), token) for name, token in shown if _LOST in name]
     as_shown = _grouped(shown)
     styles = [as_shown, _grouped((piece, token) for token, piece in pieces.items())]
     if byte_level:
         styles.append(_grouped(shown + partial))  # SGLang spells a partial token in Latin-1
     else:  # decoded alone, a piece loses its leading space
-        styles.insert(0, _grouped((tokenizer.decode([token]), token) for token in pieces))
+        styles.insert(0, _grouped((tokenizer.decode([token]), token) for token in used))
     return _Vocabulary(content, frozenset(tokenizer.all_special_ids), tuple(styles))
 
 

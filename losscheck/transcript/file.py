@@ -8,9 +8,18 @@ from typing import IO, Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from losscheck.errors import UsageError
-from losscheck.settings import Settings
-from losscheck.transcript.generation import FORMAT_VERSION, Count, Generation, TokenId
+from losscheck.settings import SETTING_NAMES, Settings
+from losscheck.transcript.generation import (
+    FORMAT_VERSION,
+    PER_PROMPT_TOKEN,
+    PER_TOKEN,
+    Count,
+    Generation,
+    TokenId,
+)
 from losscheck.transcript.records import Record, describe_problem, read_lines, read_records
+from losscheck.transcript.request_fields import NEUTRAL, WRAPPERS
+from losscheck.transcript.stated import APPLIED, fields_in, own_name, under_own_names
 
 
 def _whole(value: Any) -> Any:
@@ -55,7 +64,7 @@ class _SavedSettings(BaseModel):
     stop: Annotated[list[str], _Listed] | None = None
 
 
-KNOWN_SETTINGS = tuple(_SavedSettings.model_fields)
+_IGNORED_LABEL = -100  # how transformers marks padding among labels
 _COMMON_FIELDS = {
     *("prompt_token_ids", "token_ids", "prompt", "text", "settings", "finish_reason"),
     *("logprobs", "top_logprobs", "ranks", "prompt_logprobs"),
@@ -92,14 +101,63 @@ def generation_from(record: Record) -> Generation:
         for name in ("token_ids", "prompt_token_ids", "ranks"):
             if isinstance(fields.get(name), list):
                 fields[name] = [_whole(value) for value in fields[name]]
-        if isinstance(fields.get("settings"), dict):
-            fields["settings"] = tidy_settings(fields["settings"])
+        _drop_marked_padding(fields)
+        if isinstance(settings := fields.get("settings", {}), dict):
+            fields["settings"] = settings = tidy_settings(
+                under_own_names(_beside(fields) | settings)
+            )
+            if "transformers_version" in settings:  # a saved GenerationConfig omits its defaults
+                fields["defaults_of"] = "transformers"
+                if not settings.get("do_sample"):
+                    settings["temperature"] = 0
         generation = _validated(fields)
     except ValueError as error:
         raise record.refuse(error) from error
     if generation.token_ids is None and generation.text is None and not generation.failure:
         raise record.refuse("field token_ids is missing, and no text stands in for it")
     return generation
+
+
+def _beside(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that a line holds outside its `settings`."""
+    shaping = {*SETTING_NAMES, *NEUTRAL}
+    found = {
+        name: value
+        for name, value in fields.items()
+        if own_name(name) in shaping and isinstance(value, int | float)
+    }
+    for name in ("request", *WRAPPERS):
+        inner = fields.get(name)
+        names = {own_name(n) for _, n, _ in fields_in(inner)} if isinstance(inner, dict) else set()
+        if names & {*APPLIED, *NEUTRAL}:  # another program's `options` may be something else
+            found |= fields[name]
+    return found
+
+
+def _drop_marked_padding(fields: dict[str, Any]) -> None:
+    """Drop the ends of the prompt and the output that -100 or an `attention_mask` marks."""
+    prompt, tokens, mask = map(fields.get, ("prompt_token_ids", "token_ids", "attention_mask"))
+    if not isinstance(tokens, list):
+        return
+    prompt = prompt if isinstance(prompt, list) else []
+    sizes = (len(prompt), len(prompt) + len(tokens))
+    if not (isinstance(mask, list) and len(mask) in sizes):
+        if _IGNORED_LABEL not in prompt and _IGNORED_LABEL not in tokens:
+            return
+        mask = []
+    own, rest = mask[: len(prompt)], mask[len(prompt) :]
+    if prompt and tokens[: len(prompt)] == prompt:  # the output repeats the padded prompt
+        rest = rest or own
+    for names, ids, marks in ((PER_PROMPT_TOKEN, prompt, own), (PER_TOKEN, tokens, rest)):
+        real = [
+            at
+            for at, token in enumerate(ids)
+            if token != _IGNORED_LABEL and (at >= len(marks) or marks[at])
+        ]
+        span = slice(real[0], real[-1] + 1) if real else slice(0)
+        for name in names:
+            if isinstance(fields.get(name), list) and len(fields[name]) == len(ids):
+                fields[name] = fields[name][span]
 
 
 def _validated(fields: dict[str, Any]) -> Generation:

@@ -76,23 +76,33 @@ class Generation(BaseModel):
 
     def head(self, count: int) -> "Generation":
         """The first `count` new tokens, without what describes the whole output."""
-        kept = {name: value[:count] for name in _PER_TOKEN if (value := getattr(self, name))}
+        kept = {name: value[:count] for name in PER_TOKEN if (value := getattr(self, name))}
         return self.model_copy(update=kept | dict.fromkeys(("text", "reasoning", "finish_reason")))
+
+    def without_start(self, *, prompt: int = 0, output: int = 0) -> "Generation":
+        """Without that many first tokens of each. A list that never covered them stays whole."""
+        kept = {}
+        for names, count in ((PER_PROMPT_TOKEN, prompt), (PER_TOKEN, output)):
+            lists = {name: getattr(self, name) or () for name in names}
+            size = len(lists[names[0]])
+            kept |= {name: each[count:] for name, each in lists.items() if 0 < len(each) == size}
+        return self.model_copy(update=kept)
 
     def text_alone(self, mismatch: Mismatch) -> "Generation":
         """Without its tokens, which cannot be trusted."""
-        return self.model_copy(update=dict.fromkeys(_PER_TOKEN) | {"mismatch": mismatch})
+        return self.model_copy(update=dict.fromkeys(PER_TOKEN) | {"mismatch": mismatch})
 
     def plus(self, token: int) -> "Generation":
         """With one more token, of which nothing else is known."""
-        lists = {name: [*value, None] for name in _PER_TOKEN if (value := getattr(self, name))}
+        lists = {name: [*value, None] for name in PER_TOKEN if (value := getattr(self, name))}
         unknown = {"token_texts": None, "token_bytes": self.token_bytes and [*self.token_bytes, []]}
         return self.model_copy(
             update=lists | unknown | {"token_ids": [*(self.token_ids or ()), token]}
         )
 
 
-_PER_TOKEN = (
+PER_PROMPT_TOKEN = ("prompt_token_ids", "prompt_logprobs", "prompt_top_logprobs", "prompt_ranks")
+PER_TOKEN = (
     "token_ids",
     "logprobs",
     "top_logprobs",

@@ -1,7 +1,7 @@
 """The settings that a saved line states: under losscheck's names, and those it cannot apply."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from losscheck.engines import LLAMA_CPP, MLX_LM, OLLAMA
@@ -22,7 +22,9 @@ def fields_in(values: Mapping[str, Any], wrapper: str = "") -> Iterator[tuple[st
     """Each field that is not null, as (wrapper, name, value). Wrapped ones come last, and win."""
     inner = []
     for key, value in values.items():
-        name = _WORD_BREAK.sub("_", key.strip()).lower() if key.isascii() and "(" not in key else key
+        name = (
+            _WORD_BREAK.sub("_", key.strip()).lower() if key.isascii() and "(" not in key else key
+        )
         if name in known.WRAPPERS and isinstance(value, dict):
             inner.append(fields_in(value, name))
         elif value is not None:
@@ -58,7 +60,7 @@ def under_own_names(given: Mapping[str, Any]) -> dict[str, Any]:
             own = "grammar (in an engine's syntax)"
         if own == "eos_token_ids" and own in values:
             value = [*_listed(values[own]), *_listed(value)]
-        elif own in _OFF and values.get(own, value) != value:
+        elif own in _OFF and own in values and values[own] != value:
             own = f"{own} (given twice)"
         values[own] = value
     if values.get("do_sample") is False:
@@ -91,6 +93,14 @@ def unapplied(generation: Generation) -> list[str]:
         for name, value in settings.items()
         if name not in APPLIED and name not in spared and not is_harmless(name, value)
     ]
+
+
+def describe_unapplied(names: Iterable[str], lines: int, total: int) -> str:
+    listed = ", ".join(sorted(name[:60] for name in names))[:400]
+    return (
+        f"{lines:,} of {total:,} outputs were not judged, since they have settings that losscheck "
+        f"cannot apply: {listed}. If one has no effect on the tokens, remove it from the file."
+    )
 
 
 def _holds(value: Any, kind: type) -> bool:

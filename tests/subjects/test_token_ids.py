@@ -1,7 +1,10 @@
+import json
+
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from losscheck.probes import tokens
 from losscheck.subjects.token_ids import FIRST_STAND_IN, with_ids
 from losscheck.transcript import Generation
 from tests.subjects.toy_language import BOS, byte_level_tokenizer, tokenizer
@@ -70,3 +73,59 @@ def test_with_no_tokenizer_equal_spellings_get_equal_stand_ins():
     found = with_ids(line, None)
     assert list(found.top_logprobs[0]) == found.token_ids
     assert min(found.token_ids) >= FIRST_STAND_IN
+
+
+@pytest.mark.parametrize(
+    ("ids", "text"),
+    [
+        ([3, 2], "aa"),  # the first space is stripped
+        ([2, BOS, 2, 1], "aa"),
+        ([2, BOS, 2], "a<s>a</s>"),
+        ([2, 4], "a"),  # the budget ends inside a character
+        ([2, 4, 5, 3], "aé"),  # a stop string is cut
+        ([2], "the prompt a"),
+    ],
+)
+def test_ids_that_spell_the_text_are_kept(ids, text):
+    found = with_ids(Generation(prompt_token_ids=[2], token_ids=ids, text=text), ACCENTS)
+    assert (found.token_ids, found.output_is_exact, found.mismatch) == (ids, True, None)
+
+
+def test_ids_that_spell_another_text_give_way_to_it():
+    line = Generation(prompt_token_ids=[2], token_ids=[2, 4, 5], text="aè", logprobs=[-1.0] * 3)
+    found = with_ids(line, ACCENTS)
+    assert (found.token_ids, found.output_is_exact) == ([2, 4, 6], False)
+    assert (found.mismatch, found.logprobs) == ("ids", None)
+
+
+def test_on_a_probe_text_is_ids_unless_tokens_may_be_missing_from_it():
+    backend = Tokenizer.from_str(json.dumps(tokens.tokenizer_json()))
+    probes = PreTrainedTokenizerFast(tokenizer_object=backend)
+    found = with_ids(Generation(prompt="ab", text="cd"), probes)
+    assert (found.prompt_token_ids, found.token_ids) == ([97, 98], [99, 100])
+    assert found.output_is_exact and not found.retokenised
+    for settings in ({"stop": ["e"]}, {"ignore_eos": True}):
+        line = Generation(prompt="ab", text="cd", settings=settings)
+        assert not with_ids(line, probes).output_is_exact
+
+
+def test_an_ordinary_piece_is_preferred_to_the_byte_that_it_spells():
+    pieces = {"<0x2E>": 0, ".": 1, "▁a": 2, "<0x0A>": 3}
+    backend = Tokenizer(models.BPE(pieces, [], byte_fallback=True))
+    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
+    found = with_ids(
+        spelled([" a", ".", "\n"], " a.\n"), PreTrainedTokenizerFast(tokenizer_object=backend)
+    )
+    assert (found.token_ids, found.output_is_exact) == ([2, 1, 3], True)
+
+
+def test_with_no_tokenizer_short_or_unsorted_lists_are_not_used():
+    tables = [
+        {"x": -1.0, "z": -2.0, "y": -3.0},
+        {"x": -1.0, "z": -2.0},
+        {"z": -3.0, "x": -1.0, "y": -2.0},
+        {"x": 0.0},  # all that a filter leaves
+    ]
+    found = with_ids(spelled(["x"] * 4, "xxxx", top_logprobs_by_text=tables), None)
+    assert [table is not None for table in found.top_logprobs] == [True, False, False, True]
+    assert found.top_logprobs_by_text == [tables[0], None, None, tables[3]]

@@ -12,6 +12,7 @@ from losscheck.transcript import Generation
 
 FAULTS = {
     "count": "the entries do not pair off with the tokens",
+    "spelling": "the entries name tokens that were not sampled",
     "range": "a value is not a log-probability",
     "placeholder": "speculated tokens report a placeholder of 0.0",
     "mass": "the alternatives are not one distribution",
@@ -19,8 +20,15 @@ FAULTS = {
     "bytes": "tokens that hold part of a character lose their bytes",
     "overrun": "the text is cut at a stop string, but the ids and logprobs are not",
 }
-# Harmless to a reader that pairs entries by id, and a JSON tool may have reordered them.
-WARNINGS = {"order": "the alternatives are not sorted"}
+WARNINGS = {
+    # Harmless to a reader that pairs entries by id, and a JSON tool may have reordered them.
+    "order": "the alternatives are not sorted",
+    "ids": "the ids belong to another output, or the subject has another tokenizer",
+}
+_MISMATCHES = {
+    "entries": ("spelling", "the logprob entries do not spell the output, so they were not used"),
+    "ids": ("ids", "the ids do not spell the text, so the text was judged in their place"),
+}
 
 NOT_REPORTED = -9999.0  # what OpenAI's shape puts for "too low to say"
 _MASS_SLACK = 0.02  # probabilities that were rounded to bfloat16, or to two decimals, add up so
@@ -56,7 +64,7 @@ def record_structure(totals: StructureTotals, line: Line) -> None:
         *_values(generation),
         *_bytes(generation),
     ):
-        totals.unusable += kind in FAULTS and kind not in ("bytes", "overrun")
+        totals.unusable += kind in FAULTS and kind not in ("bytes", "overrun", "spelling")
         flaws = totals.flaws.setdefault(kind, Occurrences())
         if flaws.first and (flaws.first.line, flaws.first.index) <= (line.number, index):
             example = None  # an example copies its prefix, which is too slow for every token
@@ -68,6 +76,9 @@ def record_structure(totals: StructureTotals, line: Line) -> None:
 
 
 def _counts(generation: Generation, tokens: list[int]) -> Iterator[Flaw]:
+    if generation.mismatch in _MISMATCHES:
+        kind, text = _MISMATCHES[generation.mismatch]
+        yield kind, 0, text
     expected = {
         ("logprobs", "top_logprobs", "ranks"): tokens,
         ("prompt_logprobs",): generation.prompt_token_ids,
