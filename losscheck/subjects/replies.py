@@ -165,7 +165,7 @@ def _prompt_scores(
     }
 
 
-def _counts(reply: Reply) -> dict[str, int | None]:
+def _counts(reply: Reply) -> dict[str, Any]:
     """What the reply tells of drafts and of the prefix cache."""
     timings, details = reply.timings or Timings(), (reply.usage or Usage()).prompt_tokens_details
     cached = details.cached_tokens if details else timings.cache_n

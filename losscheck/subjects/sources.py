@@ -18,6 +18,7 @@ from losscheck.subjects.source import Capabilities, Request, Source, with_defaul
 from losscheck.subjects.token_ids import with_ids, with_spelled_ids
 from losscheck.subjects.vllm_offline import OfflineVllm
 from losscheck.transcript import Generation
+from losscheck.transcript.file import tidy_settings
 from losscheck.transcript.stated import unapplied
 
 
@@ -104,7 +105,7 @@ class Saved:
 
 def _question(line: Generation) -> str:
     prompt = line.prompt_token_ids or line.only_message or line.prompt
-    return repr((prompt, Settings.from_mapping(line.settings).active()))
+    return repr((prompt, tidy_settings(Settings.from_mapping(line.settings).active())))
 
 
 def is_saved(source: Source) -> TypeGuard[Saved]:

@@ -81,7 +81,7 @@ class Generation(BaseModel):
 
     def without_start(self, *, prompt: int = 0, output: int = 0) -> "Generation":
         """Without that many first tokens of each. A list that never covered them stays whole."""
-        kept = {}
+        kept: dict[str, Any] = {}
         for names, count in ((PER_PROMPT_TOKEN, prompt), (PER_TOKEN, output)):
             lists = {name: getattr(self, name) or () for name in names}
             size = len(lists[names[0]])
