@@ -12,7 +12,8 @@ from losscheck.judges.greedy.outputs import completed, greedy_settings, has_prom
 from losscheck.judges.options import Options
 from losscheck.models.loading import ModelCopies, encode_prompt, require_fit
 from losscheck.settings import Settings
-from losscheck.subjects.local import default_prompts, is_local
+from losscheck.subjects.local import is_local
+from losscheck.subjects.prompts import built_in_prompts
 from losscheck.subjects.server import ServerOptions
 from losscheck.subjects.source import Request
 from losscheck.transcript import Generation
@@ -91,7 +92,8 @@ def fresh_requests(plan: DiagnoseOptions, model: ModelCopies | None) -> list[Req
     settings = Settings(temperature=0, eos_token_ids=model.eos_token_ids if model else ())
     budget = plan.max_new_tokens or DEFAULT_BUDGET
     requests = []
-    for index, text in enumerate(plan.prompts or default_prompts()):
+    prompts = plan.prompts or built_in_prompts(plan.chat, plan.saves if plan.resume else ())
+    for index, text in enumerate(prompts):
         ids = None
         if model:
             ids = encode_prompt(model.tokenizer, text, plan.chat)

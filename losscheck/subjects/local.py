@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from importlib.resources import files
 from itertools import tee
 from typing import Any
 
@@ -21,6 +20,7 @@ from losscheck.settings import Settings
 from losscheck.subjects import built_in, transformers_generate
 from losscheck.subjects.decoder import ARGUMENTS, DRAFTS, STOPS, DecoderFunction, capabilities_of
 from losscheck.subjects.function import bind, describe_exception, load_function
+from losscheck.subjects.prompts import built_in_prompts
 from losscheck.subjects.source import Capabilities, Request, Source
 from losscheck.transcript import Generation
 
@@ -36,8 +36,7 @@ _BLURRED_LEADERS = 5
 
 
 def default_prompts() -> list[str]:
-    """A few model-written prompts, for a run that names none."""
-    return files(__package__).joinpath("default_prompts.txt").read_text("utf-8").splitlines()
+    return built_in_prompts(chat=True)
 
 
 def is_local(spec: str) -> bool:

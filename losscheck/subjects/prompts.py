@@ -1,12 +1,32 @@
-"""Prompt files: plain text with one prompt a line, or JSON."""
+"""The built-in prompts, and prompt files: plain text with one prompt a line, or JSON."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from importlib.resources import files
 from pathlib import Path
 
 from losscheck.errors import UsageError
+from losscheck.transcript import read_transcript
 from losscheck.transcript.records import Record, read_lines, read_records
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+
+
+def built_in_prompts(chat: bool, resumed: Iterable[str | Path | None] = ()) -> list[str]:
+    """A few model-written prompts, for a run that names none.
+
+    Outside a chat they break off in mid-sentence: an instruct model ends at once after a whole
+    instruction. A recording that is `resumed` keeps the prompts that it began with.
+    """
+    instructions, openings = (
+        files(__package__).joinpath(name).read_text("utf-8").splitlines()
+        for name in ("default_prompts.txt", "open_prompts.txt")
+    )
+    for path in filter(None, resumed):
+        with suppress(UsageError, StopIteration):  # resuming it will say what is wrong
+            if next(read_transcript(path)).prompt in set(instructions) - set(openings):
+                return instructions
+    return instructions if chat else openings
 
 
 def read_prompts(path: str | Path) -> list[str]:

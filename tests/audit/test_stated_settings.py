@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from losscheck import audit
+from losscheck import audit, diagnose
 from tests.audit.test_files import REPLIES, drawn, lines
 from tests.subjects.toy_language import pair
 
@@ -50,3 +50,18 @@ def test_with_no_model_a_setting_left_to_its_config_may_explain_a_fail(run):
     assert run([exchange(p) for p in prompts], model=None).verdict == "inconclusive"
     off = {"top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
     assert run([exchange(p, **off) for p in prompts], model=None).verdict == "fail"
+
+
+@pytest.mark.parametrize("with_model", [False, True])
+def test_diagnose_leaves_out_a_pair_with_an_unknown_step(tmp_path, with_model):
+    def verdict(**more):
+        for name, rows in (("a", lines(0, 4)), ("b", lines(2, 4))):
+            said = {"settings": {"temperature": 0, "max_new_tokens": 24, **more}}
+            (tmp_path / name).write_text("".join(json.dumps(row | said) + "\n" for row in rows))
+        model = pair() if with_model else None
+        return diagnose(baseline=tmp_path / "a", candidate=tmp_path / "b", model=model)
+
+    assert verdict().divergences
+    report = verdict(no_repeat_ngram_size=2)
+    assert (report.verdict, report.divergences) == ("inconclusive", [])
+    assert any("no_repeat_ngram_size" in note for note in report.notes)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from losscheck.errors import UsageError
-from losscheck.subjects.prompts import read_prompts
+from losscheck.subjects.prompts import built_in_prompts, read_prompts
 from losscheck.subjects.saved import read_generations
 
 REPLIES = Path(__file__).parents[2] / "fixtures" / "replies"
@@ -137,3 +137,11 @@ def test_prompts_as_text_or_json(file):
         read_prompts(file('"a"\n{"text": "b"}', "p.jsonl"))
     with pytest.raises(UsageError, match="no prompts"):
         read_prompts(file("\n", "p.txt"))
+
+
+def test_built_in_prompts_break_off_unless_a_chat_or_a_recording_needs_others(file):
+    instructions, openings = built_in_prompts(chat=True), built_in_prompts(chat=False)
+    assert not any(prompt.endswith((".", "?")) for prompt in openings)
+    for prompts in (instructions, openings):
+        begun = file({"prompt": prompts[0], "token_ids": [1]})
+        assert built_in_prompts(False, [None, begun]) == prompts

@@ -13,6 +13,7 @@ from losscheck.judges.greedy.outputs import (
 )
 from losscheck.models.loading import ModelCopies
 from losscheck.transcript import Generation
+from losscheck.transcript.stated import unapplied
 
 Pair = tuple[Generation, Generation]
 
@@ -39,7 +40,10 @@ def pair_up(
                 f"the baseline and the candidate have different prompts in generation "
                 f"{index + 1}; they pair by line"
             )
-        _require_same_shaping(index, first, second)
+        if unapplied(first) or unapplied(second):
+            first, second = _without_output(first), _without_output(second)
+        else:
+            _require_same_shaping(index, first, second)
         pairs.append((_with_prompt_of(first, second), _with_prompt_of(second, first)))
     return pairs
 
@@ -63,6 +67,14 @@ def first_difference(first: Sequence[Any], second: Sequence[Any]) -> int | None:
         if one != other:
             return index
     return None if len(first) == len(second) else min(len(first), len(second))
+
+
+def _without_output(generation: Generation) -> Generation:
+    """Only the request, less its budget, so that no judge has anything to hold against it."""
+    asked = generation.model_dump(include={*_PROMPT_FIELDS, "failure"})
+    lengths = ("max_new_tokens", "min_new_tokens")
+    settings = {name: value for name, value in generation.settings.items() if name not in lengths}
+    return Generation(**asked, token_ids=[], text="", settings=settings)
 
 
 def _with_shaping_of(generation: Generation, other: Generation) -> Generation:

@@ -10,6 +10,7 @@ from losscheck.judges.greedy.pairing import Pair
 from losscheck.judges.results import Results
 from losscheck.report.coverage import Coverage
 from losscheck.transcript import Generation
+from losscheck.transcript.stated import describe_unapplied, unapplied
 
 _OPENING = 4096  # characters, within which an error page says what it is
 _STATUS = (
@@ -60,6 +61,9 @@ class Screened:
             settings=list(dict.fromkeys(named)),
         )
         results = Results(coverage=[coverage])
+        names = [unapplied(one) + unapplied(other) for one, other in self.answered.values()]
+        if count := sum(map(bool, names)):
+            results.notes.append(describe_unapplied(set().union(*names), count, self.given))
         if numbers := list(self.problems):
             shown = ", ".join(map(str, numbers[:_SHOWN])) + ", ..." * (len(numbers) > _SHOWN)
             message = f"Not compared: prompt{'s' * (len(numbers) > 1)} {shown}. {first}"
@@ -76,7 +80,9 @@ def screen(pairs: Sequence[Pair]) -> Screened:
             problems[number] = f"On prompt {number} {failed[0]}."
             continue
         answered[number] = pair
-        if any(map(_says_anything, pair)):
+        if names := unapplied(pair[0]) + unapplied(pair[1]):
+            problems[number] = f"On prompt {number} losscheck cannot apply {names[0][:60]}."
+        elif any(map(_says_anything, pair)):
             comparable[number] = pair
         else:
             problems[number] = f"On prompt {number} both outputs are empty."
