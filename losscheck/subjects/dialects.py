@@ -1,17 +1,21 @@
-"""How to word a request for each kind of server."""
+"""How to word a request for each kind of server, and how to reword one that it refuses."""
 
 import json
+import re
 import uuid
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Any
 
 from losscheck.engines import ENGINES, LLAMA_CPP, MLX_LM, OLLAMA, SGLANG, TRANSFORMERS, VLLM
 from losscheck.errors import UsageError
 from losscheck.grammars import Grammar
+from losscheck.subjects.http import Client
+from losscheck.subjects.recognition import GENERIC as GENERIC
+from losscheck.subjects.recognition import identify
 from losscheck.subjects.source import Request
 
-GENERIC = "generic"
 NATIVE, COMPLETIONS, CHAT = "/completion", "/v1/completions", "/v1/chat/completions"
 GENERATE = "/api/generate"
 MOST_ALTERNATIVES = 20  # the cap of vLLM and of OpenAI
@@ -144,6 +148,15 @@ _GENERIC_FIELDS = {name: sent for name, sent in VLLM.fields.items() if name != "
 _BUDGET_FIELDS = {NATIVE: "n_predict", GENERATE: "num_predict"}
 _SENT_ONLY_WHEN_ON = ("logit_bias", "min_new_tokens", "eos_token_ids")
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+_BUDGETS = {"max_tokens", "max_completion_tokens", "n_predict"}
+_CORE = {"model", "prompt", "messages", "temperature", "logprobs", *_BUDGETS}
+_STANDARD = _CORE | {"top_logprobs", "top_p", "presence_penalty", "frequency_penalty", "seed"}
+
+
+def recognise(client: Client, model: str | None, local_name: str | None) -> Form:
+    """The first form to try, from what the server says of itself."""
+    found = identify(client, model, local_name)
+    return first_form(found.dialect, found.model, chat=client.wants_chat)
 
 
 def first_form(dialect: str, model: str | None, *, chat: bool) -> Form:
@@ -255,3 +268,35 @@ def _logprobs(request: Request, form: Form) -> Body:
         return {"logprobs": count}
     by_id = form.dialect == VLLM.name and "prompt_logprobs" not in form.refused
     return {"logprobs": count} | ({"prompt_logprobs": count} if by_id else {"echo": True})
+
+
+def next_route(form: Form) -> Form | None:
+    """The form to try when the server has no such route."""
+    if form.route == NATIVE:
+        return replace(form, route=COMPLETIONS)
+    chat = replace(form, route=CHAT, takes_ids=False, templated=True)
+    return chat if form.route == COMPLETIONS else None
+
+
+def rewordings(form: Form, body: Body, reason: str) -> Iterator[Form]:
+    """Forms that the server may take in place of `body`: first those that its reason points at."""
+    named = {name for name in body if mentions(reason, name)}
+    if "max_tokens" in named:
+        yield replace(form, budget_field="max_completion_tokens")
+    if "top_k" in named and form.top_k_off == 0:
+        yield replace(form, top_k_off=-1)
+    if optional := named - _CORE - {"top_logprobs"}:
+        yield replace(form, refused=form.refused | optional)
+    if "logprob" in reason.lower() and form.alternatives is not None:
+        yield replace(form, alternatives=next((n for n in (5, 1) if n < form.alternatives), None))
+    if "prompt" in named and form.takes_ids:
+        yield replace(form, takes_ids=False)
+    extensions = form.refused | (body.keys() - _STANDARD)
+    for alternatives, takes_ids, refused in product(
+        (form.alternatives, 5, None), (form.takes_ids, False), (form.refused, extensions)
+    ):
+        yield replace(form, alternatives=alternatives, takes_ids=takes_ids, refused=refused)
+
+
+def mentions(reason: str, field: str) -> bool:
+    return bool(re.search(rf"(?<![a-z_\\]){field}(?![a-z_])", reason, re.I))

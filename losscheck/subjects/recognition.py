@@ -9,8 +9,9 @@ from typing import Any
 
 from losscheck.engines import LLAMA_CPP, MLX_LM, OLLAMA, SGLANG, TRANSFORMERS, VLLM
 from losscheck.errors import UsageError
-from losscheck.subjects.dialects import COMPLETIONS, GENERIC
 from losscheck.subjects.http import Client, Failed, Refused
+
+GENERIC = "generic"  # OpenAI's wording, from no known engine
 
 _OWNERS = {
     "vllm": VLLM.name,
@@ -33,10 +34,9 @@ class Identity:
     version: str | None = None
     context_length: int | None = None  # of one request
     slots: int | None = None
-    claims_speculation: bool = False
 
 
-def recognise(client: Client, model: str | None, local_name: str | None) -> Identity:
+def identify(client: Client, model: str | None, local_name: str | None) -> Identity:
     """`model` is the user's choice. Failing that, `local_name` picks among several."""
     listing = dig(client.look_up("/v1/models"), "data", kind=list)
     cards = [card for card in listing or () if isinstance(card, dict) and "id" in card]
@@ -90,7 +90,8 @@ def _by_fingerprint(client: Client) -> Identity | None:
     if dig(client.look_up("/health"), "status") != "ok":
         return None
     with suppress(Refused, Failed):
-        reply = client.post(COMPLETIONS, {"model": _MLX_OWN_MODEL, "prompt": "a", "max_tokens": 1})
+        body = {"model": _MLX_OWN_MODEL, "prompt": "a", "max_tokens": 1}
+        reply = client.post("/v1/completions", body)
         if match := _MLX_FINGERPRINT.match(str(dig(reply.body, "system_fingerprint"))):
             return Identity(MLX_LM.name, _MLX_OWN_MODEL, match[1])
     return None
@@ -122,22 +123,24 @@ def _vllm(client: Client, model: str | None) -> dict[str, Any]:
     return {"version": dig(client.look_up("/version"), "version", kind=str)}
 
 
+def sglang_info(client: Client) -> Any:
+    return client.look_up("/server_info") or client.look_up("/get_server_info")
+
+
 def _sglang(client: Client, model: str | None) -> dict[str, Any]:
-    info = client.look_up("/server_info") or client.look_up("/get_server_info")
+    info = sglang_info(client)
     return {
         "version": dig(info, "version", kind=str),
         "slots": dig(info, "max_running_requests", kind=int),
-        "claims_speculation": bool(dig(info, "speculative_algorithm")),
     }
 
 
 def _llama_cpp(client: Client, model: str | None) -> dict[str, Any]:
-    properties, slots = client.look_up("/props"), dig(client.look_up("/slots"), kind=list) or ()
+    properties = client.look_up("/props")
     return {
         "version": dig(properties, "build_info", kind=str),
         "context_length": dig(properties, "default_generation_settings", "n_ctx", kind=int),
         "slots": dig(properties, "total_slots", kind=int),
-        "claims_speculation": any(dig(slot, "speculative") for slot in slots),
     }
 
 

@@ -3,11 +3,10 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from itertools import product
 from typing import Any
 
 from losscheck.errors import SubjectError
-from losscheck.subjects.dialects import CHAT, COMPLETIONS, NATIVE, Body, Form, features
+from losscheck.subjects.dialects import Body, Form, features, mentions, next_route, rewordings
 from losscheck.subjects.http import Client, Failed, Refused, TimedOut
 from losscheck.subjects.source import Request
 
@@ -16,9 +15,6 @@ CONTEXT_LENGTH = "context length"
 
 _NO_SUCH_ROUTE = (404, 405, 501)
 _MOST_REWORDINGS = 40
-_BUDGETS = {"max_tokens", "max_completion_tokens", "n_predict"}
-_CORE = {"model", "prompt", "messages", "temperature", "logprobs", *_BUDGETS}
-_STANDARD = _CORE | {"top_logprobs", "top_p", "presence_penalty", "frequency_penalty", "seed"}
 _TOO_LONG = re.compile(
     r"context[ _](length|size|window)|max(imum)?[ _]model[ _]len|(prompt|input) is too long", re.I
 )
@@ -35,7 +31,7 @@ def refused_field(request: Request, form: Form, reason: str) -> str | None:
     if request.seed is not None:
         asked["seed"] = ()
     for name, fields in asked.items():
-        if any(_names(reason, each) for each in (name, *fields, *_OTHER_NAMES.get(name, ()))):
+        if any(mentions(reason, each) for each in (name, *fields, *_OTHER_NAMES.get(name, ()))):
             return name
     return None
 
@@ -65,32 +61,6 @@ def _fallbacks(form: Form, body: Body, error: Refused | Failed) -> Iterator[Form
         if not isinstance(error, TimedOut):  # it may have tripped over the ids
             yield replace(form, takes_ids=False)
     elif error.status in BAD_REQUEST:
-        yield from _rewordings(form, body, error.reason)
-    elif error.status in _NO_SUCH_ROUTE and form.route == NATIVE:
-        yield replace(form, route=COMPLETIONS)
-    elif error.status in _NO_SUCH_ROUTE and form.route == COMPLETIONS:
-        yield replace(form, route=CHAT, takes_ids=False, templated=True)
-
-
-def _rewordings(form: Form, body: Body, reason: str) -> Iterator[Form]:
-    """Forms that the server may take in place of `body`: first those that its reason points at."""
-    named = {name for name in body if _names(reason, name)}
-    if "max_tokens" in named:
-        yield replace(form, budget_field="max_completion_tokens")
-    if "top_k" in named and form.top_k_off == 0:
-        yield replace(form, top_k_off=-1)
-    if optional := named - _CORE - {"top_logprobs"}:
-        yield replace(form, refused=form.refused | optional)
-    if "logprob" in reason.lower() and form.alternatives is not None:
-        yield replace(form, alternatives=next((n for n in (5, 1) if n < form.alternatives), None))
-    if "prompt" in named and form.takes_ids:
-        yield replace(form, takes_ids=False)
-    extensions = form.refused | (body.keys() - _STANDARD)
-    for alternatives, takes_ids, refused in product(
-        (form.alternatives, 5, None), (form.takes_ids, False), (form.refused, extensions)
-    ):
-        yield replace(form, alternatives=alternatives, takes_ids=takes_ids, refused=refused)
-
-
-def _names(reason: str, field: str) -> bool:
-    return bool(re.search(rf"(?<![a-z_\\]){field}(?![a-z_])", reason, re.I))
+        yield from rewordings(form, body, error.reason)
+    elif error.status in _NO_SUCH_ROUTE and (other := next_route(form)):
+        yield other

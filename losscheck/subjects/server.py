@@ -13,7 +13,7 @@ from losscheck.subjects import dialects, streams
 from losscheck.subjects.dialects import Body, Form, NoSuchField
 from losscheck.subjects.http import Client, Failed, Refused
 from losscheck.subjects.in_flight import InFlight
-from losscheck.subjects.recognition import dig, recognise, with_details
+from losscheck.subjects.recognition import dig, identify, with_details
 from losscheck.subjects.refusals import BAD_REQUEST, accepted_form, refused_field
 from losscheck.subjects.replies import error_in, is_reply, parse_reply
 from losscheck.subjects.served_model import ServedModel
@@ -56,7 +56,7 @@ class Server:
             url, key_variable=options.key_variable, timeout=options.timeout, retries=options.retries
         )
         self.name = client.name
-        self.identity = found = recognise(client, options.model, pair.name if pair else None)
+        self.identity = found = identify(client, options.model, pair.name if pair else None)
         self.form = dialects.first_form(found.dialect, found.model, chat=client.wants_chat)
         self.tokenizer = pair.tokenizer if pair else None
         self.replays_seeds = False  # once that is shown, a retry is no fresh draw
@@ -124,7 +124,7 @@ class Server:
     def speculation_ran(self) -> bool | None:
         if self._drafted:
             return True
-        seen = self._watch.speculated()
+        seen = self._watch.ran()
         return False if seen is None and self._drafted == 0 else seen
 
     def wait_until_idle(self) -> None:
@@ -160,6 +160,7 @@ class Server:
         if form.dialect == dialects.GENERIC and dig(reply, "timings") is not None:
             form, _ = self._accepted(trial, LLAMA_CPP.name, chat)
             self.identity = with_details(self.client, replace(self.identity, dialect=form.dialect))
+            self._watch = Watch(self)
         self.form, self._settled = form, True
 
     def _accepted(self, trial: Request, dialect: str, chat: bool) -> tuple[Form, Any]:
@@ -202,6 +203,8 @@ class Server:
         except ValueError as error:
             problem = self.client.redact(describe_problem(error))[:300]
             raise Failed(f"{self.name} sent a reply of no known shape: {problem}") from None
+        if len(parsed) == 1 < request.n and not request.cancel:  # it ignores the field
+            raise NoSuchField("n")
         known = {
             "prompt": parsed[0].prompt or (None if self.options.chat else request.prompt),
             "redraws": 0 if self.replays_seeds and request.seed is not None else redraws,

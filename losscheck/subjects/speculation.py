@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from typing import Protocol
 
-from losscheck.engines import SGLANG, VLLM, Engine
+from losscheck.engines import ENGINES, LLAMA_CPP, SGLANG, VLLM, Engine
 from losscheck.errors import SubjectError
 from losscheck.settings import Settings
 from losscheck.subjects.http import Client
-from losscheck.subjects.recognition import Identity, dig
+from losscheck.subjects.recognition import Identity, dig, sglang_info
 from losscheck.subjects.source import Counts, Request
 from losscheck.transcript import Generation
 
@@ -23,9 +23,6 @@ class Watched(Protocol):
     identity: Identity
     sent: int  # generations asked for so far
 
-    @property
-    def engine(self) -> Engine | None: ...
-    def counters(self) -> Counts: ...
     def generate(self, requests: Iterable[Request]) -> Iterable[Generation]: ...
     def wait_until_idle(self) -> None: ...
 
@@ -45,54 +42,63 @@ def read_counters(client: Client, engine: Engine | None) -> Counts:
     )
 
 
-class Watch:
-    """Made before the requests that it is asked about, since a counter holds earlier ones too."""
+class SpeculationWatch:
+    """What the server's own pages show from here on. They count the requests of every client."""
+
+    def __init__(self, client: Client, dialect: str) -> None:
+        self._client, self._engine = client, ENGINES.get(dialect)
+        self._before = read_counters(client, self._engine)
+
+    def gained(self) -> Counts:
+        return read_counters(self._client, self._engine).since(self._before)
+
+    def ran(self) -> bool | None:
+        """None: it shows no drafts, and makes no claim to speculate."""
+        if drafted := self.gained().drafted:
+            return True
+        counted = drafted is not None or self._before.drafted is not None
+        if counted and (self._engine or VLLM).counter_claims_speculation:
+            return False
+        if self._engine is LLAMA_CPP:  # a slot can only claim; proof comes with each reply
+            slots = dig(self._client.look_up("/slots"), kind=list) or ()
+            return False if any(dig(slot, "speculative") for slot in slots) else None
+        info = sglang_info(self._client) if self._engine is SGLANG else None
+        if not dig(info, "speculative_algorithm"):
+            return None
+        # Without metrics, it shows only a running average.
+        return not counted and bool(dig(info, "internal_states", 0, "avg_spec_accept_length"))
+
+
+class Watch(SpeculationWatch):
+    """Made before the requests that it is asked about."""
 
     def __init__(self, server: Watched) -> None:
-        self._server = server
-        self._before, self._sent = server.counters(), server.sent
+        super().__init__(server.client, server.identity.dialect)
+        self._server, self._sent = server, server.sent
 
     def counts(self, generations: Iterable[Generation] = ()) -> Counts:
         """What the replies tell of themselves, and for the rest, what the counters have gained."""
-        gained = self._server.counters().since(self._before)
         rows = [(each.drafted, each.accepted, each.cached_tokens) for each in generations]
         told = {
             name: sum(filter(None, column))
             for name, *column in zip(("drafted", "accepted", "cached"), *rows, strict=True)
             if any(value is not None for value in column)
         }
-        return replace(gained, **told)
+        return replace(self.gained(), **told)
 
-    def speculated(self, judged: Iterable[Generation] | None = None) -> bool | None:
-        """Whether it drafted for these generations, or for any. None: it makes no claim to.
+    def speculated(self, judged: Iterable[Generation]) -> bool | None:
+        """Whether it drafted for these generations. None: it makes no claim to speculate.
 
         Greedy requests can be verified by other code, so they count only if none is sampled.
         Where only a counter tells, and it covers other requests too, a few are sent again alone.
         """
-        answered = [each for each in judged or () if not each.failure]
+        answered = [each for each in judged if not each.failure]
         counted = [each for each in answered if each.settings.get("temperature") != 0] or answered
         if any(each.drafted is not None for each in answered):
             return any(each.drafted for each in counted)
-        drafted = self.counts().drafted
-        if not drafted:
-            return self._by_claim(drafted)
-        if judged is None or self._server.sent - self._sent == len(counted):
-            return True
-        return self._drafts_for(counted)
-
-    def _by_claim(self, drafted: int | None) -> bool | None:
-        server, engine = self._server, self._server.engine or VLLM
-        counted = drafted is not None or self._before.drafted is not None
-        if not (
-            server.identity.claims_speculation or (counted and engine.counter_claims_speculation)
-        ):
-            return None
-        if engine is SGLANG and not counted:  # without metrics, it shows only a running average
-            info = server.client.look_up("/server_info") or server.client.look_up(
-                "/get_server_info"
-            )
-            return bool(dig(info, "internal_states", 0, "avg_spec_accept_length"))
-        return False
+        ran = self.ran()
+        alone = self._server.sent - self._sent == len(counted)
+        return self._drafts_for(counted) if ran and not alone else ran
 
     def _drafts_for(self, generations: list[Generation]) -> bool:
         longest = sorted(generations, key=lambda each: -len(each.token_ids or each.text or ()))
@@ -104,7 +110,7 @@ class Watch:
                 list(self._server.generate(requests[start : start + _RESENT_AT_ONCE]))
             except SubjectError:
                 return False
-            if watch.counts().drafted:
+            if watch.ran():
                 return True
         return False
 

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
+from losscheck.subjects.dialects import NoSuchField
 from losscheck.subjects.http import Answer, Client, Failed, Refused
-from losscheck.subjects.replies import error_in
+from losscheck.subjects.replies import error_in, is_reply
 
 # Each chunk holds its own part of these. Of any other field, the last value stands.
 _TEXTS = ("text", "content", "response", "reasoning", "reasoning_content", "thinking")
@@ -17,6 +18,10 @@ _PARTS = {*_TEXTS, *_TOKENS, "logprobs", "token_logprobs", "top_logprobs"}
 def post(client: Client, route: str, body: dict[str, Any], *, cancel: bool) -> Answer:
     """An answer whose body is a list of whole replies. `cancel` hangs up at the first tokens."""
     answer = client.stream(route, body, until=_has_tokens if cancel else None)
+    if whole := _whole_reply(answer.body):
+        if not cancel:
+            raise NoSuchField("stream")
+        return Answer([whole], answer.redraws)
     stream = answer.body.rpartition("\n")[0] if cancel and _has_tokens(answer.body) else answer.body
     try:
         chunks = list(_chunks_in(stream))
@@ -42,12 +47,16 @@ def is_finished(reply: dict[str, Any]) -> bool:
     return bool(reply["choices"]) and all(each.get("finish_reason") for each in reply["choices"])
 
 
+def _whole_reply(text: str) -> Any:
+    """The reply of a server that ignored `stream`. Ollama's stream can be one such line."""
+    with suppress(ValueError, RecursionError):
+        if is_reply(whole := json.loads(text)) and "done" not in whole:
+            return whole
+    return None
+
+
 def _chunks_in(stream: str) -> Iterator[dict[str, Any]]:
     """The objects among server-sent events, or in JSON Lines. Raises ValueError at a broken one."""
-    with suppress(ValueError):  # the server may have ignored `stream`
-        if isinstance(whole := json.loads(stream), dict):
-            yield whole
-            return
     for line in stream.split("\n"):
         payload = line.removeprefix("data:").strip()
         if payload.startswith("{"):

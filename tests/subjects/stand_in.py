@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 
 from losscheck.models.toy import exact_logits
+from tests.subjects.stand_in_parts import as_events, as_one, distribution
 from tests.subjects.toy_language import BOS, DRAFT, EOS, PIECES, TOY, tokenizer
 
 OWNERS = {"vllm": "vllm", "sglang": "sglang", "llama.cpp": "llamacpp", "generic": "someone"}
@@ -40,10 +41,18 @@ class StandIn:
     trouble: Callable = lambda number, tokens: None  # a (status, headers) in place of a reply
     requests: list = field(default_factory=list)
     drafted: int = 0
+    drafts_if: Callable = lambda asked: True
+    models: tuple[str, ...] = ("served-toy",)
+    context: int | None = None
+    ends: tuple[int, ...] = (EOS,)
 
     def get(self, path):
         if path == "/v1/models":
-            return 200, {"data": [{"id": "served-toy", "owned_by": OWNERS[self.dialect]}]}
+            return 200, {"data": [self.card(name) for name in self.models]}
+        if (self.dialect, path) == ("llama.cpp", "/props") and self.context:
+            return 200, {"default_generation_settings": {"n_ctx": self.context}, "total_slots": 4}
+        if (self.dialect, path) == ("llama.cpp", "/metrics"):  # with a drafter or without
+            return 200, f"llamacpp:spec_decode_num_draft_tokens_total {self.drafted}\n"
         if (self.dialect, path) == ("vllm", "/metrics"):
             counter = f'vllm:spec_decode_num_draft_tokens_total{{engine="0"}} {self.drafted}.0\n'
             created = 'vllm:spec_decode_num_draft_tokens_created{engine="0"} 1.7e+09\n'
@@ -55,6 +64,10 @@ class StandIn:
         if (self.dialect, path) == ("sglang", "/server_info"):
             return 200, {"speculative_algorithm": self.speculation and "EAGLE"}
         return 404, {"detail": "Not Found"}
+
+    def card(self, name):
+        limit = {"max_model_len": self.context} if self.dialect in ("vllm", "sglang") else {}
+        return {"id": name, "owned_by": OWNERS[self.dialect]} | limit
 
     def post(self, path, body):
         if path == "/tokenize" and self.dialect != "generic":
@@ -69,11 +82,30 @@ class StandIn:
                 return 400, {"error": {"message": what}}
         asked = self.defaults | {k: v for k, v in body.items() if k not in self.ignores}
         asked |= self.forced
+        if asked.get("repeat_last_n", 0) < 0:
+            return 400, {"error": {"message": "repeat_last_n must be 0 or more"}}
+        if self.context and len(self.prompt(asked)) >= self.context:
+            return 400, {"error": {"message": f"the maximum context length is {self.context}"}}
+        seed, replies = asked.get("seed"), []
+        for index in range(asked.get("n", 1)):
+            own = asked | {"seed": None if seed is None else seed + index}
+            status, reply, *headers = self.answer(path, own, number)
+            if headers:  # trouble
+                return status, reply, *headers
+            replies.append(reply)
+        if "choices" in reply:
+            for index, each in enumerate(replies):
+                each["choices"][0]["index"] = index
+        else:
+            replies = [each | {"index": index} for index, each in enumerate(replies)]
+        return 200, as_events(replies) if asked.get("stream") else as_one(replies)
+
+    def answer(self, path, asked, number):
         prompt = self.prompt(asked)
         tokens, text, reason = self.decode(prompt, asked)
         if problem := self.trouble(number, tokens):
             return problem[0], {"error": {"message": "something broke"}}, problem[1]
-        drafted = len(tokens) - 1 if self.speculation == "on" else 0
+        drafted = len(tokens) - 1 if self.speculation == "on" and self.drafts_if(asked) else 0
         self.drafted += drafted
         if self.hides_eos and tokens[-1] == EOS:
             tokens = tokens[:-1]
@@ -91,11 +123,21 @@ class StandIn:
         rng = np.random.default_rng(asked.get("seed"))
         budget, tokens, text = asked.get("max_tokens", asked.get("n_predict", 16)), [], ""
         late = self.overrun
+        takes_ends = self.dialect != "llama.cpp"
+        ends = [*self.ends, *(asked.get("stop_token_ids", ()) if takes_ends else ())]
+        if self.context:
+            budget = min(budget, self.context - len(prompt))
         while len(tokens) < budget:
             if tokens and asked.get("temperature") != 0:
                 asked = {name: value for name, value in asked.items() if name not in self.forgets}
             distributions = (
-                _distribution(exact_logits(t, [prompt + tokens])[0, -1], asked)
+                distribution(
+                    self.dialect,
+                    exact_logits(t, [prompt + tokens])[0, -1],
+                    asked,
+                    (prompt, tokens),
+                    ends if takes_ends else (),
+                )
                 for t in (TOY, DRAFT)
             )
             plain = not self.distribution or (self.plain_for_logprobs and "logprobs" in asked)
@@ -103,7 +145,7 @@ class StandIn:
             tokens.append(int(rng.choice(len(p), p=p)))
             text += TEXTS[tokens[-1]] if tokens[-1] > EOS else ""
             stop = next((stop for stop in asked.get("stop", ()) if stop in text), None)
-            if tokens[-1] == EOS or (stop and (late := late - 1) < 0):
+            if tokens[-1] in ends or (stop and (late := late - 1) < 0):
                 return tokens, text.partition(stop)[0] if stop else text, "stop"
         return tokens, text, "length"
 
@@ -183,18 +225,6 @@ def _ranked(row, token, count):
     return {str(t): {"logprob": row[t], "rank": int((row >= row[t]).sum())} for t in listed}
 
 
-def _distribution(logits, asked):
-    if asked.get("temperature", 1) == 0:
-        return np.eye(len(logits))[logits.argmax()]
-    p = np.exp((logits - logits.max()) / asked.get("temperature", 1))
-    if asked.get("top_k", 0) > 0:
-        p[p < np.sort(p)[-asked["top_k"]]] = 0
-    descending = np.sort(p)[::-1]
-    inside = (np.cumsum(descending) - descending) / p.sum() < asked.get("top_p", 1)
-    p[p < max(descending[inside][-1], asked.get("min_p", 0) * p.max())] = 0
-    return p / p.sum()
-
-
 def skip_pauses(monkeypatch):
     """Make the waits between retries take no time, and return a list that collects them."""
     waited = []
@@ -235,7 +265,10 @@ def serving(stand_in):
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    class Listener(ThreadingHTTPServer):
+        request_queue_size = 256
+
+    with Listener(("127.0.0.1", 0), Handler) as server:
         server.handle_error = lambda *_: None  # a client that gave up has closed its socket
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
