@@ -28,7 +28,7 @@ def is_reply(value: Any) -> bool:
 
 def is_ollamas(body: Mapping[str, Any]) -> bool:
     """Whether it comes from one of Ollama's own routes, whole or as a piece of a stream."""
-    return "done" in body and ("response" in body or "message" in body)
+    return "done" in body and any(name in body for name in ("response", "message", "created_at"))
 
 
 def error_in(body: Any) -> str | None:

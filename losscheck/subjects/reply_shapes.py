@@ -157,6 +157,8 @@ class OllamaReply(BaseModel):
     def as_reply(self) -> Reply:
         if not self.done or self.done_reason in ("load", "unload"):
             raise ValueError("the reply ends before its output does")
+        if self.response is None and self.message is None:
+            raise ValueError("field response is missing")
         choice = Choice(
             message=self.message or Message(content=self.response, reasoning=self.thinking),
             logprobs=Logprobs(content=self.logprobs),

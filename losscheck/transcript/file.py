@@ -38,7 +38,7 @@ def _keyed_by_id(value: Any) -> Any:
 
 
 _Whole = BeforeValidator(_whole)
-_Listed = BeforeValidator(lambda value: [value] if isinstance(value, int | str) else value)
+_Listed = BeforeValidator(lambda value: [value] if isinstance(value, int | float | str) else value)
 
 
 class _SavedSettings(BaseModel):
@@ -55,8 +55,8 @@ class _SavedSettings(BaseModel):
     top_k: Annotated[int, _Whole] | None = None
     top_p: float | None = None
     min_p: float | None = None
-    eos_token_ids: Annotated[list[TokenId], _Listed] | None = None
-    stop_sequences: list[list[TokenId]] | None = None
+    eos_token_ids: Annotated[list[Annotated[TokenId, _Whole]], _Listed] | None = None
+    stop_sequences: list[list[Annotated[TokenId, _Whole]]] | None = None
     order: str | None = None
     penalty_window: Annotated[int, _Whole] | None = None
     max_new_tokens: Annotated[Count, _Whole] | None = None

@@ -154,3 +154,8 @@ def test_an_attention_mask_marks_any_pad(read):
 def test_what_a_decoder_may_have_written_is_not_padding(read, lines):
     found = read(*(line(p, t) for p, t in lines))
     assert [(each.prompt_token_ids, each.token_ids) for each in found] == lines
+
+
+def test_stop_ids_may_be_saved_as_whole_floats(read):
+    (found,) = read(line([2], [3], settings={"eos_token_id": 1.0, "stop_sequences": [[4.0]]}))
+    assert found.settings == {"eos_token_ids": [1], "stop_sequences": [[4]]}
