@@ -81,7 +81,12 @@ def _merger(place: Place) -> Callable[..., Report]:
 def _review(place: Place, group: list[Record]) -> Judgement:
     """What a single call of the check would have concluded after its last scenario."""
     from losscheck.checks import ranks
-    from losscheck.checks.harness.conclusion import ALL_DECLINED, judges_tokens, settle_order
+    from losscheck.checks.harness.conclusion import (
+        ALL_DECLINED,
+        CENTRAL,
+        judges_tokens,
+        settle_order,
+    )
 
     reports = [Report.model_validate(record.body) for record in group]
     findings = [finding for report in reports for finding in report.findings if finding.scenario]
@@ -91,7 +96,9 @@ def _review(place: Place, group: list[Record]) -> Judgement:
     # A finding of "run" already says why the subject's tokens were not judged.
     told = any(f.check in ("ranks", "run") for report in reports for f in report.findings)
     audited = place.label == AUDIT and any(report.findings for report in reports)
-    if not (missing or told or audited or judges_tokens(findings)):
+    declined = [c for r in reports for c in r.coverage if c.declined and c.check in CENTRAL]
+    enough_ran = not missing or (len(declined) > 1 and findings)
+    if enough_ran and not (told or audited or judges_tokens(findings)):
         concluded = [Finding(check="run", verdict="inconclusive", message=ALL_DECLINED)]
     update = {
         "findings": concluded,

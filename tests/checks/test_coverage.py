@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from losscheck import check_decoder, check_ranks, check_sampler, check_verifier, reference
-from losscheck.checks import sampler
+from losscheck.checks import decoder, sampler
 from losscheck.checks.harness.conclusion import report_of
 from losscheck.checks.harness.outcome import outcome_of
 from losscheck.checks.shards import check_shard, merge_shards
@@ -60,6 +60,14 @@ def test_a_run_that_loses_parts_never_passes(subject, whole):
         assert report.verdict != "pass", lost
         assert report.verdict == whole or whole == "pass" or "top_k" in lost
         assert merge_records([("t", Record(report.to_dict()))], set(), False, "").verdict != "pass"
+
+
+def test_the_scenarios_of_draft_lengths_are_planned_unless_the_length_is_bound():
+    def names(subject):
+        return {scenario.name for scenario in decoder.plan(subject).scenarios}
+
+    bound = partial(reference.decode, num_draft_tokens=2)
+    assert names(reference.decode) - names(bound) == {"one draft", "three drafts", "six drafts"}
 
 
 def test_a_pass_states_the_reach_that_it_had():

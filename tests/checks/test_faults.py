@@ -2,6 +2,7 @@
 
 import pytest
 
+from losscheck.checks.harness.run import LEAST_TOKENS
 from losscheck.checks.kinds import check
 from losscheck.faults import CATALOGUE
 
@@ -39,7 +40,9 @@ def test_sampling_catches_it_too(name):
 def test_a_warning_fails_only_under_strict():
     fault = CATALOGUE["verifiers.accepts_at_equality"]
     assert (
-        check(fault.subject, only="support", skip="all[131,073 tokens]", max_samples=64).verdict
+        check(
+            fault.subject, only="support", skip="all[131,073 tokens]", max_samples=LEAST_TOKENS
+        ).verdict
         == "pass"
     )
     assert check(fault.subject, only=fault.caught_by, strict=True).verdict == "fail"

@@ -104,6 +104,17 @@ def test_declining_every_scenario_that_judges_tokens_is_not_a_pass():
     assert (judgement.test, judgement.outcome) == ("t.py::t[f-together]", "failed")
 
 
+def test_declining_all_of_those_that_were_selected_is_not_a_pass_either():
+    def sample(logits, temperature):
+        if logits.any():
+            raise NotImplementedError
+        return reference.sample(logits)
+
+    labels = ["all[plain]", "all[temperature]", "all[seeds]"]
+    records = [placed(x, kinds.check(sample, only=x).to_dict(), total=9) for x in labels]
+    assert [judgement.outcome for judgement in judge_groups(records)] == ["failed"]
+
+
 def test_scenarios_that_did_not_run_are_listed():
     (judgement,) = judge_groups([placed("all[a]", report(success()).to_dict(), total=5)])
     assert judgement.record.body["untested"] == ["4 of its 5 scenarios did not run"]

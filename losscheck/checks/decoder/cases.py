@@ -69,7 +69,8 @@ class CaseFactory:
     def varies(self, name: str) -> bool:
         """Whether scenarios may set `name`."""
         needed = ("eos_token_ids",) if name == "min_new_tokens" else ()
-        free = self.capabilities.settings - self.fixed.keys() - self.subject.bound.keys()
+        taken = self.capabilities.settings | (self.subject.names & {"num_draft_tokens"})
+        free = taken - self.fixed.keys() - self.subject.bound.keys()
         return free >= {name, *needed}
 
     @property

@@ -71,9 +71,12 @@ def _coverage(run: Run, findings: list[Finding]) -> Coverage:
     calls = run.calls
     crashed = any(each.verdict == "error" for each in findings)
     sent = calls.answered + crashed
+    most = run.options.max_samples
+    capped = most and most < calls.tokens_needed and calls.tokens < calls.tokens_needed
     return Coverage(
         scenario=run.scenario.name,
         check=run.check,
+        problem=f"max_samples={most} allows too few." if capped else None,
         planned=max(sent, 1),
         sent=sent,
         answered=calls.answered,
