@@ -13,6 +13,7 @@ _HOMES = {
     "check_verifier": "checks.verifier",
     "check_tree_verifier": "checks.verifier",
     "check_sampler": "checks.sampler",
+    "check_server": "checks.server",
     "check_ranks": "checks.ranks",
     "check_loglikelihood": "checks.likelihood",
     "audit": "auditing",

@@ -57,6 +57,9 @@ class Engine:
     end_spellings: frozenset[str] = frozenset()
     lists_eos: bool = True  # whether the token that ended an output is among the listed ids
 
+    # Whether its slots may draw on one context, and get an error when that is full.
+    shares_context: bool = False
+
     counters: Counters = Counters()
     # Whether it exports a count of drafts only when it was started with a drafter.
     counter_claims_speculation: bool = False
@@ -142,6 +145,7 @@ LLAMA_CPP = Engine(
         drafted=("llamacpp:spec_decode_num_draft_tokens_total",),
         cached=("llamacpp:prompt_tokens_cached_total",),
     ),
+    shares_context=True,
     advice=Advice(speculation="--spec-type", cache="--cache-prompt"),
 )
 OLLAMA = replace(
@@ -158,6 +162,7 @@ OLLAMA = replace(
     },
     lists_eos=False,
     counters=Counters(),
+    shares_context=False,
     advice=Advice(),
 )
 MLX_LM = Engine(

@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+import shlex
+from collections.abc import Callable, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any, ParamSpec, TypeVar
 
@@ -45,3 +46,14 @@ def given(arguments: Mapping[str, Any], *but: str) -> dict[str, Any]:
         for name, value in arguments.items()
         if value is not None and name not in but and not name.startswith("_")
     }
+
+
+def command_line(words: Sequence[str], keywords: Mapping[str, Any]) -> str:
+    """`losscheck`, these words, and a flag for each keyword that is neither None nor False."""
+    words = ["losscheck", *words]
+    for name, value in keywords.items():
+        flag = f"--{name.replace('_', '-')}"
+        for item in value if isinstance(value, list) else [value]:
+            if item is not None and item is not False:
+                words += [flag] if item is True else [flag, str(item)]
+    return shlex.join(words)

@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from losscheck.auditing.options import AuditOptions, Results
+from losscheck.auditing.options import AuditOptions
 from losscheck.judges.greedy.reported import compare_reported
 from losscheck.judges.logprobs.paths import compare_logprobs
+from losscheck.judges.results import Results
 from losscheck.judges.rounding import Precision
 from losscheck.settings import Settings
 from losscheck.subjects.dialects import MOST_ALTERNATIVES

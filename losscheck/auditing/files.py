@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from losscheck.auditing.baseline import open_reference
-from losscheck.auditing.live import note_speculation
-from losscheck.auditing.options import AuditOptions, Results
+from losscheck.auditing.options import AuditOptions
 from losscheck.auditing.sampled import SampledAudit, batches, is_greedy, judgeable
 from losscheck.errors import UsageError
 from losscheck.judges.greedy.outputs import has_prompt, output_of
+from losscheck.judges.results import Results
 from losscheck.report import Finding
 from losscheck.report.coverage import MOST_LOST
+from losscheck.serving.observed import note_speculation
 from losscheck.subjects.source import Source
 from losscheck.subjects.sources import Saved
 from losscheck.transcript import Generation

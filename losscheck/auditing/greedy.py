@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from losscheck.auditing.options import AuditOptions, Results
+from losscheck.auditing.options import AuditOptions
 from losscheck.judges.greedy.alone import judge_greedy
 from losscheck.judges.greedy.own_choices import judge_own_choices
+from losscheck.judges.results import Results
 from losscheck.judges.rounding import Precision
 from losscheck.transcript import Generation
 

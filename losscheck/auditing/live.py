@@ -1,45 +1,57 @@
 """Auditing a source that generates now: what to send, and when to stop."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 
 from losscheck.auditing.baseline import open_reference
+from losscheck.auditing.coverage import UNSEEDED, count_requests
 from losscheck.auditing.logprob_paths import compare_paths
-from losscheck.auditing.options import AuditOptions, Results
+from losscheck.auditing.options import AuditOptions
 from losscheck.auditing.plan import AuditPlan, make_plan
-from losscheck.auditing.recording import recording
 from losscheck.auditing.sampled import SampledAudit, batches
 from losscheck.auditing.traits import ServerTraits, find_traits
 from losscheck.errors import SubjectError, UsageError
 from losscheck.judges.greedy.lists import coarsest_grid
 from losscheck.judges.losses import is_greedy, judgeable
+from losscheck.judges.results import Results
+from losscheck.serving.judging import ANY_RESOLUTION, named
+from losscheck.serving.observed import note_speculation
+from losscheck.serving.settings import SETTINGS
+from losscheck.serving.workload import Budget
 from losscheck.settings import SETTING_NAMES
 from losscheck.subjects.server import Server
 from losscheck.subjects.source import Source
 from losscheck.subjects.sources import is_served
+from losscheck.subjects.waves import Wave
 from losscheck.transcript import Generation
 
 _BATCH_TOKENS = 256  # between two looks at the evidence
+_UNSEEDED_TOKENS = 800  # enough to show a temperature that is a fifth off, or a lost filter
 _TRIAL_PROMPTS = 2
 _SILENT_PROMPTS, _SILENT_TOKENS = 4, 16
 
 
+@dataclass(frozen=True)
+class Light:
+    """The light traffic of an audit, once it is sent."""
+
+    plan: AuditPlan
+    traits: ServerTraits
+    drawn: list[Generation]
+    sent: Mapping[str, Wave]  # by the scenario that its findings have
+    spent: Budget
+
+
 def audit_live(
-    source: Source, baseline: Source | None, options: AuditOptions, results: Results
-) -> tuple[list[Generation], list[Generation]]:
-    """Draw until the verdict is settled. Returns what was drawn, and the trials of stop strings."""
-    with recording(source, options.record, options, results) as recorded:
-        return _audit(source, recorded, baseline, options, results)
-
-
-def _audit(
     source: Source,
     recorded: Source,
     baseline: Source | None,
     options: AuditOptions,
     results: Results,
-) -> tuple[list[Generation], list[Generation]]:
+    kept_back: int = 0,
+) -> Light:
+    """Draw until the verdict is settled, or until all but `kept_back` of the budget is spent."""
     plan, traits = make_plan(options, source), ServerTraits(results)
     if is_served(source):
         options.progress("Sending trial requests", 0, None)
@@ -48,59 +60,112 @@ def _audit(
         traits.ignored |= _lacking(source, options)
     silent = traits.ids_without_logprobs and options.target is not None
     requests = plan.requests(traits.ignored, silent)
-    if options.settings.get("temperature") == 0:  # a second greedy run of a prompt says nothing new
+    sampling = options.settings.get("temperature") != 0
+    if not sampling:  # a second greedy run of a prompt says nothing new
         requests = islice(requests, len(plan.prompts))
+    watch = source.watch() if is_served(source) else None
     stream = recorded.generate(requests)
     first = next(stream)
     reference = None
-    if baseline and not options.target and options.settings.get("temperature") != 0:
+    if baseline and not options.target and sampling:
         reference = open_reference(baseline, judgeable(first), options, results)
     sampled = SampledAudit(options, reference, live=True)
+    # Code that runs here draws from the generators that a seed would set, so it has no other path.
+    unseeded = sampling and source.capabilities.seeds and not source.capabilities.local
+    share = min(_UNSEEDED_TOKENS, options.max_tokens // 4) if unseeded else 0
+    drawing = _Drawing(options, results, options.max_tokens - kept_back)
+    rest: list[Generation] = []
     try:
-        drawn = _draw(chain([first], stream), sampled, options, results)
+        drawn = drawing.until(
+            chain([first], stream),
+            sampled.add,
+            lambda: sampling and not options.fill_budget and sampled.settled,
+            leaving=share,
+        )
+        if share and results.sound and not sampled.proven:
+            if is_served(source):
+                source.wait_until_idle()
+            stream = recorded.generate(plan.unseeded(traits.ignored, silent))
+            rest = _draw_unseeded(stream, drawing, sampled, share)
         if traits.echoed:
             sampled.add(traits.echoed)
-    except KeyboardInterrupt:  # for the report so far
+    finally:  # also for the report so far
         sampled.conclude(results)
-        raise
-    sampled.conclude(results)
+    at_once = source.options.concurrency if is_served(source) else 0
+    count_requests([*drawn, *rest], at_once, results)
+    ran = None
+    if results.sound:
+        ran = watch.speculated([*drawn, *rest]) if watch else recorded.speculation_ran()
     if is_served(source) and results.sound:
         _try_paths(source, plan, drawn, options, results)
         if not silent:
             _try_silence(source, plan, drawn, results)
-    _report_coverage(plan, traits, results)
-    note_speculation(recorded.speculation_ran() if results.sound else None, results)
-    return drawn, traits.stopped
+    note_speculation(ran, results)
+    sent = {
+        "": Wave([*islice(plan.requests(traits.ignored, silent), len(drawn))], at_once),
+        UNSEEDED: Wave([*islice(plan.unseeded(traits.ignored, silent), len(rest))], at_once),
+    }
+    prompts = Budget.of(request for wave in sent.values() for request in wave.requests)
+    return Light(plan, traits, [*drawn, *rest], sent, replace(prompts, tokens=drawing.spent))
 
 
-def _draw(
-    stream: Iterable[Generation], sampled: SampledAudit, options: AuditOptions, results: Results
-) -> list[Generation]:
-    drawn: list[Generation] = []
-    sampling = options.settings.get("temperature") != 0
-    for batch in batches(_within_budget(stream, options, results), _BATCH_TOKENS):
-        drawn += batch
-        sampled.add(batch)
-        if sampling and sampled.settled and not options.fill_budget:
-            break
-    return drawn
+@dataclass
+class _Drawing:
+    options: AuditOptions
+    results: Results
+    budget: int
+    spent: int = 0
 
-
-def _within_budget(
-    stream: Iterable[Generation], options: AuditOptions, results: Results
-) -> Iterator[Generation]:
-    """A source that breaks down ends the stream, so that what it gave before is still judged."""
-    spent = 0
-    try:
-        for generation in stream:
-            yield generation
-            ids = generation.token_ids
-            spent += generation.settings["max_new_tokens"] if ids is None else max(len(ids), 1)
-            options.progress("Drawing tokens", spent, options.max_tokens)
-            if spent >= options.max_tokens:
+    def until(
+        self,
+        stream: Iterable[Generation],
+        judge: Callable[[list[Generation]], None],
+        settled: Callable[[], bool],
+        leaving: int = 0,
+    ) -> list[Generation]:
+        drawn: list[Generation] = []
+        for batch in batches(self._within(stream, self.budget - leaving), _BATCH_TOKENS):
+            drawn += batch
+            judge(batch)
+            if settled():
                 break
-    except SubjectError as error:
-        results.add("distribution", "error", f"After {spent:,} tokens: {error}", scenario="source")
+        return drawn
+
+    def _within(self, stream: Iterable[Generation], budget: int) -> Iterator[Generation]:
+        """A source that breaks down ends the stream, so that what it gave before is judged."""
+        try:
+            for generation in stream:
+                ids, asked = generation.token_ids, generation.settings["max_new_tokens"]
+                self.spent += asked if ids is None else max(len(ids), 1)
+                yield generation
+                self.options.progress("Drawing tokens", self.spent, self.options.max_tokens)
+                if self.spent >= budget:
+                    break
+        except SubjectError as error:
+            message = f"After {self.spent:,} tokens: {error}"
+            self.results.add("distribution", "error", message, scenario="source")
+
+
+def _draw_unseeded(
+    stream: Iterable[Generation], drawing: _Drawing, sampled: SampledAudit, least: int
+) -> list[Generation]:
+    """These are judged by themselves too, so that the seeded ones cannot average a fault away."""
+    options, start = drawing.options, drawing.spent
+    part = sampled.whole.part(options.share("no seed"), ANY_RESOLUTION)
+
+    def settled() -> bool:
+        if part.proven or not part.judge.tokens:
+            return True
+        enough = drawing.spent - start >= least and not options.fill_budget
+        return enough and part.judge.verdict == "pass" and sampled.settled
+
+    drawn = drawing.until(stream, lambda batch: part.add(batch, sampled.scorer), settled)
+    own = Results()
+    part.conclude(own)
+    if part.judge.tokens:
+        telling = (each for each in own.findings if each.check in ("distribution", "support"))
+        drawing.results.findings += named(list(telling), UNSEEDED)
+    return drawn
 
 
 def _lacking(source: Source, options: AuditOptions) -> set[str]:
@@ -174,28 +239,13 @@ def _try_silence(
         results.notes.append(f"{same} seeded samples are the same with logprobs and without.")
 
 
-def _report_coverage(plan: AuditPlan, traits: ServerTraits, results: Results) -> None:
+def note_gaps(results: Results) -> None:
+    """Name what no request of the audit touched."""
     if not any(finding.check == "ranks" for finding in results.findings):
         results.untested.append("ranks: no reply held any")
-    tested = {name for scenario in plan.scenarios(traits.ignored) for name in scenario}
-    names = [
-        name for name in SETTING_NAMES[: SETTING_NAMES.index("min_p") + 1] if name not in tested
-    ]
-    results.untested.append(f"{', '.join(names)}: --set NAME=VALUE audits a setting")
-
-
-def note_speculation(ran: bool | None, results: Results) -> None:
-    if ran is False:
-        message = (
-            "The subject claims to speculate, but drafted no token during this audit, so only its "
-            "plain path was tested. Check how it was started, and whether these settings or a "
-            "request for logprobs turn speculation off. An n-gram drafter needs repetitive prompts."
-        )
-        results.add("distribution", "inconclusive", message, scenario="speculation")
-    elif ran:
-        results.notes.append("Speculation ran: the subject counted draft tokens.")
-    else:
-        results.notes.append("Nothing shows that the subject speculated, and it did not claim to.")
+    tested = {name for each in results.coverage for name in each.settings}
+    if names := [name for name in SETTINGS if name not in tested]:
+        results.untested.append(f"{', '.join(names)}: --set NAME=VALUE audits a setting")
 
 
 def with_honoured_eos(drawn: list[Generation], options: AuditOptions) -> list[Generation]:

@@ -17,7 +17,6 @@ from losscheck.judges.options import Options
 from losscheck.keywords import given
 from losscheck.models.devices import dtype_name, resolve_device, resolve_dtype
 from losscheck.models.loading import ModelCopies, copies_of
-from losscheck.report import Divergence, Finding
 from losscheck.settings import SETTING_NAMES
 from losscheck.subjects.prompts import gather_prompts
 from losscheck.subjects.server import ServerOptions
@@ -27,9 +26,11 @@ from losscheck.transcript.file import tidy_settings
 # The parts of alpha. They add up to 1, and a part that does not run leaves its share unspent.
 SHARES = {
     "tokens": 0.4,
-    "tokens after losses": 0.15,
-    "greedy": 0.25,
-    "trials": 0.1,
+    "tokens after losses": 0.1,
+    "no seed": 0.05,
+    "greedy": 0.15,
+    "serving": 0.15,
+    "trials": 0.05,
     "seeds": 0.05,
     "baseline": 0.05,
 }
@@ -51,6 +52,8 @@ class AuditOptions:
     max_new_tokens: int | None = None
     max_tokens: int = 8000  # about four times what a pass takes
     fill_budget: bool = False  # draw all of `max_tokens`, also once the verdict is settled
+    max_context: int = 8192
+    stress: bool = True  # whether a server is sent the serving scenarios too
     record: str | Path | None = None
     resume: bool = False
     resend: str | Path | None = None
@@ -70,7 +73,7 @@ class AuditOptions:
         Options(seed=self.seed, alpha=self.alpha, resolution=self.resolution)
         resolve_device(self.device)
         resolve_dtype(self.dtype or "float32")
-        for name in ("max_new_tokens", "max_tokens"):
+        for name in ("max_new_tokens", "max_tokens", "max_context"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise UsageError(f"{name} must be 1 or more, not {value}")
         if self.logit_tolerance is not None and not 0 <= self.logit_tolerance < math.inf:
@@ -120,6 +123,11 @@ class AuditOptions:
     def path_tolerance(self) -> float:
         return path_tolerance(self.dtype, self.logit_tolerance)
 
+    @property
+    def folder(self) -> Path | None:
+        """Where to save requests for `resend`: beside the recording."""
+        return Path(self.record).parent if self.record else None
+
     def share(self, part: str) -> float:
         return self.alpha * SHARES[part]
 
@@ -146,7 +154,9 @@ class AuditOptions:
 
     def described(self) -> dict[str, Any]:
         """The options as they go into a report."""
+        plain: tuple[str, ...]
         plain = ("logit_tolerance", "max_new_tokens", "max_tokens", "seed", "alpha", "resolution")
+        plain += ("max_context", "stress")
         return {name: getattr(self, name) for name in plain} | {
             "model": self.target and self.target.name,
             "draft": self.drafter and self.drafter.name,
@@ -154,22 +164,3 @@ class AuditOptions:
             "device": str(self.device),
             "settings": {name: str(value) for name, value in self.settings.items()},
         }
-
-
-@dataclass
-class Results:
-    """The parts of a report, which each step adds to."""
-
-    findings: list[Finding] = field(default_factory=list)
-    divergences: list[Divergence] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    untested: list[str] = field(default_factory=list)
-
-    def add(self, check: str, verdict: str, message: str, **more: Any) -> None:
-        named = {"check": check, "verdict": verdict, "message": message}
-        self.findings.append(Finding.model_validate(named | more))
-
-    @property
-    def sound(self) -> bool:
-        """Whether the source still answers."""
-        return all(finding.verdict != "error" for finding in self.findings)

@@ -94,6 +94,11 @@ class AuditPlan:
             request = self.request(step + step // lap, **{**settings, "seed": seed})
             yield replace(request, top_logprobs=listed)
 
+    def unseeded(self, ignored: Collection[str] = (), silent: bool = False) -> Iterator[Request]:
+        """The same with no seed and no greedy row. Some engines have a sampler just for that."""
+        sampled = (each for each in self.requests(ignored, silent) if not each.settings.greedy)
+        return (replace(request, seed=None) for request in sampled)
+
 
 def make_plan(options: AuditOptions, source: Source) -> AuditPlan:
     model, server = options.target, source if is_served(source) else None

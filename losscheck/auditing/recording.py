@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 
-from losscheck.auditing.options import AuditOptions, Results
+from losscheck.auditing.options import AuditOptions
+from losscheck.judges.results import Results
 from losscheck.subjects.recording import Recorded
 from losscheck.subjects.source import Source
 

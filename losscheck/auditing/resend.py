@@ -3,14 +3,16 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
-from losscheck.auditing.live import note_speculation
-from losscheck.auditing.options import AuditOptions, Results
+from losscheck.auditing.options import AuditOptions
 from losscheck.auditing.recording import recording
+from losscheck.auditing.stress import resend_command
 from losscheck.errors import SubjectError, UsageError
-from losscheck.models.devices import dtype_name, resolve_dtype
+from losscheck.judges.results import Results
 from losscheck.models.loading import require_fit
+from losscheck.serving.observed import note_speculation
 from losscheck.subjects.recording import outputs_of
 from losscheck.subjects.source import Source
 from losscheck.subjects.sources import Saved, is_saved, is_served
@@ -79,17 +81,5 @@ def saving_what_is_lost(
     for server in servers:
         flight = server.in_flight
         if flight.lost and (broken or flight.gone or not results.sound):
-            folder = Path(options.record).parent if options.record else None
-            message = flight.save(server.name, _flags(options), folder)
+            message = flight.save(partial(resend_command, server, options), options.folder)
             results.add("distribution", "error", message, scenario="server")
-
-
-def _flags(options: AuditOptions) -> dict[str, object]:
-    return {
-        "--model": options.model if isinstance(options.model, str | Path) else None,
-        "--dtype": options.dtype and dtype_name(resolve_dtype(options.dtype)),
-        "--logit-tolerance": options.logit_tolerance,
-        "--chat": options.chat,
-        "--served-model": options.server.model,
-        "--api-key-env": options.server.key_variable,
-    }

@@ -10,21 +10,26 @@ from typing import Any
 import torch
 
 from losscheck.auditing.baseline import compare_greedy
-from losscheck.auditing.endings import check_endings
+from losscheck.auditing.coverage import count_lines
 from losscheck.auditing.files import Lines, audit_saved
 from losscheck.auditing.greedy import check_greedy
-from losscheck.auditing.live import audit_live, with_honoured_eos
-from losscheck.auditing.options import AuditOptions, Results
+from losscheck.auditing.live import audit_live, note_gaps, with_honoured_eos
+from losscheck.auditing.options import AuditOptions
+from losscheck.auditing.recording import recording
 from losscheck.auditing.resend import resent, saving_what_is_lost
+from losscheck.auditing.stress import SHARE, announce, send_stress
 from losscheck.errors import UsageError
+from losscheck.judges.endings import Limits, judge_endings
 from losscheck.judges.losses import is_greedy, judgeable
+from losscheck.judges.results import Results
 from losscheck.keywords import Progress, given, names_its_keywords
 from losscheck.models.loading import is_causal_model
 from losscheck.report import CHECK_NAMES, Report
+from losscheck.report.coverage import with_shortfalls
 from losscheck.report.interrupted import Interrupted
 from losscheck.subjects.server import ServerOptions
 from losscheck.subjects.source import Source
-from losscheck.subjects.sources import Saved, is_saved, open_source
+from losscheck.subjects.sources import Saved, is_saved, is_served, open_source
 from losscheck.transcript import Generation
 
 
@@ -46,6 +51,8 @@ def audit(
     max_new_tokens: int | None = None,
     max_tokens: int | None = None,
     fill_budget: bool = False,
+    max_context: int | None = None,
+    stress: bool = True,
     resolution: float | None = None,
     record: str | Path | None = None,
     resume: bool = False,
@@ -102,9 +109,26 @@ def _judge(
             raise UsageError("--record is for a source that generates, not for a file")
         _judge_saved(subject, baseline, options, results)
     else:
-        drawn, stopped = audit_live(subject, baseline, options, results)
-        ended = [*with_honoured_eos(drawn, options), *stopped]
-        judge_whole_outputs(_distinct(drawn), ended, baseline, options, results)
+        with recording(subject, options.record, options, results) as recorded:
+            _judge_live(subject, recorded, baseline, options, results)
+
+
+def _judge_live(
+    subject: Source,
+    recorded: Source,
+    baseline: Source | None,
+    options: AuditOptions,
+    results: Results,
+) -> None:
+    heavy = is_served(subject) and announce(subject, options, results)
+    kept_back = int(SHARE * options.max_tokens) if heavy and options.fill_budget else 0
+    light = audit_live(subject, recorded, baseline, options, results, kept_back)
+    ended = [*with_honoured_eos(light.drawn, options), *light.traits.stopped]
+    context = subject.capabilities.context_length
+    judge_whole_outputs(_distinct(light.drawn), ended, baseline, options, results, context)
+    if heavy and is_served(subject) and results.sound:
+        send_stress(subject, recorded, light, options, results)
+    note_gaps(results)
 
 
 def _judge_saved(
@@ -112,6 +136,7 @@ def _judge_saved(
 ) -> None:
     lines = Lines(saved, options)
     audit_saved(lines, baseline, options, results)
+    count_lines(lines, results)
     judge_whole_outputs(lines, lines, baseline, options, results)
 
 
@@ -130,22 +155,25 @@ def judge_whole_outputs(
     baseline: Source | None,
     options: AuditOptions,
     results: Results,
+    context: int | None = None,
 ) -> None:
     """Every check but those on single sampled tokens and logprobs."""
     _judge_greedy_lines(lines, baseline, options, results)
-    results.findings += check_endings(ended, options.target)
+    results.findings += judge_endings(ended, Limits.of(options.target, context))
     _note_other_prompts(lines, results)
 
 
 def report_of(results: Results, subject: str, **fields: Any) -> Report:
     _require_a_test(results)
+    findings = with_shortfalls(results.findings, results.coverage)
     return Report(
         kind="audit",
         subject=subject,
-        findings=sorted(results.findings, key=lambda finding: CHECK_NAMES.index(finding.check)),
+        findings=sorted(findings, key=lambda finding: CHECK_NAMES.index(finding.check)),
         divergences=results.divergences,
         notes=list(dict.fromkeys(results.notes)),
-        untested=results.untested,
+        coverage=results.coverage,
+        untested=list(dict.fromkeys(results.untested)),
         **fields,
     )
 

@@ -41,9 +41,10 @@ class SampledAudit:
         self.judge = options.judge(reference.tolerance if reference else None, shard)
         alpha = options.share("tokens after losses")
         self.whole = LossAwareJudge(self.judge, Limits.of(options.target), alpha, live)
+        self.scorer = reference.score if reference else None
 
     def add(self, batch: list[Generation]) -> None:
-        self.whole.add(batch, self.reference.score if self.reference else None)
+        self.whole.add(batch, self.scorer)
 
     @property
     def proven(self) -> bool:

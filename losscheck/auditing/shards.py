@@ -4,15 +4,18 @@ import hashlib
 import time
 from typing import Any
 
+from losscheck.auditing.coverage import count_lines
 from losscheck.auditing.files import BATCH_TOKENS, Lines, take_stock
-from losscheck.auditing.options import SHARES, AuditOptions, Results
+from losscheck.auditing.options import SHARES, AuditOptions
 from losscheck.auditing.run import judge_whole_outputs, report_of
 from losscheck.auditing.sampled import SampledAudit, batches
 from losscheck.errors import UsageError
 from losscheck.judges.judge import merge, merged_notes
 from losscheck.judges.losses import Parts, allow_for_losses
 from losscheck.judges.options import require_alike
+from losscheck.judges.results import Results
 from losscheck.report import Finding, Report
+from losscheck.report.coverage import Coverage
 from losscheck.subjects.sources import Saved
 
 
@@ -30,6 +33,7 @@ def audit_shard(path: str, *, shard: tuple[int, int], **keywords: Any) -> dict[s
             digest.update(repr(line).encode(errors="backslashreplace"))
     if shard[0] == 0:
         judge_whole_outputs(lines, lines, None, options, results)
+        count_lines(lines, results)
     return {
         "judge": sampled.judge.partial(),
         "transcript": digest.hexdigest(),
@@ -39,6 +43,7 @@ def audit_shard(path: str, *, shard: tuple[int, int], **keywords: Any) -> dict[s
         "strict": options.strict,
         "seconds": time.perf_counter() - started,
         "findings": [finding.model_dump() for finding in results.findings],
+        "coverage": [each.model_dump() for each in results.coverage],
         "notes": results.notes,
         "untested": results.untested,
     }
@@ -54,6 +59,7 @@ def merge_audit(parts: Parts) -> Report:
         findings=[Finding.model_validate(finding) for finding in first["findings"]],
         notes=[*first["notes"], *merged_notes(judged)],
         untested=list(first["untested"]),
+        coverage=[Coverage.model_validate(each) for each in first["coverage"]],
     )
     alpha = first["options"]["alpha"] * SHARES["tokens after losses"]
     allow_for_losses(findings, judged, first["losses"], alpha, results)

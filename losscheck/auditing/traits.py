@@ -7,9 +7,9 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from losscheck.auditing.options import Results
 from losscheck.auditing.plan import AuditPlan
 from losscheck.errors import SubjectError, UsageError
+from losscheck.judges.results import Results
 from losscheck.serving import seeds
 from losscheck.subjects import dialects
 from losscheck.subjects.server import Server

@@ -72,9 +72,4 @@ def scenario_labels(f: Callable[..., Any], **options: Any) -> list[str]:
 
 
 def labels_of(plan: CheckPlan) -> list[str]:
-    labels = []
-    for scenario in plan.selected:
-        wanted = [c for c in scenario.checks if plan.options.selects(c, scenario.name)]
-        checks = ["all"] if len(wanted) == len(scenario.checks) else wanted
-        labels += [f"{check}[{scenario.name}]" for check in checks]
-    return labels
+    return [label for s in plan.selected for label in plan.options.labels(s.name, s.checks)]

@@ -47,6 +47,13 @@ def audit(
     fill_budget: Annotated[
         bool, Option("--fill-budget", help="Draw them all, also once the verdict is settled.")
     ] = False,
+    max_context: Annotated[
+        int | None, option("N", "Servers: the longest sequence to send; 8,192 by default.")
+    ] = None,
+    stress: Annotated[
+        bool,
+        Option(" /--no-stress", help="Servers: send only light traffic.", show_default=False),
+    ] = True,
     resolution: flags.Resolution = None,
     record: Annotated[Path | None, option("FILE", "Save generations as they arrive.")] = None,
     resume: flags.Resume = False,

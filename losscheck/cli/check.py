@@ -1,10 +1,12 @@
-"""`losscheck check`: check a function, whose kind follows from its parameters."""
+"""`losscheck check`: check a function, or a server that holds a probe."""
 
-from typing import Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Option
 
+from losscheck.cli import common
 from losscheck.cli.common import (
     Alpha,
     Device,
@@ -13,17 +15,28 @@ from losscheck.cli.common import (
     Junit,
     Seed,
     Strict,
+    as_keywords,
     emit,
     finish,
     option,
     progress,
 )
+from losscheck.errors import UsageError
+
+if TYPE_CHECKING:
+    from losscheck.report import Report
 
 _ADDRESS = "FILE.py:FUNCTION"
+_FOR_SERVERS = (
+    *("probe", "family", "max_tokens", "max_context", "concurrency", "logit_tolerance"),
+    *("resend", "served_model", "api_key_env", "start_timeout"),
+)
 
 
 def check(
-    subject: Annotated[str, typer.Argument(metavar=_ADDRESS, show_default=False)],
+    subject: Annotated[
+        str | None, typer.Argument(metavar=f"[{_ADDRESS} | URL]", show_default=False)
+    ] = None,
     only: Annotated[
         list[str] | None, option("NAME", "Run only this check, or check[scenario]. Repeatable.")
     ] = None,
@@ -63,11 +76,35 @@ def check(
         str | None, option(_ADDRESS, "Rank functions: a second one that must agree.")
     ] = None,
     timeout: Annotated[
-        float | None, option("SECONDS", "The longest that one call of the function may take.")
+        float | None, option("SECONDS", "The longest that one call, or one request, may take.")
     ] = None,
     workers: Annotated[
         int | None,
         option("N", "Worker processes: by default one for each core. 0 runs it in this process."),
+    ] = None,
+    serve: Annotated[
+        str | None, option("COMMAND", "Start a server with this; it names {port} and {target}.")
+    ] = None,
+    probe: Annotated[Path | None, option("DIR", "Servers: the probe that it holds.")] = None,
+    family: Annotated[
+        str | None,
+        option("F", "With --serve: attention (the default), window, hybrid, moe, eagle3."),
+    ] = None,
+    max_tokens: Annotated[
+        int | None, option("N", "Servers: the size of the whole suite, in tokens drawn.")
+    ] = None,
+    max_context: Annotated[
+        int | None, option("N", "Servers: the longest sequence to send.")
+    ] = None,
+    concurrency: Annotated[
+        int | None, option("N", "Servers: the most requests in flight at once.")
+    ] = None,
+    logit_tolerance: common.LogitTolerance = None,
+    resend: common.Resend = None,
+    served_model: common.ServedModel = None,
+    api_key_env: common.ApiKeyEnv = None,
+    start_timeout: Annotated[
+        float | None, option("SECONDS", "With --serve: how long it may take to start; 600.")
     ] = None,
     json: Json = None,
     html: Html = None,
@@ -77,35 +114,50 @@ def check(
     alpha: Alpha = 1e-6,
     strict: Strict = False,
 ) -> None:
-    """Check a decoder, verifier, sampler or rank function.
+    """Check a decoder, verifier, sampler or rank function, or an engine's server.
 
-    The kind of subject follows from the names of its parameters.
+    The kind of function follows from the names of its parameters. A server holds a probe: give
+    its URL and --probe, or let --serve write the probe and start the server.
     """
-    with progress() as track:
-        flags: dict[str, Any] = {
-            "only": only or None,
-            "skip": skip or None,
-            "method": method,
-            "dtype": dtype,
-            "tolerance": tolerance,
-            "resolution": resolution,
-            "max_samples": max_samples,
-            "order": order,
-            "baseline": baseline,
-            "greedy": greedy or None,
-            "batched": False if unbatched else None,
-            "children": children,
-            "against": against,
-            "timeout": timeout,
-            "workers": workers,
-        }
-        given = {name: value for name, value in flags.items() if value is not None}
-
-        from losscheck.checks import kinds
-
-        given |= {"device": device, "seed": seed, "alpha": alpha, "strict": strict}
-        report = None if list_scenarios else kinds.check_file(subject, progress=track, **given)
-    if report is None:
-        emit("".join(f"{label}\n" for label in kinds.labels_of(kinds.plan_file(subject, given))))
+    given = as_keywords(locals(), "subject", "list_scenarios", "unbatched", "greedy")
+    given |= {"greedy": True} if greedy else {}
+    given |= {"batched": False} if unbatched else {}
+    if subject is None and serve is None:
+        raise UsageError(f"give {_ADDRESS}, a server's URL, or --serve COMMAND")
+    if subject is None or "://" in subject or serve is not None:
+        outcome = _of_server(subject, given, list_scenarios)
     else:
-        finish(report, json, html, junit)
+        outcome = _of_function(subject, given, list_scenarios)
+    if isinstance(outcome, list):
+        emit("".join(f"{label}\n" for label in outcome))
+    else:
+        finish(outcome, json, html, junit)
+
+
+def _of_function(address: str, given: dict[str, Any], labels: bool) -> "Report | list[str]":
+    if misplaced := [name for name in _FOR_SERVERS if name in given]:
+        raise UsageError(f"{_flag(misplaced[0])} is for a server, whose URL starts with http://")
+    from losscheck.checks import kinds
+
+    if labels:
+        return kinds.labels_of(kinds.plan_file(address, given))
+    with progress() as track:
+        return kinds.check_file(address, progress=track, **given)
+
+
+def _of_server(url: str | None, given: dict[str, Any], labels: bool) -> "Report | list[str]":
+    from losscheck.checks.server import check_server
+    from losscheck.checks.server.options import KEYWORDS, ServerCheckOptions
+
+    if given["device"] == "auto":
+        del given["device"]
+    if misplaced := sorted(given.keys() - KEYWORDS):
+        raise UsageError(f"{_flag(misplaced[0])} is for a function, not for a server")
+    if labels:
+        return ServerCheckOptions(url=url, **given).labels()
+    with progress() as track:
+        return check_server(url, progress=track, **given)
+
+
+def _flag(keyword: str) -> str:
+    return "--unbatched" if keyword == "batched" else f"--{keyword.replace('_', '-')}"

@@ -22,12 +22,17 @@ def with_replay(report: "Report", context: typer.Context, leave_out: Collection[
         if parameter.name in (*OUTPUTS, *leave_out) or given in (None, parameter.default):
             continue
         flag = parameter.opts[:1] if parameter.param_type_name == "option" else []
+        if given is False:
+            words += parameter.secondary_opts[:1]
+            continue
         for value in given if isinstance(given, list | tuple) else [given]:
             hides_a_key = parameter.metavar == "SOURCE" and is_url(value)
             shown = [] if value is True else [public_url(value) if hides_a_key else str(value)]
             words += [*flag, *shown]
     findings = [
-        one.model_copy(update={"replay": shlex.join(words)}) if one.verdict == "fail" else one
+        one.model_copy(update={"replay": one.replay or shlex.join(words)})
+        if one.verdict == "fail"
+        else one
         for one in report.findings
     ]
     return report.model_copy(update={"findings": findings})

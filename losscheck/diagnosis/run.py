@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -25,6 +26,7 @@ from losscheck.judges.logprobs.alone import judge_logprobs
 from losscheck.judges.logprobs.paths import same_tokens
 from losscheck.judges.results import Results
 from losscheck.judges.rounding import Precision
+from losscheck.keywords import command_line
 from losscheck.models.devices import dtype_name, resolve_device
 from losscheck.models.loading import ModelCopies, copies_of
 from losscheck.report import Divergence, Finding, Report
@@ -90,14 +92,18 @@ def diagnose(plan: DiagnoseOptions, track: Track = lambda task, done, total: Non
 
 def _lost_requests(sides: Iterable[Side], plan: DiagnoseOptions) -> Iterator[Finding]:
     flags = {
-        "--model": plan.model if isinstance(plan.model, str | Path) else None,
-        "--chat": plan.chat,
-        "--served-model": plan.server.model,
-        "--api-key-env": plan.server.key_variable,
+        "model": plan.model if isinstance(plan.model, str | Path) else None,
+        "chat": plan.chat,
+        "served_model": plan.server.model,
+        "api_key_env": plan.server.key_variable,
     }
+
+    def resend(url: str, path: str) -> str:
+        return command_line(["audit", url], {"resend": path} | flags)
+
     for side in sides:
         if is_served(side.source) and side.source.in_flight.lost:
-            message = side.source.in_flight.save(side.name, flags)
+            message = side.source.in_flight.save(partial(resend, side.name))
             yield Finding(check="greedy", scenario=side.role, verdict="error", message=message)
 
 

@@ -1,5 +1,6 @@
 """The keywords that every check takes."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
@@ -7,12 +8,19 @@ from typing import Any
 
 from losscheck.errors import UsageError
 from losscheck.report import CHECK_NAMES
+from losscheck.stats.sequential import RISK
 
 METHODS = ("auto", "exact", "sample")
 
 # A float32 softmax and a few divisions move a distribution by about 2e-7 in total variation. 1e-5
 # leaves fifty times that for longer chains of arithmetic.
 FLOAT32_TOLERANCE = 1e-5
+
+DEFAULT_RESOLUTION = 0.05
+
+# So many right tokens in a row rule out a share of wrong ones at the default resolution, with the
+# confidence of every other pass: 135.
+LEAST_TOKENS = math.ceil(math.log(RISK) / math.log1p(-DEFAULT_RESOLUTION))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +67,11 @@ class Options:
         names = {check, f"{check}[{scenario}]", f"all[{scenario}]"}
         only = names_in(self.only)
         return (not only or not names.isdisjoint(only)) and names.isdisjoint(names_in(self.skip))
+
+    def labels(self, scenario: str, checks: Sequence[str]) -> list[str]:
+        """Values for `only` that run just the selected `checks` of one scenario."""
+        wanted = [check for check in checks if self.selects(check, scenario)]
+        return [f"{check}[{scenario}]" for check in (["all"] if wanted == [*checks] else wanted)]
 
     def to_dict(self) -> dict[str, Any]:
         """The options as they go into a report."""

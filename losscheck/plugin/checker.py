@@ -22,8 +22,8 @@ P = ParamSpec("P")
 class _Asserting(Generic[P]):
     """A check as a method of `Checker`, with its own signature. It is imported on first use."""
 
-    def __init__(self, load: Callable[[], Callable[P, "Report"]]) -> None:
-        self._load = load
+    def __init__(self, load: Callable[[], Callable[P, "Report"]], runs_here: bool = True) -> None:
+        self._load, self._runs_here = load, runs_here
 
     def __get__(self, checker: "Checker", owner: type | None = None) -> Callable[P, "Report"]:
         check = self._load()
@@ -31,7 +31,7 @@ class _Asserting(Generic[P]):
         @functools.wraps(check)
         def asserting(*args: P.args, **kwargs: P.kwargs) -> "Report":
             __tracebackhide__ = True
-            return checker._run(check, args, kwargs)
+            return checker._run(check, args, kwargs, self._runs_here)
 
         return asserting
 
@@ -46,6 +46,7 @@ class Checker:
     verifier = check_verifier = _Asserting(lambda: losscheck.check_verifier)
     tree_verifier = check_tree_verifier = _Asserting(lambda: losscheck.check_tree_verifier)
     sampler = check_sampler = _Asserting(lambda: losscheck.check_sampler)
+    server = check_server = _Asserting(lambda: losscheck.check_server, runs_here=False)
     ranks = check_ranks = _Asserting(lambda: losscheck.check_ranks)
 
     @names_its_keywords
@@ -100,9 +101,14 @@ class Checker:
         return report
 
     def _run(
-        self, check: Callable[..., "Report"], subjects: Sequence[Any], options: dict[str, Any]
+        self,
+        check: Callable[..., "Report"],
+        subjects: Sequence[Any],
+        options: dict[str, Any],
+        runs_here: bool = True,
     ) -> "Report":
         __tracebackhide__ = True
-        report = self.record(check(*subjects, **self.options | options))
+        shared = self.options if runs_here else given(self.options, "device")
+        report = self.record(check(*subjects, **shared | options))
         report.assert_passed()
         return report

@@ -11,6 +11,7 @@ import pytest
 
 from losscheck.errors import UsageError
 from losscheck.keywords import Progress, given, names_its_keywords
+from losscheck.plugin import servers
 from losscheck.plugin.scenario import AUDIT, BoundScenario, Subject
 
 if TYPE_CHECKING:
@@ -63,10 +64,19 @@ def parametrize_with_checks(
     max_new_tokens: int | None = None,
     max_tokens: int | None = None,
     fill_budget: bool | None = None,
+    stress: bool | None = None,
     record: str | PathLike[str] | None = None,
     resume: bool | None = None,
     server: "ServerOptions | None" = None,
     tokenizer: Any = None,
+    # Those of `check_server`:
+    probe: str | PathLike[str] | None = None,
+    family: str | None = None,
+    max_context: int | None = None,
+    concurrency: int | None = None,
+    served_model: str | None = None,
+    api_key_env: str | None = None,
+    start_timeout: float | None = None,
 ) -> Callable[[Test], Test]:
     """Make a test run once for each scenario of each subject.
 
@@ -74,11 +84,12 @@ def parametrize_with_checks(
         def test_lossless(subject, check):
             check(subject)
 
-    A subject is a function, or the path of a transcript to audit; a mapping names them in test
-    ids. `expected_failures` maps `check` or `check[scenario]` to a reason, or is a function that
-    gives such a mapping for a subject. `shards` splits each scenario's `max_samples`, or a
-    transcript, over that many tests. Other keywords go to the check or the audit, whose
-    defaults stand for None. A subject's scenarios share one `alpha`, as in a single call.
+    A subject is a function, the path of a transcript to audit, a server's URL with `probe`, or a
+    command with `{port}` that starts a server. A mapping names them in test ids.
+    `expected_failures` maps `check` or `check[scenario]` to a reason, or is a function that gives
+    such a mapping for a subject. `shards` splits each scenario's `max_samples`, or a transcript,
+    over that many tests. Other keywords go to the check or the audit, whose defaults stand for
+    None. A subject's scenarios share one `alpha`, as in a single call.
     """
     checks = checks_by_id(**given(locals()))
 
@@ -122,6 +133,8 @@ def by_name(subjects: Subjects) -> dict[str, Subject]:
 
 
 def _name_of(subject: Subject) -> str:
+    if isinstance(subject, str) and "{port}" in subject:
+        return "server"
     if isinstance(subject, str | PathLike):
         return Path(subject).name
     inner = getattr(subject, "func", subject)  # of a functools.partial
@@ -143,14 +156,20 @@ def _scenarios(
     if not all(isinstance(reason, str) and reason for reason in reasons.values()):
         raise UsageError("each expected failure needs a reason")
     labels, total = [AUDIT], 1
-    if callable(subject):
+    if callable(subject) or servers.is_server(subject, options):
+        if shards and not callable(subject):
+            raise UsageError("a server's scenarios are not split into shards")
         if shards and options.get("max_samples", 0) < shards:
             raise UsageError("shards needs max_samples: the budget that they split")
-        labels = kinds.scenario_labels(subject, **options)
-        everything = options | {"only": None, "skip": None}
-        total = len(kinds.scenario_labels(subject, **everything))
+
+        def labels_with(changes: dict[str, Any]) -> list[str]:
+            if callable(subject):
+                return kinds.scenario_labels(subject, **options | changes)
+            return servers.labels(str(subject), options | changes)
+
+        labels, total = labels_with({}), len(labels_with({"only": None, "skip": None}))
         if reasons:  # refuses a name that the subject does not have
-            kinds.scenario_labels(subject, **everything | {"only": list(reasons)})
+            labels_with({"only": list(reasons), "skip": None})
         if not labels:
             raise UsageError(f"only and skip leave no scenario for {_name_of(subject)}")
     else:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from losscheck.errors import UsageError
-from losscheck.plugin import records
+from losscheck.plugin import records, servers
 from losscheck.plugin.checker import Checker
 from losscheck.plugin.outcomes import outcome_of
 from losscheck.plugin.records import Place, Record
@@ -48,7 +48,7 @@ class BoundScenario:
         __tracebackhide__ = True
         subject = self.subject if subject is None else subject
         options = {**self.checker.options, **self.options}
-        if callable(subject):
+        if self.label != AUDIT:
             options["only"] = [self.label]
         if self.shard:
             self._gather(subject, options)
@@ -96,6 +96,8 @@ def _run(subject: Subject, options: dict[str, Any]) -> "Report":
         from losscheck.checks import kinds
 
         return kinds.check(subject, **options)
+    if servers.is_server(subject, options):
+        return servers.check(str(subject), options)
     from losscheck.auditing import audit
 
     return audit(str(subject), **options)

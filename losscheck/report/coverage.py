@@ -63,7 +63,7 @@ def shortfalls(coverage: Sequence[Coverage]) -> list[Finding]:
 def _shortfall(each: Coverage) -> tuple[Literal["error", "inconclusive"], str] | None:
     if each.declined and not each.answered:
         return None
-    if each.sent - each.answered > MOST_LOST * each.sent and not each.declined:
+    if _too_few(each.answered, each.sent) and not each.declined:
         return "error", f"{each.sent - each.answered:,} of {each.sent:,} requests got no answer."
     if not each.sent:
         return "inconclusive", "This scenario was planned, and did not run."
@@ -72,12 +72,17 @@ def _shortfall(each: Coverage) -> tuple[Literal["error", "inconclusive"], str] |
         return "inconclusive", message
     if each.sent < each.planned:
         return "inconclusive", f"Only {each.sent:,} of {each.planned:,} requests were sent."
-    if each.sent - each.judged > MOST_LOST * each.sent:
+    if _too_few(each.judged, each.sent):
         return "inconclusive", f"Only {each.judged:,} of {each.sent:,} outputs could be judged."
     if each.tokens < each.tokens_needed:
         needs = f"A pass needs {each.tokens_needed:,} tokens of this kind"
         return "inconclusive", f"{needs}, and {each.tokens:,} were judged."
     return None
+
+
+def _too_few(kept: int, sent: int) -> bool:
+    """Among five requests, one loss is no pattern."""
+    return sent - kept > max(MOST_LOST * sent, min(kept, 1))
 
 
 def describe_reach(coverage: Iterable[Coverage]) -> str | None:

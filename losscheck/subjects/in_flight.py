@@ -1,9 +1,6 @@
 """Which requests a server held when it stopped answering."""
 
-import os
-import shlex
-import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from threading import Lock
@@ -11,7 +8,7 @@ from threading import Lock
 from losscheck.errors import SubjectError, UsageError
 from losscheck.subjects.http import Failed, Unreachable
 from losscheck.subjects.source import Request
-from losscheck.subjects.waves import Wave, save_waves
+from losscheck.subjects.waves import Wave, save_in_new_file
 
 
 class InFlight:
@@ -48,27 +45,15 @@ class InFlight:
             with self._lock:
                 del self._open[ticket]
 
-    def save(
-        self,
-        url: str,
-        flags: Mapping[str, object],
-        folder: Path | None = None,
-        command: str = "audit",
-    ) -> str:
-        """Save the lost requests in a new file. Say what happened, and how to send them again."""
+    def save(self, resend: Callable[[str], str], folder: Path | None = None) -> str:
+        """Save the lost requests in a new file, and say so. `resend` makes the command for it."""
         lost = self.lost
         what = (
             f"The {len(lost):,} requests in flight are" if lost[1:] else "The request in flight is"
         )
         told = f"The server stopped answering: {self.error}. {what}"
         try:
-            descriptor, path = tempfile.mkstemp(".jsonl", "losscheck-in-flight-", folder)
-            os.close(descriptor)
-            save_waves(path, Wave(lost, len(lost)))
-        except (OSError, UsageError) as error:
+            path = save_in_new_file("in-flight", folder, Wave(lost, len(lost)))
+        except UsageError as error:
             return f"{told} not saved: {error}"
-        words = ["losscheck", command, url, "--resend", path]
-        for flag, value in flags.items():
-            if value is not None and value is not False:
-                words += [flag] if value is True else [flag, str(value)]
-        return f"{told} saved. Restart the server, and resend with: {shlex.join(words)}"
+        return f"{told} saved. Restart the server, and resend with: {resend(path)}"

@@ -6,6 +6,8 @@ its prompt and settings describe, so any transcript or recording will do.
 """
 
 import json
+import os
+import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import MISSING, dataclass, fields, is_dataclass
 from itertools import groupby
@@ -53,6 +55,17 @@ def save_waves(path: str | Path, *waves: Wave) -> None:
             line["sent"] = describe_sent(request, Generation(**prompt), wave.concurrency, number)
             lines.append(json.dumps(line) + "\n")
     write_atomically(path, "".join(lines))
+
+
+def save_in_new_file(purpose: str, folder: Path | None, *waves: Wave) -> str:
+    """Save them under a name that no other file has, by default among the temporary files."""
+    try:
+        descriptor, path = tempfile.mkstemp(".jsonl", f"losscheck-{purpose}-", folder)
+    except OSError as error:
+        raise UsageError(f"cannot make a file for the requests: {error}") from error
+    os.close(descriptor)
+    save_waves(path, *waves)
+    return path
 
 
 def load_waves(path: str | Path) -> list[Wave]:

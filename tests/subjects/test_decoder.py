@@ -1,4 +1,4 @@
-"""One adapter serves `check` and `audit`: the same arguments go in, and the same results come out."""
+"""One adapter serves `check` and `audit`: the same arguments go in, the same results come out."""
 
 from pathlib import Path
 
@@ -65,7 +65,7 @@ def test_a_file_answers_the_requests_that_it_holds(tmp_path):
     write_transcript(tmp_path / "a.jsonl", [line])
     requests = [Request([3], GREEDY, 1), Request([3], Settings(), 1), Request([4], GREEDY, 1)]
     held, *others = open_source(tmp_path / "a.jsonl").generate(requests)
-    assert held == line
+    assert held.model_dump() == line.model_dump()
     assert all("holds no answer" in each.failure for each in others)
 
 

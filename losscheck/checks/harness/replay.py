@@ -1,11 +1,11 @@
 """The command or the call that repeats a finding."""
 
-import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from losscheck.checks.harness.run import RunOptions
+from losscheck.keywords import command_line
 from losscheck.report import Finding
 from losscheck.subjects.function import Subject
 
@@ -15,7 +15,7 @@ class Replay:
     command: list[str] | None  # its first words; None if only Python can repeat the check
     call: str  # up to its keywords
     given: Mapping[str, Any]  # the options that are not at their defaults
-    last: list[str]  # the command's last words
+    last: dict[str, str]  # the command's last flags
 
     @classmethod
     def of(
@@ -26,8 +26,8 @@ class Replay:
         in_files = options.baseline is None or Subject(options.baseline).address
         command = None
         if (address := subject.address) and in_files and "shard" not in given:
-            command = ["losscheck", "check", address]
-        last = ["--against", against.address or f"FILE.py:{against.label}"] if against else []
+            command = ["check", address]
+        last = {"against": against.address or f"FILE.py:{against.label}"} if against else {}
         function = "check_tree_verifier" if kind == "tree" else f"check_{kind}"
         subjects = ", ".join(each.expression for each in (subject, against) if each)
         return cls(command, f"losscheck.{function}({subjects}", given, last)
@@ -40,7 +40,7 @@ class Replay:
             given |= {"only": [finding.label], "skip": []}
         given.setdefault("seed", 0)
         if self.command:
-            replay = shlex.join([*self.command, *_flags(given), *self.last])
+            replay = command_line(self.command, _as_flags(given) | self.last)
         else:
             shown = {name: v if name == "baseline" else repr(v) for name, v in given.items()}
             keywords = (f"{name}={value}" for name, value in shown.items() if given[name] != [])
@@ -48,10 +48,6 @@ class Replay:
         return finding.model_copy(update={"replay": replay})
 
 
-def _flags(given: Mapping[str, Any]) -> Iterator[str]:
-    for name, value in given.items():
-        if isinstance(value, bool):
-            yield f"--{name}" if value else f"--un{name}"
-            continue
-        for item in value if isinstance(value, list) else [value]:
-            yield from (f"--{name.replace('_', '-')}", str(item))
+def _as_flags(given: Mapping[str, Any]) -> dict[str, Any]:
+    """`batched=False` is `--unbatched`."""
+    return dict((f"un{name}", True) if v is False else (name, v) for name, v in given.items())

@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import math
 import re
 import zlib
 from collections.abc import Callable, Iterable
@@ -15,19 +14,13 @@ import torch
 
 from losscheck.checks.harness.calls import Calls, own_traceback
 from losscheck.errors import SubjectError, UsageError
-from losscheck.judges.options import FLOAT32_TOLERANCE, Options
+from losscheck.judges.options import DEFAULT_RESOLUTION, FLOAT32_TOLERANCE, Options
+from losscheck.judges.options import LEAST_TOKENS as LEAST_TOKENS
 from losscheck.keywords import Progress
 from losscheck.models.devices import resolve_dtype
 from losscheck.report import Finding
 from losscheck.settings import ORDERS, USUAL_ORDERS, pinned_orders
-from losscheck.stats.sequential import RISK
 from losscheck.subjects.function import Subject
-
-DEFAULT_RESOLUTION = 0.05
-
-# So many right tokens in a row rule out a share of wrong ones at the default resolution, with the
-# confidence of every other pass: 135.
-LEAST_TOKENS = math.ceil(math.log(RISK) / math.log1p(-DEFAULT_RESOLUTION))
 
 
 @dataclass(frozen=True, kw_only=True)
