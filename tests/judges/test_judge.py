@@ -85,6 +85,25 @@ def test_every_engines_order_passes_unless_another_is_pinned(order):
     assert judge(lines, order=other).verdict == "fail"
 
 
+def test_the_order_that_a_line_states_is_the_only_one_tried():
+    lines = sampled(Settings(temperature=0.5, top_p=0.85, order="llama.cpp"), lines=90)
+
+    def stating(order):
+        return judge(edited(lines, settings=lines[0].settings | {"order": order}))
+
+    assert stating("vllm").verdict == "fail"
+    assert finding(stating("llama.cpp"), "distribution").details["order"] == "llama.cpp"
+    assert stating("llama.cpp").verdict == "pass"
+
+
+@pytest.mark.parametrize(
+    ("used", "verdict"), [("ollama", "pass"), ("transformers", "pass"), ("sglang", "fail")]
+)
+def test_an_engine_with_two_samplers_may_follow_either(used, verdict):
+    lines = sampled(Settings(temperature=1.5, top_k=6, top_p=0.6, order=used), lines=90)
+    assert judge(edited(lines, settings=lines[0].settings | {"order": "ollama"})).verdict == verdict
+
+
 def one_impossible_token():
     lines = sampled(Settings(top_k=5))
     last = lines[-1]
@@ -232,6 +251,16 @@ def listed(settings, distribution=distributions.honest, convention="raw"):
 def test_top_logprobs_stand_in_for_the_model(settings):
     assert judge(listed(settings), target=None).verdict == "pass"
     assert judge(listed(settings, HOT), target=None).verdict == "fail"
+
+
+def test_placeholders_that_claim_certainty_do_not_pass():
+    rest = dict.fromkeys(range(200, 219), -9999.0)
+    lines = [
+        line.model_copy(update={"top_logprobs": [{token: 0.0} | rest for token in line.token_ids]})
+        for line in sampled(PLAIN, HOT, lines=60)
+    ]
+    found = finding(judge(lines, target=None), "distribution")
+    assert found.verdict == "inconclusive" and "almost no choice" in found.message
 
 
 def test_a_chosen_token_added_to_its_list_does_not_bias_the_bets():
