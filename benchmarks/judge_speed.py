@@ -1,5 +1,6 @@
 """The sampled judge's own time on a probe, in the shape of a check of a server."""
 
+import functools
 import itertools
 import tempfile
 import time
@@ -53,12 +54,18 @@ def scenarios(count: int = SCENARIOS) -> Iterator[list[Generation]]:
         ]
 
 
+@functools.cache
+def random_logits() -> torch.Tensor:
+    logits = torch.full((4096, VOCABULARY_SIZE), -1280.0)
+    logits[:, LETTER_IDS[0] : LETTER_IDS[-1] + 1].normal_(0, 1.5)
+    logits[:, EOS_ID] = -24
+    return logits
+
+
 def without_a_forward_pass(model: Any, sequences: Any, chunk_rows: int) -> Iterator[Chunk]:
     for number, (_, tokens) in enumerate(sequences):
-        logits = torch.full((len(tokens), VOCABULARY_SIZE), -1280.0)
-        logits[:, LETTER_IDS[0] : LETTER_IDS[-1] + 1].normal_(0, 1.5)
-        logits[:, EOS_ID] = -24
-        yield Chunk(number, 0, logits)
+        start = hash((id(model), number)) % 2048
+        yield Chunk(number, 0, random_logits()[start : start + len(tokens)])
 
 
 def measure(copies: Any, dtype: str, count: int = SCENARIOS) -> list[str]:

@@ -8,6 +8,7 @@ import torch
 from torch import Generator, Tensor
 
 from losscheck.errors import UsageError
+from losscheck.models.padding import fitted, readable
 from losscheck.reference.cache import CachedModel
 from losscheck.reference.outputs import Output
 from losscheck.reference.sampling import NO_TOKEN, best, draw
@@ -34,6 +35,7 @@ class ModelDrafter:
         self, model: Any, *, min_confidence: float = 0.0, deterministic: bool = False
     ) -> None:
         self.model = model if isinstance(model, CachedModel) else CachedModel(model)
+        self.vocabulary = self.model.vocabulary  # the target's, which `generate` fills in
         self.min_confidence = min_confidence
         self.deterministic = deterministic
 
@@ -53,7 +55,7 @@ class ModelDrafter:
         sequences = {outputs[row].index: outputs[row].prompt + outputs[row].tokens for row in rows}
         while drafting:
             contexts = ((outputs[row].prompt, outputs[row].tokens + drafts[row]) for row in rows)
-            logits = process_logits(self.model.logits(sequences)[:, 0], settings, contexts)
+            logits = process_logits(self._logits(sequences), settings, contexts)
             tokens, q = self.choose(logits, settings, generator)
             steps.append(q)
             sequences = dict(sequences)  # a row that has ended is fed as it is, to keep its cache
@@ -77,6 +79,11 @@ class ModelDrafter:
         """A token for each row of the processed `logits [B,V]`, and q."""
         q = logits.softmax(-1)
         return best(logits) if self.deterministic or settings.greedy else draw(q, generator), q
+
+    def _logits(self, sequences: dict[int, list[int]]) -> Tensor:
+        if (own := self.model.vocabulary) < self.vocabulary:
+            sequences = {key: readable(ids, own) for key, ids in sequences.items()}
+        return fitted(self.model.logits(sequences)[:, 0], self.vocabulary)
 
     def _sure(self, tokens: Tensor, q: Tensor) -> list[bool]:
         if not self.min_confidence:

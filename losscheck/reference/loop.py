@@ -10,6 +10,7 @@ import torch
 from torch import Generator, Tensor
 
 from losscheck.errors import UsageError
+from losscheck.models.padding import padded_alike
 from losscheck.reference import schedules, verifiers
 from losscheck.reference.cache import CachedModel
 from losscheck.reference.drafters import Draft, Drafter, ModelDrafter, no_drafts
@@ -76,7 +77,7 @@ def generate(
     """Continue each prompt as `target` would. Without a drafter this is plain decoding."""
     model, drafter = steps.cached(target), drafter or no_drafts
     _require_counts(max_new_tokens=max_new_tokens, num_draft_tokens=num_draft_tokens)
-    _require_partner(model, drafter)
+    _pair(model, drafter)
     outputs = [
         Output(index, _checked(prompt, index, model, max_new_tokens))
         for index, prompt in enumerate(prompts)
@@ -174,14 +175,15 @@ def _require_counts(**counts: int) -> None:
             raise UsageError(f"{name} must be a whole number, 0 or more, not {value!r}")
 
 
-def _require_partner(target: CachedModel, drafter: Drafter) -> None:
+def _pair(target: CachedModel, drafter: Drafter) -> None:
     if not isinstance(drafter, ModelDrafter):
         return
     draft = drafter.model
-    if draft.vocabulary != target.vocabulary:
+    if not padded_alike(draft.vocabulary, target.vocabulary):
         raise UsageError(
             f"the draft's vocabulary has {draft.vocabulary} tokens and the target's "
-            f"{target.vocabulary}; they must be the same"
+            f"{target.vocabulary}; they must be the same, but for padding"
         )
+    drafter.vocabulary = target.vocabulary
     if draft.device != target.device:
         raise UsageError(f"the draft is on {draft.device} and the target on {target.device}")

@@ -5,6 +5,7 @@ with chance at most alpha (Ville's inequality). Log e-values are in nats, and ad
 """
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -21,26 +22,35 @@ FRACTIONS = np.sort([*2.0 ** -np.arange(0, 10.1, 0.5), 0.9])
 _TILTS = 2.0 ** np.arange(-4, 3.1, 0.5)
 _SPARSE_TILTS = _TILTS[2::2]
 
-_CACHED_VALUES = 4096  # whose payoffs fit a CPU's cache
+_NO_GAIN = 1e-12  # what rounding leaves of an alternative that is p itself
+_CACHED_VALUES = 8192  # whose payoffs fit a CPU's cache
 _LARGEST_EXPONENT = 500.0
 _LEAST = 1e-30  # the least e-value of one token, so that sums stay finite
 
 
 def log_payoffs(excess: Floats) -> Floats:
     """`[..., FRACTIONS]`: the log e-values of a token for which r / p - 1 is `excess`."""
-    payoffs = excess.reshape(-1) * FRACTIONS[:, None]
-    payoffs += 1
-    payoffs[-1].clip(min=_LEAST, out=payoffs[-1])  # only a fraction of 1 can lose everything
-    return np.moveaxis(np.log(payoffs, out=payoffs).reshape(-1, *excess.shape), 0, -1)
+    payoffs = excess.reshape(-1) * FRACTIONS[:, None].astype(excess.dtype)
+    with np.errstate(divide="ignore"):
+        np.log1p(payoffs, out=payoffs)
+    np.maximum(payoffs[-1], math.log(_LEAST), out=payoffs[-1])  # only a fraction of 1 can lose all
+    return np.moveaxis(payoffs.reshape(-1, *excess.shape), 0, -1)
 
 
 def summed_log_payoffs(excess: Floats, groups: Floats) -> Floats:
-    """`[G, J, FRACTIONS]`: the `log_payoffs` of `excess [J, T]`, over `groups [T, G]` of tokens."""
+    """`[G, J, FRACTIONS]`: the `log_payoffs` of `excess [J, T]`, over `groups [T, G]` of tokens.
+
+    It works in float32, which is off by about a millionth of the sum.
+    """
     sums = np.zeros((len(FRACTIONS), len(excess), groups.shape[-1]))
-    used, step = np.flatnonzero(excess.any(-1)), max(1, _CACHED_VALUES // len(groups))
+    used = np.flatnonzero(np.abs(excess).max(-1) > _NO_GAIN)
+    narrow: NDArray[Any] = excess.clip(max=1 / _LEAST).astype(np.float32)
+    weights = groups.astype(np.float32)
+    step = max(1, _CACHED_VALUES // len(groups))
     for start in range(0, len(used), step):
         bets = used[start : start + step]
-        sums[:, bets] = np.moveaxis(log_payoffs(excess[bets]), -1, 0) @ groups
+        payoffs = np.moveaxis(log_payoffs(narrow[bets]), -1, 0).reshape(-1, len(groups))
+        sums[:, bets] = (payoffs @ weights).reshape(len(FRACTIONS), len(bets), -1)
     return sums.T
 
 

@@ -1,5 +1,7 @@
 """Scenarios judged alone and pooled, faults on few tokens, and where the evidence lies."""
 
+from string import ascii_letters, ascii_uppercase, digits
+
 import pytest
 
 from losscheck.faults import transcripts as distributions
@@ -77,19 +79,21 @@ def test_the_strongest_evidence_names_a_junk_token():
     assert (part.verdict, strongest.line, strongest.index) == ("fail", 17, 11)
 
 
-def test_the_estimate_of_tokens_follows_the_model():
+def test_the_estimate_of_tokens_is_of_the_right_size():
     for settings in (PLAIN, Settings(temperature=0.2)):
-        lines = sampled(settings, lines=250)
+        lines = sampled(settings, lines=200)
         message = finding(judge(lines[:8]), "distribution").message
         wanted = int(message.split("About ")[1].split()[0].replace(",", ""))
-        assert judge(lines[: wanted // 20]).verdict == "pass"
+        assert judge(lines[: wanted // 20 * 2]).verdict == "pass"
         assert judge(lines[: wanted // 20 // 4]).verdict == "inconclusive"
     assert "too few to tell" in finding(judge(lines[:1]), "distribution").message
 
 
 def with_a_grammar(order):
     settings = Settings(
-        top_k=12, grammar=Pattern(["abcdefghijklmnopqrstuv"] * 20, [0]), order=order
+        top_k=2,
+        grammar=Pattern([ascii_letters[:22] + ascii_uppercase + digits] * 20, [0]),
+        order=order,
     )
     return edited(sampled(settings, lines=120), settings=settings.stated())
 

@@ -193,6 +193,20 @@ def test_bad_arguments_are_named(changes, message):
         reference.decode(model, model, **{"prompt": [1], "max_new_tokens": 2} | changes)
 
 
+@pytest.mark.parametrize("size", [6, 8])
+def test_a_draft_may_pad_its_vocabulary_to_another_size(size):
+    target, draft, prompt = tiny("rotary"), tiny("rotary", size), [6, 1, 6]
+    drafted = reference.generate(target, [prompt], GREEDY, 12, drafter=ModelDrafter(draft))
+    assert (
+        drafted.outputs[0].tokens
+        == reference.generate(target, [prompt], GREEDY, 12).outputs[0].tokens
+    )
+    drawn = reference.generate(
+        target, [prompt], Settings(), 12, drafter=ModelDrafter(draft), generator=seeded()
+    )
+    assert len(drawn.outputs[0].tokens) == 12
+
+
 def test_unsuitable_models_are_refused():
     with pytest.raises(UsageError, match="vocabulary has 5 tokens"):
         reference.decode(tiny("rotary"), tiny("rotary", 5), [1], 2)

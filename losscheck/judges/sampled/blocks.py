@@ -1,6 +1,5 @@
 """Scoring lines with the target, its low-precision copy and the draft, in blocks."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,8 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from losscheck.contexts import Contexts, Span
+from losscheck.errors import UsageError
 from losscheck.judges.sampled.lines import Line
 from losscheck.models.loading import require_fit, vocabulary_size
+from losscheck.models.padding import fitted, readable
 from losscheck.models.scoring import score
 from losscheck.settings import Settings
 
@@ -71,10 +72,19 @@ def to_numpy(tensor: Tensor) -> NDArray[Any]:
 
 def scored_blocks(models: Models, lines: Sequence[Line]) -> Iterator[Block]:
     """Every token of `lines`, each line's in order. A block's lines are all judged alike."""
+    try:
+        yield from _blocks(models, lines)
+    except UsageError:  # say it again with the line's own number
+        for line in lines:
+            name = f"generation {line.number + 1}"
+            require_fit(models.target.config, line.prompt, line.tokens, name)
+            if models.draft is not None:
+                require_fit(models.draft.config, *_for_draft(models, [line])[0], name)
+        raise
+
+
+def _blocks(models: Models, lines: Sequence[Line]) -> Iterator[Block]:
     present = {name: model for name, model in vars(models).items() if model is not None}
-    for line in lines:
-        for model in present.values():
-            require_fit(model.config, line.prompt, line.tokens, f"generation {line.number + 1}")
     kinds = {id(line): (line.trust, line.skip_reason or "", _shaping(line)) for line in lines}
     lines = sorted(lines, key=lambda line: kinds[id(line)])
     width = vocabulary_size(models.target.config)
@@ -82,12 +92,15 @@ def scored_blocks(models: Models, lines: Sequence[Line]) -> Iterator[Block]:
     size = min(_MOST_ROWS, max(1, budget // width))
     sequences = [(line.prompt, line.tokens) for line in lines]
     chunk_rows = max(1, _CHUNK_LOGITS // width)
-    streams = [score(model, sequences, chunk_rows=chunk_rows) for model in present.values()]
+    inputs = dict.fromkeys(present, sequences)
+    if models.draft is not None:
+        inputs["draft"] = _for_draft(models, lines)
+    streams = [score(present[name], inputs[name], chunk_rows=chunk_rows) for name in present]
     places: list[Place] = []
     pieces: list[tuple[Tensor, ...]] = []
 
     def flush() -> Block:
-        rows = [_fitted(torch.cat(column), width) for column in zip(*pieces, strict=True)]
+        rows = [fitted(torch.cat(column), width) for column in zip(*pieces, strict=True)]
         block = Block(list(places), **dict(zip(present, rows, strict=True)))
         places.clear()
         pieces.clear()
@@ -108,14 +121,15 @@ def scored_blocks(models: Models, lines: Sequence[Line]) -> Iterator[Block]:
         yield flush()
 
 
+def _for_draft(models: Models, lines: Sequence[Line]) -> list[tuple[list[int], list[int]]]:
+    size = vocabulary_size(models.draft)
+    if size >= vocabulary_size(models.target):
+        return [(line.prompt, line.tokens) for line in lines]
+    return [(readable(line.prompt, size), readable(line.tokens, size)) for line in lines]
+
+
 def _shaping(line: Line) -> str:
     """The settings that shape the line's distributions."""
     unused = ("stop_sequences", *(() if line.settings.min_new_tokens else ("eos_token_ids",)))
     shaping = [item for item in vars(line.settings).items() if item[0] not in unused]
     return repr([line.states_order, *shaping])
-
-
-def _fitted(rows: Tensor, width: int) -> Tensor:
-    """A draft often pads its vocabulary to another size than its target does."""
-    missing = width - rows.shape[-1]
-    return torch.nn.functional.pad(rows, (0, missing), value=-math.inf) if missing else rows

@@ -63,24 +63,33 @@ def by_rank(distributions: TargetDistributions, low_precision_ps: list[Tensor]) 
     values, tokens = distributions.best
     head, logits, temperature = tokens.shape[-1], distributions.logits, distributions.temperature
     level = to_numpy(values - values[:, :1]) / temperature
-    below = np.zeros(0)
+    negligible, drawn, below = distributions.negligible, distributions.block.tokens, np.zeros(0)
     if head == HEAD < logits.shape[-1]:
         index, below = _tail(distributions)
-    else:
-        index = torch.full_like(logits, head, dtype=torch.long)
-    last = head + len(below)
-    index.scatter_(-1, tokens, torch.arange(head, device=index.device).expand_as(tokens))
-    index.masked_fill_(distributions.negligible, last)
+        last = head + len(below)
+        index.scatter_(-1, tokens, torch.arange(head, device=index.device).expand_as(tokens))
+        chosen = index.masked_fill_(negligible, last).gather(-1, drawn)
 
-    def pool(distribution: Tensor) -> Tensor:
-        return distribution.new_zeros(len(logits), last + 1).scatter_add_(-1, index, distribution)
+        def pool(distribution: Tensor) -> Tensor:
+            cells = distribution.new_zeros(len(logits), last + 1)
+            return cells.scatter_add_(-1, index, distribution)
+
+    else:  # every token is among the best or is negligible
+        last, rest = head, negligible.to(logits.dtype)
+        own = 1 - rest.gather(-1, tokens)
+        chosen = (tokens == drawn).byte().argmax(-1, keepdim=True)
+        chosen.masked_fill_(negligible.gather(-1, drawn), last)
+
+        def pool(distribution: Tensor) -> Tensor:
+            pooled = (distribution * rest).sum(-1, keepdim=True)
+            return torch.cat([distribution.gather(-1, tokens) * own, pooled], -1)
 
     level = np.concatenate([level, level[:, -1:] - [*below, np.inf]], -1)
     cells = _cells(
         distributions,
         low_precision_ps,
         pool,
-        index.gather(-1, distributions.block.tokens),
+        chosen,
         q=None if distributions.q is None else normalised(_by_column(pool(distributions.q))),
         level=np.asfortranarray(np.maximum(level, LOWEST_LEVEL)),
         rank=np.append(np.arange(last), max(last, HEAD)),

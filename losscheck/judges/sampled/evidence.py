@@ -1,6 +1,7 @@
 """From sums to evidence: the bets' log e-values against one candidate distribution."""
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -28,6 +29,7 @@ _REQUIRED = np.array([each.required for each in ALTERNATIVES])
 _WARMER = [each.name for each in ALTERNATIVES].index("temperature x1.1")
 _GREEDY = [each.name for each in ALTERNATIVES].index("greedy tokens")
 _FEW_TOKENS = 40  # too few to show a trend
+_MULTIPLES = np.geomspace(0.1, 1e5, 80).tolist()  # of the tokens so far
 _NOISE = 2.5  # deviations: a steeper slope is no noise, as when a rare token never comes
 # Of the mixture. A share of a tenth costs its own bets 2.3 nats, and the others 0.1.
 _BY_TOKEN_SHARE = _BY_POSITION_SHARE = 0.1
@@ -170,12 +172,16 @@ class Evidence(BetEvidence):
             return None
         plain, spread = self.bets.plain[_REQUIRED], np.sqrt(self.bets.variance[_REQUIRED, None])
         noise = (plain[:, :1] / FRACTIONS[0]).clip(-_NOISE * spread, _NOISE * spread)
-        for more in np.geomspace(0.1, 1e5, 80):
+
+        def suffices(more: float) -> bool:
             ahead = more * (plain - noise * FRACTIONS) + math.sqrt(more) * spread * FRACTIONS
             fractions = np.minimum(betting.largest_fraction(plain + ahead, RISK), 1)
-            if (fractions * self.distances[_REQUIRED]).max() <= resolution:
-                return max(self.tokens * (1 + more), -math.log(RISK) / resolution)
-        return None
+            return bool((fractions * self.distances[_REQUIRED]).max() <= resolution)
+
+        place = bisect_left(_MULTIPLES, True, key=suffices)
+        if place == len(_MULTIPLES):
+            return None
+        return max(self.tokens * (1 + _MULTIPLES[place]), -math.log(RISK) / resolution)
 
     @property
     def expected_variety(self) -> float:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from losscheck.contexts import Contexts
@@ -18,10 +17,11 @@ def repeats(contexts: Contexts) -> tuple[NDArray[Any], NDArray[Any]]:
     pieces = []
     for prompt, tokens, start, stop in contexts.spans:
         before = [*prompt[-_WINDOW:], *tokens[max(0, start - _WINDOW) : start]][-_WINDOW:]
-        pieces.append(np.array([*before, *tokens[start : stop - 1]]))
-    ids = np.unique(np.concatenate(pieces))
+        pieces.append(np.array([*before, *tokens[start : stop - 1]], np.int32))
+    occurs = np.bincount(np.concatenate(pieces)) > 0
+    ids, column = np.flatnonzero(occurs), occurs.cumsum(dtype=np.int32) - 1
     kinds = [
-        _along(ids.searchsorted(piece), span.stop - span.start, span.stop - 1, len(ids))
+        _along(column[piece], span.stop - span.start, span.stop - 1, len(ids))
         for piece, span in zip(pieces, contexts.spans, strict=True)
     ]
     return ids, np.concatenate(kinds)
@@ -37,12 +37,13 @@ def _along(piece: NDArray[Any], count: int, output: int, width: int) -> NDArray[
     seen = latest > ends[:, None] - _WINDOW
     kinds = seen * np.where(latest >= len(piece) - output, IN_OUTPUT, IN_PROMPT)
 
-    padded = np.concatenate([np.full(_WINDOW, -1), piece]).astype(np.int32)
-    earlier = sliding_window_view(padded[:-1], _WINDOW - 1)[-count:]  # before each last token
-    row, offset = np.divmod(np.flatnonzero(earlier == piece[-count:, None]), _WINDOW - 1)
-    match = ends[row] + offset + 1  # in `padded`, an earlier copy of the row's last token
-    kinds[row, padded[match + 1]] = REPEATS_PAIR
-    triple = (offset > 0) & (padded[match - 1] == padded[ends[row] + _WINDOW - 1])
-    kinds[row[triple], padded[match[triple] + 1]] = REPEATS_TRIPLE
+    # Earlier copies of each row's last token, within its window.
+    row, match = np.divmod(np.flatnonzero(piece == piece[-count:, None]), len(piece))
+    back = ends[row] - match
+    within = (back > 0) & (back < _WINDOW)
+    row, match, back = row[within], match[within], back[within]
+    kinds[row, piece[match + 1]] = REPEATS_PAIR
+    triple = (match > 0) & (back < _WINDOW - 1) & (piece[match - 1] == piece[ends[row] - 1])
+    kinds[row[triple], piece[match[triple] + 1]] = REPEATS_TRIPLE
     kinds[rows, piece[-count:]] = REPEATS_LAST
     return kinds
