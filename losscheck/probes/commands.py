@@ -35,8 +35,10 @@ def serving_commands(probe: Probe) -> dict[str, str]:
         commands |= {
             "vLLM, with the MTP head": speculation("mtp"),
             "SGLang, with the MTP head": f"{sglang} --speculative-algorithm NEXTN",
-            "llama.cpp, with the MTP head": f"{llama} --spec-type draft-mtp",
+            "llama.cpp, with the MTP head": f"llama-server -m {path['mtp_gguf']} "
+            f"-c {probe.context_length} --spec-type draft-mtp",
         }
+        del commands["mlx-lm"], commands["mlx-lm, with the draft"]  # it lacks qwen3_5_text
     if probe.family == "eagle3":
         commands |= {
             "vLLM, with the EAGLE-3 head": speculation("eagle3", "eagle3"),

@@ -15,14 +15,14 @@ from losscheck.errors import UsageError
 from losscheck.probes import tokens
 from losscheck.probes.circuits import CONTEXT_LENGTH
 from losscheck.probes.families import FAMILIES, checkpoint
-from losscheck.probes.heads import eagle3_head
+from losscheck.probes.heads import eagle3_head, without_mtp
 from losscheck.probes.layout import Checkpoint
 
 if TYPE_CHECKING:
     from losscheck.probes.model import ProbeCopies
 
 MANIFEST = "probe.json"
-_ENTRIES = ("target", "draft", "eagle3", "target.gguf", "draft.gguf", "Modelfile")
+_ENTRIES = ("target", "draft", "eagle3", "target.gguf", "draft.gguf", "mtp.gguf", "Modelfile")
 _MODELFILE = f"""FROM ./target.gguf
 TEMPLATE "{{{{ .Prompt }}}}"
 PARAMETER num_ctx {CONTEXT_LENGTH}
@@ -127,9 +127,13 @@ def _contents(checkpoints: Mapping[str, Checkpoint]) -> dict[str, bytes]:
             f"{role}/tokenizer.json": _json(tokenizer),
             f"{role}/tokenizer_config.json": _json(tokens.tokenizer_config(CONTEXT_LENGTH)),
         }
+    # Ollama refuses a file with an MTP head, so the target with its head has a file of its own.
+    converted = {role: without_mtp(checkpoints[role]) for role in ("target", "draft")}
+    if converted["target"].config != checkpoints["target"].config:
+        converted["mtp"] = checkpoints["target"]
     with tempfile.TemporaryDirectory() as scratch:
-        for role in ("target", "draft"):
-            write_gguf(Path(scratch, role), checkpoints[role], tokenizer, tokens.CHAT_TEMPLATE)
+        for role, one in converted.items():
+            write_gguf(Path(scratch, role), one, tokenizer, tokens.CHAT_TEMPLATE)
             files[f"{role}.gguf"] = Path(scratch, role).read_bytes()
     return files
 

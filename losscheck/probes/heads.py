@@ -48,6 +48,13 @@ def mtp_head() -> Weights:
     )
 
 
+def without_mtp(model: Checkpoint) -> Checkpoint:
+    return Checkpoint(
+        {name: value for name, value in model.config.items() if not name.startswith("mtp")},
+        {name: value for name, value in model.weights.items() if not name.startswith("mtp")},
+    )
+
+
 def eagle3_head() -> Checkpoint:
     """It follows the last few tokens, and lacks the scattered reads of the context.
 

@@ -113,8 +113,10 @@ def test_half_precision_holds_every_weight_exactly(probe):
 
 
 def test_every_tensor_has_a_name_in_gguf(probe):
-    names = [tensor.name for tensor in gguf.GGUFReader(probe.paths["target_gguf"]).tensors]
-    assert {name.split(".")[0] for name in names} == {"blk", "token_embd", "output", "output_norm"}
+    for path in probe.directory.glob("*.gguf"):
+        names = [tensor.name for tensor in gguf.GGUFReader(path).tensors]
+        assert {n.split(".")[0] for n in names} == {"blk", "token_embd", "output", "output_norm"}
+        assert any("nextn" in name for name in names) == (path == probe.paths.get("mtp_gguf"))
 
 
 def test_a_smaller_window_is_read_to_its_edge():
