@@ -119,9 +119,9 @@ def main() -> None:
         f"The largest error, in nats, in the logprobs of {OUTPUT} sampled tokens.",
         table(["Engine", "Family", "Precision", *(f"After {n:,}" for n in CONTEXTS)], agreement),
         "## Drafts",
-        f"The share of drafts accepted, at {DRAFTS} a step, in {PROMPTS} outputs of {OUTPUT} tokens. "
-        "In brackets is the share of steps that accept all, and so reach the bonus token. Both "
-        "engines draft greedily, which is why sampling accepts fewer.",
+        f"The share of drafts accepted, at {DRAFTS} a step, in {PROMPTS} outputs of {OUTPUT} "
+        "tokens. In brackets is the share of steps that accept all, and so reach the bonus token. "
+        "Both engines draft greedily, which is why sampling accepts fewer.",
         table(["Engine", "Drafter", "Greedy", "Temperature 1"], acceptance),
     )
 
