@@ -61,11 +61,37 @@ def repair_offset() -> None:
     CPUModelRunner._bookkeeping_sync = keep_books_without_generators
 
 
+def repair_convolution() -> None:
+    """A recurrent layer's past inputs are misplaced after a block with fewer drafts than usual."""
+    from vllm import _custom_ops
+    from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
+
+    def verify(layer, batch, inputs, b, a, histories, states, width, _room):
+        rows = batch.num_spec_decodes
+        slots = batch.spec_state_indices_tensor[:rows].int().contiguous()
+        accepted = batch.num_accepted_tokens[:rows].int()
+        edges = batch.spec_query_start_loc[: rows + 1].int()
+        taps = gdn_attention._unpacked_conv_weight(layer).float()
+        blocks, filtered = inputs.split(edges.diff().tolist()), []
+        for block, slot, kept in zip(blocks, slots[:, 0], accepted, strict=True):
+            seen = torch.hstack([histories[slot].narrow(1, kept - 1, width - 1), block.T])
+            histories[slot, :, : seen.shape[1] - 1] = seen[:, 1:]
+            filtered.append(torch.einsum("ctw,cw->tc", seen.float().unfold(1, width, 1), taps))
+        activated = torch.nn.functional.silu(torch.vstack(filtered)).to(inputs.dtype)
+        qkv = (each[0] for each in layer.rearrange_mixed_qkv(activated))
+        return _custom_ops.fused_sigmoid_gating_delta_rule_update_spec_cpu(
+            layer.A_log, layer.dt_bias, *qkv, a, b, states, slots, accepted, edges, True
+        )
+
+    gdn_attention._spec_forward = verify
+
+
 REPAIRS: dict[str, Callable[[], None]] = {
     "slots": repair_slots,
     "expand": repair_expand,
     "top_k": repair_top_k,
     "offset": repair_offset,
+    "convolution": repair_convolution,
 }
 
 
