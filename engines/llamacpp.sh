@@ -1,20 +1,11 @@
 #!/usr/bin/env bash
-# Install llama.cpp under $LOSSCHECK_ENGINES (.engines), convert SmolLM2-135M, and audit its server.
-# With --install-only, stop before the tests. Run it with the project's environment on PATH.
-set -euo pipefail
-cd "$(dirname "$0")/.."
+# Install llama.cpp, convert SmolLM2-135M, and check its server. See install.bash.
+source "$(dirname "$0")/install.bash"
 
-home=$(realpath -m "${LOSSCHECK_ENGINES:-.engines}")/llamacpp
+home=$engines/llamacpp
 model=HuggingFaceTB/SmolLM2-135M-Instruct
 
-if [ ! -x "$home/env/bin/llama-server" ]; then
-  if ! command -v micromamba >/dev/null; then
-    echo "engines/llamacpp.sh installs llama.cpp from conda-forge, and needs micromamba on PATH." >&2
-    exit 2
-  fi
-  micromamba create --quiet --yes --prefix "$home/env" --override-channels \
-    --channel conda-forge 'llama.cpp=9222=cpu*'
-fi
+from_conda "$home/env" 'llama.cpp=9222=cpu*'
 
 convert() { python -m engines.convert_to_gguf "$model" "$@"; }
 [ -f "$home/f32.gguf" ] || convert "$home/f32.gguf"

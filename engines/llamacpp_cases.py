@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
-from engines.serving import ENGINES, serving
+from engines.serving import ENGINES, llamacpp_command, serving
 from losscheck.auditing import audit
 from losscheck.diagnosis.plan import DiagnoseOptions
 from losscheck.diagnosis.run import diagnose
@@ -25,9 +25,8 @@ SERVERS = {
 
 
 def llama_server(name: str) -> AbstractContextManager[str]:
-    flags = f"--host 127.0.0.1 --offline -t 1 -c 2048 -np 1 {SERVERS[name]}".split()
-    program = HOME / "env/bin/llama-server"
-    return serving(lambda port: [program, "--port", str(port), *flags], cwd=HOME)
+    _, model, *flags = (HOME / w if w.endswith(".gguf") else w for w in SERVERS[name].split())
+    return serving(llamacpp_command("-c", "2048", "-np", "1", *flags, model=model))
 
 
 @cache
