@@ -4,6 +4,7 @@ import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from pathlib import Path
 
 import httpx
 import numpy as np
@@ -11,8 +12,8 @@ import torch
 
 from benchmarks.common import table, write_report
 from benchmarks.probe_sensitivity import FAMILIES, letters, logprobs
-from engines.serving import ENGINES, serving
-from engines.vllm_cases import speculation, vllm_server
+from engines.serving import llamacpp_command, serving, vllm_command
+from engines.serving import vllm_speculation as speculation
 from losscheck import write_probe
 from losscheck.probes import Probe
 from losscheck.probes.tokens import LETTER_IDS
@@ -20,10 +21,8 @@ from losscheck.probes.tokens import LETTER_IDS
 CONTEXTS, OUTPUT, PROMPTS, DRAFTS = (8, 4000), 100, 16, 3
 
 
-def llama_server(*flags: object) -> AbstractContextManager[str]:
-    command = [ENGINES / "llamacpp/env/bin/llama-server", "--offline", "-t", "1", "-td", "1"]
-    command += ["-np", "1", "-c", "8192", *flags]
-    return serving(lambda port: [*command, "--port", str(port)])
+def llama_server(model: Path, *flags: str | Path) -> AbstractContextManager[str]:
+    return serving(llamacpp_command("-td", "1", "-np", "1", "-c", "8192", *flags, model=model))
 
 
 def complete(url: str, prompt: list[int], **fields: object) -> dict:
@@ -76,19 +75,18 @@ def llama_acceptance(url: str) -> Iterator[str]:
 def measure(probes: dict[str, Probe]) -> tuple[list[list[str]], list[list[str]]]:
     agreement, acceptance = [], []
     for family in FAMILIES:
-        with llama_server("-m", probes[family].paths["target_gguf"]) as url:
+        with llama_server(probes[family].paths["target_gguf"]) as url:
             agreement.append(["llama.cpp", family, "float16 cache", *errors(url, probes[family])])
     pair, limits = probes["attention"].paths, ["--spec-draft-p-min", "0", "--spec-draft-n-max"]
     for name, flags in {
         "draft": [
-            "-m",
             pair["target_gguf"],
             "-md",
             pair["draft_gguf"],
             "--spec-type",
             "draft-simple",
         ],
-        "MTP": ["-m", probes["hybrid"].paths["mtp_gguf"], "--spec-type", "draft-mtp"],
+        "MTP": [probes["hybrid"].paths["mtp_gguf"], "--spec-type", "draft-mtp"],
     }.items():
         with llama_server(*flags, *limits, str(DRAFTS)) as url:
             acceptance.append(["llama.cpp", name, *llama_acceptance(url)])
@@ -100,7 +98,7 @@ def measure(probes: dict[str, Probe]) -> tuple[list[list[str]], list[list[str]]]
         ("window", "float32", None, []),
         ("moe", "bfloat16", None, []),
     ):
-        with vllm_server(probes[family].paths["target"], *flags, dtype=dtype) as url:
+        with serving(vllm_command(*flags, dtype=dtype), **probes[family].paths) as url:
             agreement.append(["vLLM", family, dtype, *errors(url, probes[family])])
             if name:
                 acceptance.append(["vLLM", name, *vllm_acceptance(url)])
