@@ -12,6 +12,7 @@ from losscheck.errors import SubjectError, UsageError
 from losscheck.judges.results import Results
 from losscheck.serving import seeds
 from losscheck.subjects import dialects
+from losscheck.subjects.recognition import dig
 from losscheck.subjects.server import Server
 from losscheck.subjects.token_ids import chat_text
 from losscheck.transcript import Generation
@@ -23,13 +24,8 @@ _NARROWING: dict[str, dict[str, Any]] = {
     "top_p": {"temperature": 2, "top_p": 1e-6},
     "min_p": {"temperature": 2, "min_p": 1.0},
 }
-_DEFAULTED = (
-    *_NARROWING,
-    "presence_penalty",
-    "frequency_penalty",
-    "repetition_penalty",
-    "repeat_penalty",
-)
+_DEFAULTED = (*_NARROWING, "presence_penalty", "frequency_penalty", "repetition_penalty")
+_NO_TIE = 1.0  # nats; at least four steps of bfloat16, at any logit below 64
 _STOP_TOKENS = 14
 
 
@@ -46,6 +42,8 @@ def find_traits(
     server: Server, plan: AuditPlan, traits: ServerTraits, alpha: float, log_chance: seeds.Chance
 ) -> None:
     server.settle(plan.request())
+    if plan.fixed:
+        _require_taken(server, plan)
     traits.results.notes.append(_wording(server))
     trials: dict[str, Callable[[Server, AuditPlan, ServerTraits], None]] = {
         "seeds and the server's defaults": partial(_seeds, alpha=alpha, log_chance=log_chance),
@@ -60,6 +58,19 @@ def find_traits(
         except (SubjectError, UsageError) as error:  # a trial asks for what a server may lack
             traits.results.untested.append(f"{name}: {error}")
             traits.ignored |= {name} & _NARROWING.keys() - {"temperature"}
+
+
+def _require_taken(server: Server, plan: AuditPlan) -> None:
+    """With the user's own settings refused, there would be nothing to audit."""
+    request = plan.request(0, 1, **plan.fixed)
+    unsendable = (
+        request.settings.eos_token_ids and "eos_token_ids" not in server.capabilities.settings
+    )
+    if unsendable and not plan.has_model:  # nothing shows that they are the model's own
+        raise dialects.NoSuchField("eos_token_ids")
+    (reply,) = server.generate([request])
+    if reply.refused:
+        raise UsageError(f"the server does not take the setting {reply.refused}: {reply.failure}")
 
 
 def _wording(server: Server) -> str:
@@ -87,7 +98,7 @@ def _seeds(
         return
     server.replays_seeds = True
     request = plan.request(0, seeds.TOKENS, seed=seeded.settings.get("seed"))
-    if seeds.output_of(server.ask(request, omit=_DEFAULTED)) != seeds.output_of(seeded):
+    if seeds.output_of(server.ask(replace(request, omit=_DEFAULTED))) != seeds.output_of(seeded):
         traits.results.notes.append(
             f"A request that leaves out its settings gets hidden defaults{_defaults(server)}, "
             "and does not sample from the model as it is."
@@ -95,34 +106,52 @@ def _seeds(
 
 
 def _defaults(server: Server) -> str:
-    try:
-        values = server.client.look_up("/props")["default_generation_settings"]["params"]
-        listed = [f"{name} {values[name]:.3g}" for name in _DEFAULTED if name in values]
-    except (KeyError, TypeError, ValueError):
-        return ""
-    return f" ({', '.join(listed)})" if listed else ""
+    values = dig(
+        server.client.look_up("/props"), "default_generation_settings", "params", kind=dict
+    )
+    stated = {
+        name: dig(values, sent) for name, sent in dialects.setting_fields(server.form).items()
+    }
+    lead = ""
+    if not values and server.engine and not server.engine.reads_generation_config:
+        stated, lead = dict(server.engine.defaults), "usually "
+    listed = [f"{n} {stated[n]:.3g}" for n in _DEFAULTED if isinstance(stated.get(n), int | float)]
+    return f" ({lead}{', '.join(listed)})" if listed else ""
 
 
 def _narrowing(server: Server, plan: AuditPlan, traits: ServerTraits, name: str) -> None:
     """Only first tokens count. A setting lost later, in verification, is for the judges to fail."""
     fresh = plan.seeds(name)
-    drawn: Counter[str] = Counter()
+    answered: list[Generation] = []
     for _ in range(2):
         requests = [plan.request(0, 1, seed=seed, **_NARROWING[name]) for seed in islice(fresh, 3)]
-        drawn.update(
-            str(seeds.output_of(each)) for each in server.generate(requests) if not each.failure
-        )
+        replies = list(server.generate(requests))
+        if all(each.refused for each in replies):
+            raise UsageError(replies[0].failure)
+        answered += [each for each in replies if not each.failure]
+        drawn = Counter(str(seeds.output_of(each)) for each in answered)
         if len(drawn) <= 1:
             return
     if len(drawn) == 2 and min(drawn.values()) == 1:  # rounding may flip a near tie
         return
     asked = f"{name}={_NARROWING[name][name]}"
     message = (
-        f"The server silently ignores {name}: with {asked}, which leaves one token, 6 requests "
-        f"began in {len(drawn)} ways."
+        f"The server silently ignores {name}: with {asked}, which leaves one token, "
+        f"{len(answered)} requests began in {len(drawn)} ways."
     )
-    traits.results.add("support", "warning", message, scenario=name)
-    traits.ignored |= {name} - {"temperature"}
+    if server.engine is None:
+        message += " If it has a default of its own for that, no request can switch it off."
+        traits.ignored |= {name} - {"temperature"}
+    # An engine that documents the setting is held to it. Exact ties could explain the variety, so
+    # without its own logprobs as proof, the verdict is left to the requests that follow.
+    proven = server.engine is not None and any(map(_is_far_from_best, answered))
+    traits.results.add("support", "fail" if proven else "warning", message, scenario=name)
+
+
+def _is_far_from_best(reply: Generation) -> bool:
+    listed = dig(reply.top_logprobs or reply.top_logprobs_by_text, 0)
+    own = dig(reply.logprobs, 0)
+    return bool(listed) and own is not None and max(listed.values()) - own > _NO_TIE
 
 
 def _without_logprobs(server: Server, plan: AuditPlan, traits: ServerTraits) -> None:
@@ -136,7 +165,8 @@ def _stops_and_echo(server: Server, plan: AuditPlan, traits: ServerTraits) -> No
     if plain.logprobs is None:
         traits.results.notes.append("The server gives no logprobs, though it was asked for them.")
     stopped = [server.ask(replace(request, stop=(stop,))) for stop in _stops_in(plain.text or "")]
-    if any(each.text != plain.text and each.finish_reason != "length" for each in stopped):
+    acted = any(each.text != plain.text and each.finish_reason != "length" for each in stopped)
+    if acted or server.engine:  # every known engine documents stop strings
         traits.stopped += stopped
     elif stopped:
         message = (

@@ -16,7 +16,7 @@ CONTEXT_LENGTH = "context length"
 _NO_SUCH_ROUTE = (404, 405, 501)
 _MOST_REWORDINGS = 40
 _TOO_LONG = re.compile(
-    r"context[ _](length|size|window)|max(imum)?[ _]model[ _]len|(prompt|input) is too long", re.I
+    r"context[ _](length|size|window)|max(imum)?[ _-]model[ _-]len|(prompt|input) is too long", re.I
 )
 _OTHER_NAMES = {"n": ("n_cmpl",), "grammar": ("structured outputs?",), "stream": ("streaming",)}
 

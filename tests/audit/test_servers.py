@@ -9,6 +9,7 @@ from losscheck.cli.main import app
 from losscheck.errors import UsageError
 from losscheck.transcript import read_transcript
 from tests.subjects.stand_in import StandIn, serving, skip_pauses
+from tests.subjects.text_servers import Ollama
 from tests.subjects.toy_language import draft_pair, pair
 
 CHAT_ONLY = ("/v1/chat/completions",)
@@ -66,6 +67,8 @@ def test_an_honest_server_passes(stand_in):
         (StandIn(forgets=("temperature",)), "distribution"),
         (StandIn(forgets=("top_k",)), "support"),
         (StandIn(ignores=("temperature",)), "greedy"),
+        (StandIn(ignores=("min_p",)), "support[min_p]"),
+        (StandIn(ignores=("stop",)), "stopping"),
         (StandIn(forced={"seed": 1}), "seeding[different seeds]"),
         (StandIn(defaults={"seed": 1}), "seeding[no seed]"),
         (StandIn(forced={"max_tokens": 50}), "length"),
@@ -75,7 +78,7 @@ def test_an_honest_server_passes(stand_in):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_fault_fails_its_own_check(stand_in, label):
-    quick = label.startswith(("greedy", "seeding", "length", "stopping", "logprobs"))
+    quick = label.startswith(("support[", "greedy", "seeding", "length", "stopping", "logprobs"))
     report = run(stand_in, **{"max_tokens": 200} if quick else {})
     assert any(failed.startswith(label) for failed in labels(report, "fail")), report
 
@@ -85,6 +88,24 @@ def test_what_a_server_ignores_is_reported_and_is_no_bias():
     warned = {"support[top_k]", "support[min_p]", "seeding", "stopping[stop]"}
     assert (labels(report, "warning"), labels(report, "fail")) == (warned, set())
     assert "ignores echo" in said(report)
+
+
+@pytest.mark.parametrize(
+    ("stand_in", "settings"),
+    [
+        (StandIn("llama.cpp"), {"eos_token_ids": [5]}),
+        (StandIn(refuses=("logit_bias",)), {"logit_bias": {5: 1}}),
+    ],
+)
+def test_a_setting_of_the_users_that_the_server_cannot_take_is_refused(stand_in, settings):
+    with pytest.raises(UsageError, match=f"does not take the setting {next(iter(settings))}"):
+        run(stand_in, settings=settings, model=None)
+
+
+def test_ollama_is_judged_without_its_defaults_and_they_are_named():
+    report = run(Ollama(), max_tokens=200, stress=False)
+    assert not labels(report, "fail")
+    assert "usually temperature 0.8, top_k 40" in said(report)
 
 
 def test_speculation_that_never_runs_is_inconclusive():
