@@ -11,6 +11,7 @@ from typing import Any
 from losscheck.errors import UsageError
 from losscheck.subjects.prompts import JSON_SUFFIXES
 from losscheck.subjects.replies import error_in, is_ollamas, is_reply, parse_reply
+from losscheck.subjects.streams import add_chunk, is_finished
 from losscheck.transcript import Generation
 from losscheck.transcript.file import generation_from
 from losscheck.transcript.records import MAX_RECORD_CHARACTERS, Record, read_lines, read_records
@@ -22,20 +23,6 @@ _KNOWN_FIELD = re.compile(
     r'|"created_at"\s*:\s*"[^"]*",\s*"(response|message)"'  # a piece of Ollama's stream
 )
 _SNIFFED_CHARACTERS = 65_536
-_GROWING_FIELDS = {
-    "text",
-    "content",
-    "response",
-    "reasoning",
-    "reasoning_content",
-    "thinking",
-    "logprobs",
-    "tokens",
-    "token_ids",
-    "token_logprobs",
-    "top_logprobs",
-    "completion_probabilities",
-}
 
 
 def read_generations(path: str | Path, *, keep_failures: bool = False) -> Iterator[Generation]:
@@ -135,16 +122,16 @@ def _joined_streams(pieces: Iterable[Record]) -> Iterator[Record]:
         value = piece.value
         if value is not None and not isinstance(value, dict):
             raise piece.refuse("an event must hold a JSON object")
-        if first and _finished(body) and (value is None or _starts_anew(value, body)):
-            yield _as_reply(first, body)
+        if first and is_finished(body) and (value is None or _starts_anew(value, body)):
+            yield replace(first, value=body)
             first, body = None, {}
         if value is not None:
             first = first or piece
             _add_piece(piece, body)
-    if first and not _finished(body):
+    if first and not is_finished(body):
         raise first.refuse("the stream that starts here is cut off before its last event")
     if first:
-        yield _as_reply(first, body)
+        yield replace(first, value=body)
 
 
 def _add_piece(piece: Record, body: dict[str, Any]) -> None:
@@ -153,34 +140,8 @@ def _add_piece(piece: Record, body: dict[str, Any]) -> None:
         raise piece.refuse("field choices must be a list of objects")
     if piece.value.get("id") and body.get("id") not in (None, piece.value["id"]):
         raise piece.refuse("a new stream starts here before the one above has ended")
-    for choice in choices:
-        _grow(body.setdefault("choices", {}).setdefault(str(choice.get("index", 0)), {}), choice)
-    _grow(body, {name: value for name, value in piece.value.items() if name != "choices"})
-
-
-def _grow(whole: dict[str, Any], piece: dict[str, Any]) -> None:
-    for name, value in piece.items():
-        held = whole.get(name)
-        if isinstance(value, dict) and isinstance(held, dict):
-            _grow(held, value)
-        elif (
-            name in _GROWING_FIELDS and isinstance(value, (str, list)) and type(held) is type(value)
-        ):
-            whole[name] += value
-        elif value is not None:
-            whole[name] = value
-
-
-def _finished(body: dict[str, Any]) -> bool:
-    if "choices" not in body:
-        return body.get("stop") is True or body.get("done") is True
-    return all(choice.get("finish_reason") for choice in body["choices"].values())
+    add_chunk(body, piece.value)
 
 
 def _starts_anew(value: dict[str, Any], body: dict[str, Any]) -> bool:
     return "choices" not in body or value.get("id", body.get("id")) != body.get("id")
-
-
-def _as_reply(first: Record, body: dict[str, Any]) -> Record:
-    choices = {"choices": list(body["choices"].values())} if "choices" in body else {}
-    return replace(first, value=body | choices)

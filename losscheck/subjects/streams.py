@@ -33,7 +33,7 @@ def post(client: Client, route: str, body: dict[str, Any], *, cancel: bool) -> A
             message = f"{client.name} broke off a stream: {reason}"
             refused = isinstance(chunk.get("error"), dict) and chunk["error"].get("code") == 400
             raise Refused(message, 400, reason) if refused else Failed(message)
-    replies = joined(chunks)
+    replies = _joined(chunks)
     if not (replies and (cancel or all(map(is_finished, replies)))):
         raise Failed(f"{client.name} ended a stream before its last chunk")
     if cancel and "done" in replies[0]:  # Ollama's unfinished replies are otherwise refused
@@ -74,7 +74,7 @@ def _has_tokens(stream: str) -> bool:
     return False
 
 
-def joined(chunks: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+def _joined(chunks: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
     """The whole replies. There is one, but llama.cpp's own route gives one for each of `n`."""
     replies: list[dict[str, Any]] = []
     _add_by_index(replies, chunks)
@@ -86,17 +86,17 @@ def _add_by_index(wholes: list[dict[str, Any]], parts: Iterable[dict[str, Any]])
         same = (each for each in wholes if each.get("index", 0) == part.get("index", 0))
         if (whole := next(same, None)) is None:
             wholes.append(whole := {})
-        _add(whole, part)
+        add_chunk(whole, part)
     wholes.sort(key=lambda each: index if isinstance(index := each.get("index"), int) else 0)
 
 
-def _add(whole: dict[str, Any], part: dict[str, Any]) -> None:
+def add_chunk(whole: dict[str, Any], part: dict[str, Any]) -> None:
     for name, value in part.items():
         known = whole.get(name)
         if name == "choices":
             _add_by_index(whole.setdefault(name, []), _objects(value))
         elif isinstance(known, dict) and isinstance(value, dict):
-            _add(known, value)
+            add_chunk(known, value)
         elif name in _PARTS and isinstance(known, str | list) and type(value) is type(known):
             whole[name] += value
         elif known is None or value not in (None, [], ""):
