@@ -17,8 +17,8 @@ def to_junit(report: Report) -> str:
     name = printable(f"losscheck {report.kind} {report.subject}")
     suite = SubElement(root, "testsuite", name=name, time=f"{report.seconds:.3f}")
     properties = SubElement(suite, "properties")
-    for key, value in {"verdict": report.verdict, **report.environment}.items():
-        SubElement(properties, "property", name=printable(key), value=printable(value))
+    for fact, value in {"verdict": report.verdict, **report.environment}.items():
+        SubElement(properties, "property", name=printable(fact), value=printable(value))
     tags = _TAGS | ({"warning": "failure"} if report.strict else {})
     seen: dict[tuple[str, str], int] = {}
     for finding in _findings(report):

@@ -24,6 +24,7 @@ from losscheck.transcript import Generation
 from losscheck.transcript.file import generation_from
 from losscheck.transcript.generation import FORMAT_VERSION
 from losscheck.transcript.records import Record, read_lines, read_records
+from losscheck.transcript.stated import unapplied
 
 _PROMPT = ("prompt_token_ids", "prompt")
 
@@ -134,9 +135,11 @@ def _request_behind(line: Generation) -> Request:
     for name in ("temperature", "max_new_tokens"):
         if name not in stated:
             raise UsageError(f"field settings.{name} is missing, so its request is not known")
+    if unknown := unapplied(line):
+        raise UsageError(f"field settings.{min(unknown)[:40]} cannot be sent by losscheck")
     return Request(
         line.prompt_token_ids,
-        Settings.from_mapping(stated),
+        Settings.from_mapping(stated | {"order": None}),  # the order is the engine's, not asked for
         stated["max_new_tokens"],
         prompt=line.only_message or line.prompt,
         seed=stated.get("seed"),

@@ -112,6 +112,7 @@ def test_a_recording_holds_its_requests_and_their_overlap():
         ({"prompt": "a", "text": "b"}, "line 1: field settings.temperature is missing"),
         ({"text": "b", "settings": {"temperature": 1, "max_new_tokens": 2}}, "no prompt"),
         ({"prompt": "a", "text": "b", "sent": {"request": {"later": 1}}}, "line 1: field request"),
+        ({"text": "b", "settings": {"temperature": 1, "max_new_tokens": 2, "xtc": 1}}, "xtc"),
         (None, "holds no"),
     ],
 )
