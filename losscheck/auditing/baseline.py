@@ -80,8 +80,8 @@ def open_reference(
         control = compare_logprobs(own, map(reference.score, own), tolerance=options.path_tolerance)
         if isinstance(noise := control.details.get("largest"), float):
             results.notes.append(
-                f"Sampled tokens are judged by the top logprobs of {baseline.name}. Plain against "
-                f"plain, those move by up to {noise:.2g} nats ({control.details['positions']} "
+                f"Sampled tokens are judged by the top logprobs of {baseline.name}. Against its "
+                f"own tokens, those move by up to {noise:.2g} nats ({control.details['positions']} "
                 "positions, decoded and then read back)."
             )
             noisier = noise > options.path_tolerance  # than the judge allows for by itself

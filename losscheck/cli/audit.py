@@ -77,7 +77,8 @@ def audit(
     A SOURCE is a file of saved output, a server's URL, FILE.py:FUNCTION, or one of plain,
     reference, transformers-assisted and transformers-lookup.
     """
-    keywords = as_keywords(locals(), "record") | {"settings": _settings(settings or ())}
+    keywords = as_keywords(locals(), "record")
+    keywords["settings"] = _settings(settings or ())
 
     from losscheck.auditing import audit as run
     from losscheck.subjects.urls import is_url
