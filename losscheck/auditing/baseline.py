@@ -79,9 +79,10 @@ def open_reference(
         own = [each for each in drawn if not each.failure and baseline.form.takes_ids]
         control = compare_logprobs(own, map(reference.score, own), tolerance=options.path_tolerance)
         if isinstance(noise := control.details.get("largest"), float):
+            sides = "Against itself" if baseline.speculation_ran() else "Plain against plain"
             results.notes.append(
-                f"Sampled tokens are judged by the top logprobs of {baseline.name}. Against its "
-                f"own tokens, those move by up to {noise:.2g} nats ({control.details['positions']} "
+                f"Sampled tokens are judged by the top logprobs of {baseline.name}. {sides}, "
+                f"those move by up to {noise:.2g} nats ({control.details['positions']} "
                 "positions, decoded and then read back)."
             )
             noisier = noise > options.path_tolerance  # than the judge allows for by itself

@@ -52,7 +52,7 @@ def audit(
     ] = None,
     stress: Annotated[
         bool,
-        Option(" /--no-stress", help="Servers: send only light traffic.", show_default=False),
+        Option("--stress/--no-stress", help="Servers: also send heavy traffic."),
     ] = True,
     resolution: flags.Resolution = None,
     record: Annotated[Path | None, option("FILE", "Save generations as they arrive.")] = None,
