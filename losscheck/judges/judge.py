@@ -7,6 +7,7 @@ from itertools import repeat
 from typing import Any, Self
 
 from losscheck.errors import UsageError
+from losscheck.judges.endings import Limits, hides_its_stop
 from losscheck.judges.logprobs import values
 from losscheck.judges.logprobs.ranking import record_listed_ranks
 from losscheck.judges.logprobs.structure import record_structure
@@ -232,7 +233,9 @@ def _take_stock(totals: Totals, line: Line) -> None:
     record_structure(totals.structure, line)
     if line.generation.ranks:
         record_listed_ranks(totals.ranks, line)
-    totals.hidden_stops += line.counted and line.lacks_its_stop
+    totals.hidden_stops += line.counted and hides_its_stop(
+        line.generation, Limits(eos_token_ids=())
+    )
     if line.skip_reason or not line.tokens:
         totals.skipped[line.skip_reason or EMPTY] += 1
 

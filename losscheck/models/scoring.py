@@ -12,6 +12,7 @@ from losscheck.models.compat import vocabulary_size
 from losscheck.models.devices import keep_freed_memory
 from losscheck.models.loading import require_fit
 from losscheck.models.precision import ScoringModel, widened_product, without_tf32
+from losscheck.models.rotary import short_length
 
 Scored = tuple[Sequence[int], Sequence[int]]
 """A prompt, and the tokens that followed it."""
@@ -99,15 +100,24 @@ def _hidden_states(
     if isinstance(model, ScoringModel):
         first_rows = [len(prompt) - 1 for prompt, _ in window]
         return model.final_states(inputs, first_rows), model.get_output_embeddings()
-    states: dict[int, Tensor] = {}
-    for batch in _batches([len(ids) for ids in inputs], batch_tokens):
-        # Padding on the right needs no mask: no token attends to a later one.
-        width = len(inputs[batch[0]])
-        padded = [inputs[index] + [0] * (width - len(inputs[index])) for index in batch]
-        hidden, head = _split_forward(model, torch.tensor(padded, device=model.device))
-        for row, index in enumerate(batch):
-            states[index] = hidden[row, len(window[index][0]) - 1 : len(inputs[index])]
-    return torch.cat([states[index] for index in range(len(window))]), head
+    # With LongRoPE a pass that is longer than `short` turns every position another way. So the
+    # rows up to there come from passes that end there, and no row depends on what else is scored.
+    short = short_length(model.config) or max(map(len, inputs))
+    states: list[list[Tensor]] = [[] for _ in window]
+    for start, stop in ((0, short), (short, None)):
+        parts = [
+            (index, ids[:stop], first)
+            for index, (ids, (prompt, _)) in enumerate(zip(inputs, window, strict=True))
+            if (first := max(len(prompt) - 1, start)) < len(ids[:stop])
+        ]
+        for batch in _batches([len(ids) for _, ids, _ in parts], batch_tokens) if parts else ():
+            # Padding on the right needs no mask: no token attends to a later one.
+            rows = [parts[place] for place in batch]
+            padded = [ids + [0] * (len(rows[0][1]) - len(ids)) for _, ids, _ in rows]
+            hidden, head = _split_forward(model, torch.tensor(padded, device=model.device))
+            for row, (index, ids, first) in enumerate(rows):
+                states[index].append(hidden[row, first : len(ids)])
+    return torch.cat([part for each in states for part in each]), head
 
 
 def _split_forward(model: Any, ids: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:

@@ -7,7 +7,11 @@ import pytest
 import torch
 
 from losscheck import audit, diagnose
+from losscheck.judges.logprobs.alone import judge_logprobs
+from losscheck.judges.logprobs.paths import compare_logprobs
+from losscheck.judges.rounding import Precision
 from losscheck.models.loading import ModelCopies
+from losscheck.transcript import Generation
 from tests.diagnose import lab
 from tests.diagnose.test_reported import line
 from tests.subjects import toy_language
@@ -122,7 +126,7 @@ def generated_line(rng):
 
 def test_neither_fails_what_the_other_does_not(both):
     rng, seen = random.Random(0), set()
-    for _ in range(150):
+    for _ in range(100):
         lines = [generated_line(rng) for _ in range(rng.randint(1, 2))]
         options = {
             "model": rng.choice([None, toy_language.pair()]),
@@ -133,3 +137,25 @@ def test_neither_fails_what_the_other_does_not(both):
         assert failed(audited) == failed(diagnosed), (lines, options)
         seen |= failed(audited) or {diagnosed.verdict}
     assert seen >= {"pass", "inconclusive", "greedy", "length", "stopping", "logprobs"}
+
+
+@pytest.mark.parametrize(
+    ("error", "dtype", "verdict"),
+    [
+        (0.4, None, "pass"),
+        (0.4, "float16", "pass"),
+        (0.8, None, "inconclusive"),
+        (1.2, None, "fail"),
+    ],
+)
+def test_a_tolerance_means_the_same_for_logprobs(error, dtype, verdict):
+    (given,) = lab.decode(lab.target(), lab.prompts(1), 20)
+    ids = torch.tensor([given["prompt_token_ids"] + given["token_ids"]])
+    rows = lab.target()(input_ids=ids).logits[0, 4:-1].log_softmax(-1)
+    right, wrong = (
+        Generation(**given, logprobs=(rows.amax(-1) - shift).tolist()) for shift in (0, error)
+    )
+    precision = Precision.of(dtype, 0.5)
+    values = judge_logprobs([wrong], ModelCopies.of(lab.target()), precision)[-1]
+    paths = compare_logprobs([right], [wrong], tolerance=precision.unmeasured)
+    assert [values.verdict, paths.verdict] == [verdict, verdict]

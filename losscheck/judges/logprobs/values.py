@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -32,11 +32,13 @@ CONVENTIONS = {
 # kind.
 ONE_HOT = ", one-hot when greedy"
 
-# An error this many times its allowance is proof by itself; smaller ones count by their rate.
+# An error this many times its measured allowance is proof by itself; smaller ones count by their
+# rate. A logit tolerance is no measurement, and twice that is proof.
 GROSS = 3
 # The mean error may be this many times the low-precision copy's. It is twice the factor allowed to
 # the bets, because a few uncertain tokens make up most of the sum.
 _MEAN_FACTOR = 4
+_JUMP_SIZES = 0.03 * 2.0 ** np.arange(10)  # in nats; with a router, errors are counted by size
 _LOWEST = -80.0  # below this a float32 probability underflows, and engines report anything
 _MOST_ALTERNATIVES = 32
 
@@ -114,8 +116,12 @@ class _Reading:
 
     low: Floats
     high: Floats
-    allowed: Floats
+    rounding: Floats  # an error up to this is rounding
+    allowed: Floats  # one beyond this counts towards a fail
+    gross: Floats  # one beyond this is proof
+    fixed: Floats  # the part of `allowed` that is not measured
     usual: Floats | None  # the size of error that rounding gives on average
+    copy_error: Floats | None
 
     @classmethod
     def of(
@@ -133,12 +139,25 @@ class _Reading:
         exact = values(logits)
         dtype = distributions.allowance.dtype or torch.float32
         stored = torch.finfo(dtype).eps * np.abs(exact)  # the logprob itself may be held in it
-        allowed = to_numpy(distributions.margin) / temperature + stored
-        if low_precision is None:
-            return cls(exact, exact, allowed, None)
-        error = np.abs(values(low_precision) - exact)
+        allowance, scale = distributions.allowance, distributions.stretch / temperature
+        limit, stated = allowance.margin * scale, allowance.margin * allowance.systematic * scale
+        measured = np.maximum(
+            to_numpy(distributions.measured) / temperature, FLOAT32_MARGIN * scale
+        )
+        error = None if low_precision is None else np.abs(values(low_precision) - exact)
+        slack = stored if error is None else stored + 2 * error
+        usual = None if error is None else _MEAN_FACTOR * error + stored + FLOAT32_MARGIN
+        if usual is not None and allowance.systematic < 1:  # the larger allowance wins
+            usual = np.maximum(usual, limit)
         return cls(
-            exact, exact, allowed + 2 * error, _MEAN_FACTOR * error + stored + FLOAT32_MARGIN
+            low=exact,
+            high=exact,
+            rounding=np.maximum(measured, stated) + slack,
+            allowed=np.maximum(measured, limit) + slack,
+            gross=np.maximum(GROSS * (measured + slack), limit + slack),
+            fixed=limit + stored,
+            usual=usual,
+            copy_error=error,
         )
 
     def filtered(
@@ -152,12 +171,12 @@ class _Reading:
         )
         sure = to_numpy((distributions.p - distributions.near_cutoff).gather(-1, tokens)) > 0
         low = np.where(~sure & (reported <= _LOWEST), _LOWEST, self.low - most)
-        return _Reading(low, np.minimum(self.high - least, 0), self.allowed, self.usual)
+        return replace(self, low=low, high=np.minimum(self.high - least, 0))
 
     def certain(self, tokens: Tensor) -> "_Reading":
         """All of the mass on the chosen token. Whether that is the best one, `greedy` judges."""
         values = np.where(to_numpy(tokens == tokens[:, :1]), 0.0, _LOWEST)
-        return _Reading(values, values, self.allowed, self.usual)
+        return replace(self, low=values, high=values)
 
     def chosen(self, row: int, reported: Floats) -> tuple[float, float, float]:
         return reported[row, 0], self.low[row, 0], self.allowed[row, 0]
@@ -170,18 +189,25 @@ class _Reading:
         error[:, -1] = (self.low - reported)[:, -1]  # an unlisted token may be any amount lower
         error = np.nan_to_num(error).clip(min=0)
         excess = error / self.allowed
-        worst = excess.max(-1)
+        worst, gross = excess.max(-1), (error > self.gross).any(-1)
         totals = ReadingTotals(
             misfits=Occurrences(int((worst > 1).sum())),
-            gross=Occurrences(int((worst > GROSS).sum())),
+            gross=Occurrences(int(gross.sum())),
             omissions=int(((worst > 1) & (excess[:, :-1].max(-1) <= 1)).sum()),
             distinct_misfits=int((worst > 1)[fresh].sum()),
+            doubtful=int((error > self.rounding).any(-1)[fresh].sum()),
             error=float(error[fresh, 0].sum()),
         )
+        if self.copy_error is not None:
+            honest = np.where(np.isnan(reported), 0, self.copy_error)
+            totals.jumps, totals.copy_jumps = (
+                (sizes[fresh].max(-1, keepdims=True) > _JUMP_SIZES).sum(0).astype(float)
+                for sizes in (error - self.fixed, honest)
+            )
         if self.usual is not None:
             totals.usual_error = float(self.usual[fresh, 0].sum())
             totals.allowed = float(self.allowed[fresh, 0].sum())
-        for found, rows in ((totals.gross, worst > GROSS), (totals.misfits, worst > 1)):
+        for found, rows in ((totals.gross, gross), (totals.misfits, worst > 1)):
             for row in np.flatnonzero(rows)[:1]:
                 at = row, 0 if excess[row, 0] > 1 else excess[row].argmax()
                 line, index = block.places[row]

@@ -5,13 +5,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from losscheck.judges.logprobs import ranking
 from losscheck.judges.logprobs.structure import FAULTS, WARNINGS
 from losscheck.judges.logprobs.values import CONVENTIONS, ONE_HOT
-from losscheck.judges.rounding import STRAY_RATE
+from losscheck.judges.rounding import FAULT_FACTOR, JUMP_RATE, STRAY_RATE, by_jumps
 from losscheck.judges.sampled.config import LOGPROBS_SHARE, RANKS_SHARE, JudgeConfig
 from losscheck.judges.sums import Example
-from losscheck.judges.totals import RankTotals, StructureTotals, Totals, ValueKind, ValueTotals
+from losscheck.judges.totals import (
+    RankTotals,
+    ReadingTotals,
+    StructureTotals,
+    Totals,
+    ValueKind,
+    ValueTotals,
+)
 from losscheck.report import Finding
 from losscheck.stats.betting import excess_log_e_value
 
@@ -77,17 +86,34 @@ class _Fit:
     example: Example | None
 
 
-def _fit(values: ValueTotals, name: str, alpha: float) -> _Fit:
+def _fit(values: ValueTotals, name: str, alpha: float, router: bool) -> _Fit:
     sums, distinct = values.readings[name], max(values.distinct, 1)
     verdict = by_rate(sums.distinct_misfits, distinct, alpha)
     # Five allowances on top, for the few values that can make up most of a short sum.
     usual = sums.usual_error + 5 * sums.allowed / distinct
     if sums.gross.count or 0 < usual < sums.error:
         verdict = "fail"
+    elif verdict == "pass" and by_rate(sums.doubtful, distinct, alpha) != "pass":
+        verdict = "inconclusive"
+    if router and verdict != "pass":
+        verdict = _with_a_router(sums, distinct, alpha)
     example = sums.gross.first or sums.misfits.first
     mean_error = sums.error / distinct
     counts = sums.misfits.count, sums.omissions
     return _Fit(name.partition("/")[0], verdict, *counts, mean_error, example)
+
+
+def _with_a_router(sums: ReadingTotals, distinct: int, alpha: float) -> str:
+    """Honest values jump where rounding changes an expert, so only their rate can fail."""
+    if not sums.copy_jumps.ndim:
+        failed = by_rate(sums.distinct_misfits, distinct, alpha, JUMP_RATE) == "fail"
+        return "fail" if failed else "inconclusive"
+    # An engine may jump twice as often as the copy, or err twice as far.
+    smaller = np.concatenate([[distinct], sums.copy_jumps])
+    honest = np.maximum(sums.copy_jumps, smaller[:-1] / FAULT_FACTOR)
+    verdict = by_jumps(sums.jumps, honest, 1, alpha)
+    unheard_of = sums.gross.count and (sums.jumps[2:] * (sums.copy_jumps[:-2] == 0)).any()
+    return "inconclusive" if verdict == "pass" and unheard_of else verdict
 
 
 def _values(totals: Totals, config: JudgeConfig) -> list[Finding]:
@@ -96,7 +122,8 @@ def _values(totals: Totals, config: JudgeConfig) -> list[Finding]:
         if not values.tokens:
             continue
         names = ["raw"] if kind == "prompt" else _names(config.conventions, config.distributions)
-        fits = [_fit(values, name, config.alpha * LOGPROBS_SHARE / 4) for name in names]
+        alpha = config.alpha * LOGPROBS_SHARE / 4
+        fits = [_fit(values, name, alpha, config.router) for name in names]
         best = min(fits, key=lambda fit: (_SEVERITY.index(fit.verdict), fit.misfits))
         findings.append(_value_finding(totals, config, kind, best, fits))
     return findings
@@ -181,7 +208,8 @@ def _ranks(totals: RankTotals, config: JudgeConfig) -> list[Finding]:
     results = []
     for name in map(str, ranking.CONVENTIONS):
         fit = totals.fits[name]
-        verdict = by_rate(fit.distinct_misfits, totals.distinct, config.alpha * RANKS_SHARE)
+        rate = JUMP_RATE if config.router else STRAY_RATE
+        verdict = by_rate(fit.distinct_misfits, totals.distinct, config.alpha * RANKS_SHARE, rate)
         if fit.contradicted.count or (config.exact and fit.misfits.count):
             verdict = "fail"
         example = fit.contradicted.first or fit.misfits.first

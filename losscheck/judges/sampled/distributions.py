@@ -72,16 +72,16 @@ class TargetDistributions:
     @cached_property
     def margin(self) -> Tensor:
         """`[T, 1]`: how far rounding may move the gap between two of `logits`."""
-        return self._measured.clamp(min=self.allowance.margin * self._stretch)
+        return self.measured.clamp(min=self.allowance.margin * self.stretch)
 
     @property
-    def _stretch(self) -> float:
+    def stretch(self) -> float:
         """The most that the repetition penalty multiplies an error by."""
         penalty = self.block.settings.repetition_penalty
         return max(penalty, 1 / penalty)
 
     @cached_property
-    def _measured(self) -> Tensor:
+    def measured(self) -> Tensor:
         """`[T, 1]`: the margin by the low-precision copy, and 0 without one."""
         if self.low_precision_logits is None or self.allowance.dtype is None:
             return self.logits.new_zeros((len(self.logits), 1))
@@ -93,13 +93,13 @@ class TargetDistributions:
         # A row where the low-precision copy was lucky still gets about a unit in the last place.
         last_place = torch.finfo(self.allowance.dtype).eps * (values[:, :1].abs() / 2 + 4)
         measured = _DEVIATIONS * spread.sqrt().nan_to_num(MOST_NATS) + last_place
-        return FLOAT32_MARGIN * self._stretch + measured.clamp(max=MOST_NATS)
+        return FLOAT32_MARGIN * self.stretch + measured.clamp(max=MOST_NATS)
 
     @cached_property
     def odds(self) -> Tensor:
         """`[T, 1]`: the most that rounding multiplies the odds between two tokens by."""
-        fixed = self.allowance.margin * self.allowance.systematic * self._stretch
-        nats = self._measured.clamp(min=fixed) / self.temperature
+        fixed = self.allowance.margin * self.allowance.systematic * self.stretch
+        nats = self.measured.clamp(min=fixed) / self.temperature
         return nats.clamp(max=MOST_NATS).exp()
 
     @cached_property

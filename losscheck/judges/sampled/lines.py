@@ -78,13 +78,6 @@ class Line:
         """The group of the totals that it goes in: re-tokenised text is kept apart."""
         return "text" if self.generation.retokenised else "ids"
 
-    @property
-    def lacks_its_stop(self) -> bool:
-        """Whether the token that ended it may have been left out, as many servers do."""
-        if self.generation.finish_reason == "length" or self.settings.ends(self.tokens):
-            return False
-        return bool(self.generation.finish_reason or len(self.tokens) < (self.budget or 0))
-
     def example(
         self, index: int, text: str, expected: float | None = None, observed: float | None = None
     ) -> Example:
