@@ -22,9 +22,7 @@ def check_greedy(lines: Sequence[Generation], options: AuditOptions, results: Re
         alpha=options.share("greedy"),
         progress=options.progress,
     )
-    results.findings += judgement.findings
-    results.notes += judgement.notes
-    results.untested += judgement.untested
+    results.extend(judgement)
 
 
 def _by_own_logprobs(lines: Sequence[Generation], options: AuditOptions, results: Results) -> None:

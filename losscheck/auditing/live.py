@@ -191,7 +191,11 @@ def _try_paths(
     options.progress("Comparing logprobs", 0, None)
     try:
         findings = compare_paths(
-            server, requests, tolerance=tolerance, alpha=options.share("trials")
+            server,
+            requests,
+            tolerance=tolerance,
+            alpha=options.share("trials"),
+            router=options.router,
         )
     except (SubjectError, UsageError) as error:
         results.untested.append(f"logprobs by other paths: {error}")

@@ -16,7 +16,12 @@ _PREFILLS = (2, 5, 9)  # how many of a trial's tokens are sent again as part of 
 
 
 def compare_paths(
-    source: Source, requests: Sequence[Request], *, tolerance: float, alpha: float = 1e-6
+    source: Source,
+    requests: Sequence[Request],
+    *,
+    tolerance: float,
+    alpha: float = 1e-6,
+    router: bool = False,
 ) -> list[Finding]:
     """Send the prompts of a few `requests` down several paths; about 60 tokens for each.
 
@@ -27,7 +32,9 @@ def compare_paths(
         return list(source.generate(list(batch)))
 
     def compare(name: str, one: list[Generation], other: list[Generation]) -> list[Finding]:
-        finding = compare_logprobs(one, other, tolerance=tolerance, scenario=name, alpha=alpha / 3)
+        finding = compare_logprobs(
+            one, other, tolerance=tolerance, scenario=name, alpha=alpha / 3, router=router
+        )
         return [finding] if finding.details else []
 
     asked = {
@@ -48,7 +55,7 @@ def compare_paths(
         tails += positions
         prefilled += run(prefills)
     return [
-        same_tokens(alone, silent, tolerance),
+        same_tokens(alone, silent, tolerance, router),
         *compare("decode against prefill", tails, prefilled),
         *compare("greedy rows in a mixed batch", alone, mixed[::2]),
     ]

@@ -1,6 +1,5 @@
 """What an audit was asked to do, and what it has found so far."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
@@ -11,10 +10,11 @@ import torch
 
 from losscheck.errors import UsageError
 from losscheck.judges.judge import SampledJudge
-from losscheck.judges.logprobs.paths import path_tolerance
 from losscheck.judges.logprobs.values import CONVENTIONS
 from losscheck.judges.options import Options
+from losscheck.judges.rounding import Precision
 from losscheck.keywords import given
+from losscheck.models.compat import has_router
 from losscheck.models.devices import dtype_name, resolve_device, resolve_dtype
 from losscheck.models.loading import ModelCopies, copies_of
 from losscheck.settings import SETTING_NAMES
@@ -72,12 +72,10 @@ class AuditOptions:
     def __post_init__(self) -> None:
         Options(seed=self.seed, alpha=self.alpha, resolution=self.resolution)
         resolve_device(self.device)
-        resolve_dtype(self.dtype or "float32")
+        Precision.of(self.dtype, self.logit_tolerance)
         for name in ("max_new_tokens", "max_tokens", "max_context"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise UsageError(f"{name} must be 1 or more, not {value}")
-        if self.logit_tolerance is not None and not 0 <= self.logit_tolerance < math.inf:
-            raise UsageError(f"the logit tolerance must be 0 or more, not {self.logit_tolerance}")
         if unknown := self.settings.keys() - {*SETTING_NAMES, "order"}:
             known = ", ".join((*SETTING_NAMES, "order"))
             raise UsageError(f"unknown setting {min(unknown)!r}; known: {known}")
@@ -121,7 +119,11 @@ class AuditOptions:
 
     @property
     def path_tolerance(self) -> float:
-        return path_tolerance(self.dtype, self.logit_tolerance)
+        return Precision.of(self.dtype, self.logit_tolerance).unmeasured
+
+    @property
+    def router(self) -> bool:
+        return self.target is not None and has_router(self.target.config)
 
     @property
     def folder(self) -> Path | None:

@@ -22,6 +22,7 @@ from losscheck.errors import UsageError
 from losscheck.judges.endings import Limits, judge_endings
 from losscheck.judges.losses import is_greedy, judgeable
 from losscheck.judges.results import Results
+from losscheck.judges.rotary import reference_for
 from losscheck.keywords import Progress, given, names_its_keywords
 from losscheck.models.loading import is_causal_model
 from losscheck.report import CHECK_NAMES, Report
@@ -100,6 +101,7 @@ def audit(
 def _judge(
     subject: Source, baseline: Source | None, options: AuditOptions, results: Results
 ) -> None:
+    options = with_fitted_model(subject, options, results)
     if options.resend:
         with resent(subject, options, results) as answers:
             if answers:
@@ -111,6 +113,15 @@ def _judge(
     else:
         with recording(subject, options.record, options, results) as recorded:
             _judge_live(subject, recorded, baseline, options, results)
+
+
+def with_fitted_model(subject: Source, options: AuditOptions, results: Results) -> AuditOptions:
+    """`options`, with the model as this subject runs it."""
+    if options.target is None:
+        return options
+    saved = Lines(subject, options) if is_saved(subject) else ()
+    model = reference_for(subject, options.target, results, saved)
+    return options if model is options.target else replace(options, model=model)
 
 
 def _judge_live(

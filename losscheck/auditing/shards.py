@@ -7,7 +7,7 @@ from typing import Any
 from losscheck.auditing.coverage import count_lines
 from losscheck.auditing.files import BATCH_TOKENS, Lines, take_stock
 from losscheck.auditing.options import SHARES, AuditOptions
-from losscheck.auditing.run import judge_whole_outputs, report_of
+from losscheck.auditing.run import judge_whole_outputs, report_of, with_fitted_model
 from losscheck.auditing.sampled import SampledAudit, batches
 from losscheck.errors import UsageError
 from losscheck.judges.judge import merge, merged_notes
@@ -25,6 +25,7 @@ def audit_shard(path: str, *, shard: tuple[int, int], **keywords: Any) -> dict[s
     if options.baseline:
         raise UsageError("an audit in shards takes no baseline")
     lines = Lines(Saved(str(path), options.target, keep_failures=True), options)
+    options = with_fitted_model(lines.saved, options, results)
     take_stock(lines, options, results)
     sampled, digest = SampledAudit(options, shard=shard), hashlib.sha256()
     for batch in batches(lines, BATCH_TOKENS * shard[1]):

@@ -10,11 +10,24 @@ from losscheck.judges.results import Results
 from losscheck.models.loading import ModelCopies
 from losscheck.models.rotary import short_length, with_long_factors
 from losscheck.models.scoring import Scored, score
+from losscheck.subjects.source import Source
+from losscheck.subjects.sources import is_served
 from losscheck.transcript import Generation
 
 # These take the long factors for every request once the context is longer than the short length.
 _BY_CONTEXT = ("vllm", "llama.cpp")
 _TRIAL_LINES = 32
+
+
+def reference_for(
+    source: Source, model: ModelCopies, results: Results, saved: Iterable[Generation] = ()
+) -> ModelCopies:
+    """The copies to judge `source` by. `saved` has its lines, if it is a file."""
+    if source.capabilities.local or short_length(model.config) is None:
+        return model
+    engine = source.engine.name if is_served(source) and source.engine else None
+    context = source.capabilities.context_length
+    return fit_rotary_factors(model, results, engine=engine, context=context, saved=saved)
 
 
 def fit_rotary_factors(
@@ -25,7 +38,7 @@ def fit_rotary_factors(
     context: int | None = None,
     saved: Iterable[Generation] = (),
 ) -> ModelCopies:
-    """The copies to judge by. A known engine's rule decides, or else the first `saved` lines."""
+    """A known engine's rule decides, or else the first `saved` lines."""
     length = short_length(model.config)
     if length is None:
         return model

@@ -3,11 +3,9 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import torch
-
 from losscheck.judges.logprobs.structure import NOT_REPORTED, entry_at, logprob_at
 from losscheck.judges.logprobs.verdicts import by_rate
-from losscheck.judges.rounding import FAULT_FACTOR, JUMP_RATE, STRAY_RATE, Precision
+from losscheck.judges.rounding import FAULT_FACTOR, JUMP_RATE, STRAY_RATE
 from losscheck.judges.sampled.lines import Listing, listings
 from losscheck.report import Finding, Witness
 from losscheck.transcript import Generation
@@ -22,10 +20,6 @@ class _Gap(NamedTuple):
     context: int  # a hash of the prompt and the prefix
     token: int
     values: tuple[float, float]
-
-
-def path_tolerance(dtype: str | torch.dtype | None, logit_tolerance: float | None) -> float:
-    return Precision.of(dtype, logit_tolerance).unmeasured
 
 
 def compare_logprobs(
