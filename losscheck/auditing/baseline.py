@@ -109,6 +109,7 @@ def compare_greedy(
         tolerance=options.path_tolerance,
         scenario="against the baseline",
         alpha=options.share("baseline"),
+        router=options.router,
     )
     results.findings += [finding] if finding.details else []
     if not options.target:
