@@ -119,7 +119,12 @@ def by_judge(real: Rows, rows: np.ndarray, tokens: np.ndarray) -> float:
         if done >= next_look:
             next_look = 1.03 * done
             evidence = Evidence(
-                totals, low_precision=False, exact=True, copies=False, stops_hidden=False
+                totals,
+                low_precision=False,
+                copies=False,
+                router=False,
+                exact=True,
+                stops_hidden=False,
             )
             if evidence.log_e_value >= -math.log(ALPHA * DISTRIBUTION_SHARE):
                 return done

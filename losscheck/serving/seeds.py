@@ -23,13 +23,20 @@ def output_of(generation: Generation) -> object:
 
 
 def check_seeds(
-    ask: Ask, seeds: Iterator[int], alpha: float, log_chance: Chance = lambda _: 0.0
+    ask: Ask,
+    seeds: Iterator[int],
+    alpha: float,
+    log_chance: Chance = lambda _: 0.0,
+    ask_cached: Ask | None = None,
 ) -> tuple[list[Finding], Generation | None]:
-    """The findings, and a seeded output if the server is seen to repeat it for that seed."""
+    """The findings, and a seeded output if the server is seen to repeat it for that seed.
+
+    `ask_cached` leaves the server's caches on, as users do: a salt would hide a cache of replies.
+    """
     seed = next(seeds)
-    first, again, unseeded = ask(0, seed), ask(0, seed), ask(0, None)
-    seeded, prompt = _repeats(ask, log_chance, first, seeds, alpha / 2, "different seeds")
-    findings = seeded + _repeats(ask, log_chance, unseeded, repeat(None), alpha / 2, "no seed")[0]
+    first, again, cached = ask(0, seed), ask(0, seed), ask_cached or ask
+    seeded, prompt = _repeats(cached, log_chance, seeds, alpha / 2, "different seeds")
+    findings = seeded + _repeats(cached, log_chance, repeat(None), alpha / 2, "no seed")[0]
     pairs = [(first, again)]
     if prompt:  # the first prompt gives one output whatever the seed, so its repeat shows nothing
         pairs.append((ask(prompt, seed), ask(prompt, seed)))
@@ -47,20 +54,18 @@ def check_seeds(
 def _repeats(
     ask: Ask,
     by_model: Chance,
-    first: Generation,
     seeds: Iterator[int | None],
     alpha: float,
     scenario: str,
 ) -> tuple[list[Finding], int | None]:
-    """A finding if requests that should be independent keep giving one output, from `first` on.
+    """A finding if requests that should be independent keep giving one output.
 
     A model may be sure of its output, as when it ends at once. So repeats that chance could
     explain lead on to the next prompt. Also gives the prompt whose outputs varied, if one did.
     """
     log_chance, requests = 0.0, 0
     for prompt in range(_MOST_PROMPTS):
-        if prompt:
-            first = ask(prompt, next(seeds))
+        first = ask(prompt, next(seeds))
         for seed in islice(seeds, _MOST_REPEATS):
             if output_of(ask(prompt, seed)) != output_of(first):
                 return [], prompt

@@ -106,7 +106,7 @@ SHARED_STREAMS = {
     "seed above 32 bits": lambda s: coin(seeded(s << 32)),
     "reseeds": lambda s: tuple((torch.manual_seed(s), coin())[1] for _ in range(2)),
     "reseeds on exit": lambda s: (coin(), torch.manual_seed(3))[0],
-    "twins": lambda s: (coin(seeded(s)), coin(seeded(s))),
+    "one seed twice": lambda s: (coin(seeded(s)), coin(seeded(s))),
     "low-precision copy of the global": lambda s: (torch.manual_seed(s), coin(), coin(seeded(s)))[
         1:
     ],
@@ -115,7 +115,9 @@ SHARED_STREAMS = {
         random.Random(s).random() < 0.3,
         np.random.RandomState([s]).rand() < 0.3,
     ),
-    "numpy twins": lambda s: tuple(np.random.default_rng(s).random() < 0.3 for _ in range(2)),
+    "one numpy seed twice": lambda s: tuple(
+        np.random.default_rng(s).random() < 0.3 for _ in range(2)
+    ),
     "rewinds": rewinds,
     "rewinds Python": rewinds_python,
     "forks": forks,

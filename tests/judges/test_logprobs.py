@@ -142,7 +142,7 @@ class Engine:
         ("mixed", ["greedy rows in a mixed batch"]),
     ],
 )
-def test_each_probe_catches_its_own_fault(fault, failed):
+def test_each_trial_request_catches_its_own_fault(fault, failed):
     requests = [Request(prompt, Settings(), 8) for prompt in prompts(3)]
     findings = compare_paths(Engine(fault), requests, tolerance=0.01)
     assert len(findings) == 3

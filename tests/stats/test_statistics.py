@@ -104,7 +104,7 @@ def test_sampling_stops_once_the_answer_is_known(shift, verdict, most):
 
         def tallies_at(size, total=total):
             total += rng.multinomial(size - total.sum(), distribution + np.array([shift, -shift]))
-            return {"law": [Tally("cells", total.copy(), distribution, 0.0, bounds=True)]}
+            return {"distribution": [Tally("cells", total.copy(), distribution, 0.0, bounds=True)]}
 
         assert decide(tallies_at, look_sizes(2500, None), 2500, 1e-8, 0.05).verdict == verdict
         assert total.sum() <= most

@@ -110,7 +110,7 @@ def _flip_chance(margins: Array, steps: Array, deviations: Array) -> Array:
 
 
 def _log_winnings(in_reach: Array, rate: float, honest: Array, taken: Array) -> float:
-    """Stake `rate` of the wealth on the runners-up in reach, wherever the odds are worth it."""
+    """Bet that a fraction `rate` of tokens go to the runners-up in reach, where that can win."""
     fractions = rate * in_reach / np.maximum(in_reach.sum(1, keepdims=True), 1)
     fractions = np.where(fractions > honest, fractions, 0)
     return float(np.log1p((fractions * (taken / honest - 1)).sum(1)).sum())

@@ -25,7 +25,7 @@ from losscheck.report.divergence import Cause
 from losscheck.subjects.token_ids import FIRST_STAND_IN, with_ids
 from losscheck.transcript import Generation
 
-# A baseline that is noisier than any rounding must not excuse the candidate.
+# A baseline that is noisier than any rounding must not hide the candidate's faults.
 _MOST_CONTROL_NOISE = FAULT_FACTOR * Precision().unmeasured
 _WORD = re.compile(r"\s*\S+|\s+")
 
