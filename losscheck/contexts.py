@@ -22,15 +22,15 @@ class Span(NamedTuple):
     stop: int
 
 
-class Contexts:
+class RowContexts:
     """The context of each row. Iterating copies each output, so long lines should use `spans`."""
 
     def __init__(self, spans: Iterable[Span]) -> None:
         self.spans = [span for span in spans if span.start < span.stop]
 
     @classmethod
-    def of(cls, contexts: Iterable[Context]) -> "Contexts":
-        if isinstance(contexts, Contexts):
+    def of(cls, contexts: Iterable[Context]) -> "RowContexts":
+        if isinstance(contexts, RowContexts):
             return contexts
         return cls(Span(prompt, said, len(said), len(said) + 1) for prompt, said in contexts)
 

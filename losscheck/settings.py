@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from losscheck.contexts import Context as Context
-from losscheck.contexts import Contexts, Span, require_in_vocabulary
+from losscheck.contexts import RowContexts, Span, require_in_vocabulary
 from losscheck.engines import ENGINES, LLAMA_CPP, SGLANG, Engine, Penalties
 from losscheck.errors import UsageError
 from losscheck.grammars import Grammar, grammar_from
@@ -198,9 +198,9 @@ def distinct_orders(settings: Settings, candidates: Iterable[str]) -> dict[str, 
 
 def contexts_along(
     prompt: Sequence[int], tokens: Sequence[int], start: int = 0, stop: int | None = None
-) -> Contexts:
+) -> RowContexts:
     """The context in which each of `tokens[start:stop]` was chosen."""
-    return Contexts([Span(prompt, tokens, start, len(tokens) if stop is None else stop)])
+    return RowContexts([Span(prompt, tokens, start, len(tokens) if stop is None else stop)])
 
 
 def process_logits(logits: Tensor, settings: Settings, contexts: Iterable[Context] = ()) -> Tensor:
@@ -216,7 +216,7 @@ def process_logits(logits: Tensor, settings: Settings, contexts: Iterable[Contex
     rows = rows if len(shape) == 2 else rows.reshape(-1, shape[-1])
     masks_eos = bool(settings.min_new_tokens and settings.eos_token_ids)
     remembers = settings.penalised or masks_eos or settings.grammar
-    history = Contexts.of(contexts if remembers else ())
+    history = RowContexts.of(contexts if remembers else ())
     if remembers and len(history) != len(rows):
         raise UsageError(f"{len(rows)} rows of logits need as many contexts, not {len(history)}")
     if settings.grammar:
@@ -260,7 +260,9 @@ def kth_largest(rows: Tensor, k: int) -> Tensor:
     return rows.topk(k).values[:, -1:]
 
 
-def _constrained(rows: Tensor, settings: Settings, grammar: Grammar, history: Contexts) -> Tensor:
+def _constrained(
+    rows: Tensor, settings: Settings, grammar: Grammar, history: RowContexts
+) -> Tensor:
     allowed = [list(grammar.allowed(output)) for _, output in history]
     legal = _counts(allowed, rows) > 0
     legal |= ~legal.any(-1, keepdim=True)  # the fault lies with the token that left the grammar
@@ -300,7 +302,7 @@ def _biased(rows: Tensor, bias: Mapping[int, float]) -> Tensor:
     return rows + shift
 
 
-def _penalised(rows: Tensor, settings: Settings, history: Contexts) -> Tensor:
+def _penalised(rows: Tensor, settings: Settings, history: RowContexts) -> Tensor:
     rule, window = _RULES[settings.order].penalties, settings.penalty_window
 
     def counted(with_prompt: bool) -> Tensor:

@@ -34,7 +34,7 @@ class RunShape:
 
 
 @dataclass(frozen=True)
-class Run:
+class SideRun:
     generations: list[Generation]
     speculated: bool | None
 
@@ -59,7 +59,7 @@ class Side:
         if is_saved(self.source):
             self.saved = with_prompts(list(self.source.as_written()), plan, self.name)
             require_greedy(self.saved, self.name)
-        self._runs: dict[RunShape, Run] = {}
+        self._runs: dict[RunShape, SideRun] = {}
 
     @property
     def may_be_sampled(self) -> bool:
@@ -71,7 +71,7 @@ class Side:
         scenario: RunShape,
         track: Track,
         save: Path | None = None,
-    ) -> Run:
+    ) -> SideRun:
         if scenario not in self._runs:
             self._runs[scenario] = self._fresh(requests, scenario, track, save)
         return self._runs[scenario]
@@ -81,11 +81,11 @@ class Side:
 
     def _fresh(
         self, requests: Sequence[Request], scenario: RunShape, track: Track, save: Path | None
-    ) -> Run:
+    ) -> SideRun:
         if self.saved is not None:
             if save:
                 write_transcript(save, self.saved)
-            return Run(self.saved, self.source.speculation_ran())
+            return SideRun(self.saved, self.source.speculation_ran())
         source = self.source
         at_once = scenario.concurrency if source.capabilities.served else scenario.batch_size
         if runs_here(source):
@@ -98,4 +98,4 @@ class Side:
             for generation in source.generate(requests, concurrency=at_once):
                 generations.append(generation)
                 track(f"Running the {self.role}", len(generations), len(requests))
-        return Run(generations, source.speculation_ran())
+        return SideRun(generations, source.speculation_ran())

@@ -159,7 +159,7 @@ def ranks(
         if isinstance(cell, Opaque):
             return [Opaque(cell.origin)] * count
     entries = [lazy.force(cell) for cell in row]
-    ranking = races.Ranking(path, entries, largest=largest, first_wins_ties=first_wins_ties)
+    ranking = races.NoiseOrder(path, entries, largest=largest, first_wins_ties=first_wins_ties)
 
     def place(rank: int) -> Cell:
         return lazy.simplify(Lazy(lambda: ranking.place(rank), 0, len(row) - 1))

@@ -22,7 +22,7 @@ class Abandon(BaseException):
     """Unwinds the subject after a refusal. It is not an `Exception`, so handlers let it by."""
 
 
-class Choice(NamedTuple):
+class BranchPoint(NamedTuple):
     """A branch point: the probability of each option, and the option taken."""
 
     probabilities: tuple[float, ...]
@@ -32,10 +32,10 @@ class Choice(NamedTuple):
 class Path:
     """Follows `prefix`, then takes the likeliest option at each new branch point."""
 
-    def __init__(self, prefix: Sequence[Choice], max_paths: int) -> None:
+    def __init__(self, prefix: Sequence[BranchPoint], max_paths: int) -> None:
         self.prefix = prefix
         self.max_paths = max_paths
-        self.choices: list[Choice] = []
+        self.choices: list[BranchPoint] = []
         self.mass = 1.0
         self.draws = self.calls = self.comparisons = 0
         self.refusal: str | None = None
@@ -86,7 +86,7 @@ class Path:
             return likeliest
         depth = len(self.choices)
         if depth >= len(self.prefix):
-            choice = Choice(probabilities, likeliest)
+            choice = BranchPoint(probabilities, likeliest)
         else:
             choice = self.prefix[depth]
             if choice.probabilities != probabilities:

@@ -21,7 +21,7 @@ _NOT_A_RACE = "noise is ranked in a way that is not a Gumbel or exponential race
 _REUSED = "noise is reused: it enters an argmax after an earlier look at it"
 
 
-class Form(NamedTuple):
+class NoiseForm(NamedTuple):
     """Noise written as `scale * g + shift`, where `kind` names g."""
 
     kind: str  # "U", "E", "1/E", "log E", or "exp" for exp(scale * E)
@@ -32,7 +32,7 @@ class Form(NamedTuple):
 
 
 @lru_cache(maxsize=1 << 14)
-def _form(size: int, steps: Steps) -> Form | None:
+def _form(size: int, steps: Steps) -> NoiseForm | None:
     kind, scale, shift, slack, blur = "U", 1.0, 0.0, 0.0, 0.0
     for index, (name, constant, precision) in enumerate(steps):
         single = precision is np.float32
@@ -68,7 +68,7 @@ def _form(size: int, steps: Steps) -> Form | None:
             blur = 1.0
         else:
             blur = max(blur, abs(shift / scale) * (2.0**-23 if single else 2.0**-52))
-    return Form(kind, scale, shift, slack, blur)
+    return NoiseForm(kind, scale, shift, slack, blur)
 
 
 def _reshape(
@@ -87,17 +87,17 @@ def _reshape(
     return None
 
 
-def _log_weight(form: Form) -> float:
+def _log_weight(form: NoiseForm) -> float:
     if form.kind == "log E":
         return -form.shift / form.scale
     return math.log(abs(form.scale)) * (1 if form.kind == "1/E" else -1)
 
 
-def _winner_is_largest(form: Form) -> bool:
+def _winner_is_largest(form: NoiseForm) -> bool:
     return (form.scale > 0) == (form.kind == "1/E")
 
 
-def _forms(path: Path, runners: Sequence[Noise]) -> list[Form]:
+def _forms(path: Path, runners: Sequence[Noise]) -> list[NoiseForm]:
     forms = [form for runner in runners if (form := _form(runner.draw.size, runner.steps))]
     if len(forms) < len(runners):
         path.refuse(_NOT_A_RACE)
@@ -147,7 +147,7 @@ def _enter(path: Path, runners: Sequence[Noise], race: object) -> None:
         draw.race = race
 
 
-class Ranking:
+class NoiseOrder:
     """The order of a row of noise and numbers. Each place is decided only when it is asked for."""
 
     def __init__(

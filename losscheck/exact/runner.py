@@ -15,7 +15,7 @@ from losscheck.errors import UsageError
 from losscheck.exact import compat, escapes, hooks, library_draws, reach, streams
 from losscheck.exact.memory import Memory
 from losscheck.exact.patches import Patches
-from losscheck.exact.path import REPLAYS_DISAGREE, Abandon, Choice, NotEnumerable, Path
+from losscheck.exact.path import REPLAYS_DISAGREE, Abandon, BranchPoint, NotEnumerable, Path
 from losscheck.exact.torch_mode import EnumeratingMode
 
 _OUT_OF_SIGHT: list[tuple[Any, str, str]] = [
@@ -110,7 +110,7 @@ class Runner(hooks.Listener):
         self._streams.after_draw(generator, before)
         return library_draws.model(self.path, generator, name, result, args, kwargs)
 
-    def run(self, prefix: Sequence[Choice]) -> tuple[Path, Hashable]:
+    def run(self, prefix: Sequence[BranchPoint]) -> tuple[Path, Hashable]:
         """The path that extends `prefix`, and the subject's outcome on it."""
         path = self.path = Path(prefix, self._max_paths)
         self._memory = Memory(path, self._memory)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from losscheck.errors import UsageError
 from losscheck.exact import compat, hooks
 from losscheck.exact.patches import Patches
-from losscheck.exact.path import REPLAYS_DISAGREE, Choice, NotEnumerable, Path, over_budget
+from losscheck.exact.path import REPLAYS_DISAGREE, BranchPoint, NotEnumerable, Path, over_budget
 from losscheck.exact.runner import FloatWanted, Raised, Runner
 from losscheck.generators import preserved_generators
 
@@ -125,16 +125,16 @@ class _Frontier:
     """The branches not yet taken."""
 
     def __init__(self) -> None:
-        self.heap: list[tuple[float, int, list[Choice], int, int]] = [(-1.0, 0, [], -1, 0)]
+        self.heap: list[tuple[float, int, list[BranchPoint], int, int]] = [(-1.0, 0, [], -1, 0)]
         self._order = itertools.count(1)
         self._mass = 1.0
         self._recent: list[float] = []
 
-    def pop(self) -> list[Choice]:
+    def pop(self) -> list[BranchPoint]:
         _, _, choices, depth, option = heapq.heappop(self.heap)
         if depth < 0:
             return []
-        return [*choices[:depth], Choice(choices[depth].probabilities, option)]
+        return [*choices[:depth], BranchPoint(choices[depth].probabilities, option)]
 
     def extend(self, path: Path) -> None:
         mass = 1.0

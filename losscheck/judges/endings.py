@@ -45,14 +45,14 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Violation:
+class WrongEnding:
     check: str  # "length" or "stopping"
     index: int  # of the first token that should not be there, or that is missing
     reason: str  # completes "The output ..."
     certain: bool = True
 
 
-Found = tuple[int, Generation, Violation]
+LocatedEnding = tuple[int, Generation, WrongEnding]
 """The number of a generation, that generation, and how it ends wrongly."""
 
 
@@ -82,7 +82,7 @@ def judge_endings(
     return findings
 
 
-def violations_of(generation: Generation, limits: Limits) -> list[Violation]:
+def violations_of(generation: Generation, limits: Limits) -> list[WrongEnding]:
     """Each way in which one output ends wrongly."""
     found = []
     if generation.output_is_exact:
@@ -96,26 +96,26 @@ def violations_of(generation: Generation, limits: Limits) -> list[Violation]:
 
 def overruns(
     tokens: list[int], settings: Settings, budget: int | None
-) -> tuple[list[int], list[Violation]]:
+) -> tuple[list[int], list[WrongEnding]]:
     """The tokens up to the budget or the first stop, and the rules that the others break."""
     stops = settings.eos_token_ids or settings.stop_sequences
     kept = settings.cut(tokens, budget) if stops else tokens[:budget]
     found = []
     if len(tokens) > len(kept) and settings.ends(kept):
         reason = f"goes on for {len(tokens) - len(kept)} more after the stop at token"
-        found.append(Violation("stopping", len(kept), f"{reason} {len(kept) - 1}"))
+        found.append(WrongEnding("stopping", len(kept), f"{reason} {len(kept) - 1}"))
     if budget is not None and len(tokens) > budget:
         reason = f"has {len(tokens)} tokens, over its budget of {budget}"
-        found.append(Violation("length", budget, reason))
+        found.append(WrongEnding("length", budget, reason))
     return kept, found
 
 
-def shortfall(tokens: list[int], settings: Settings, budget: int | None) -> Violation | None:
+def shortfall(tokens: list[int], settings: Settings, budget: int | None) -> WrongEnding | None:
     """An end before the budget, on a token that stops nothing."""
     if budget is None or len(tokens) >= budget or settings.ends(tokens):
         return None
     reason = f"ends after {len(tokens)} of {budget} tokens, and not on a token that stops it"
-    return Violation("length", len(tokens), reason)
+    return WrongEnding("length", len(tokens), reason)
 
 
 def budget_of(generation: Generation) -> int | None:
@@ -145,15 +145,17 @@ def hides_its_stop(generation: Generation, limits: Limits) -> bool:
     return True
 
 
-def ending_findings(found: Iterable[Found], scenario: str, whose: str = "output") -> list[Finding]:
+def ending_findings(
+    found: Iterable[LocatedEnding], scenario: str, whose: str = "output"
+) -> list[Finding]:
     """One finding for each kind of wrong ending. One that is not certain is a warning."""
-    kinds: dict[tuple[str, bool], list[Found]] = {}
+    kinds: dict[tuple[str, bool], list[LocatedEnding]] = {}
     for each in found:
         kinds.setdefault((each[2].check, each[2].certain), []).append(each)
     return [_finding(alike, scenario, whose) for alike in kinds.values()]
 
 
-def _finding(found: Sequence[Found], scenario: str, whose: str) -> Finding:
+def _finding(found: Sequence[LocatedEnding], scenario: str, whose: str) -> Finding:
     index, generation, violation = found[0]
     tokens = generation.token_ids or []
     message = f"On prompt {index} the {whose} {violation.reason}."
@@ -182,7 +184,7 @@ def _settings(generation: Generation, limits: Limits) -> Settings:
     return settings
 
 
-def _early_end(generation: Generation, limits: Limits) -> Violation | None:
+def _early_end(generation: Generation, limits: Limits) -> WrongEnding | None:
     """It is certain only where the subject's own reason for it is false."""
     reason, tokens = generation.finish_reason, generation.token_ids or []
     if not generation.output_is_exact or reason in _INTERRUPTED:
@@ -207,14 +209,14 @@ def _early_end(generation: Generation, limits: Limits) -> Violation | None:
     return replace(short, reason=f"{said}, {doubt}", certain=False)
 
 
-def _before_its_minimum(generation: Generation, settings: Settings) -> Violation | None:
+def _before_its_minimum(generation: Generation, settings: Settings) -> WrongEnding | None:
     tokens, least = generation.token_ids or [], settings.min_new_tokens
     if generation.settings.get("stop") or settings.stop_sequences:
         return None  # engines differ on whether the minimum holds those back
     index = len(tokens) - settings.ends(tokens)
     if index >= least or index == budget_of(generation):
         return None
-    return Violation("stopping", index, f"stops at token {index}, under min_new_tokens={least}")
+    return WrongEnding("stopping", index, f"stops at token {index}, under min_new_tokens={least}")
 
 
 def _lengths(generation: Generation) -> tuple[int, int | None]:
@@ -246,7 +248,7 @@ def _ids_cover_the_text(generation: Generation, limits: Limits) -> bool:
     return spell is None or len(spell(len(generation.token_ids or ()))) >= len(text)
 
 
-def _past_stop_string(generation: Generation, limits: Limits) -> Violation | None:
+def _past_stop_string(generation: Generation, limits: Limits) -> WrongEnding | None:
     stops = [stop for stop in generation.settings.get("stop") or () if stop]
     if not stops:
         return None
@@ -262,9 +264,11 @@ def _past_stop_string(generation: Generation, limits: Limits) -> Violation | Non
         if spell and stop in listed:
             if (kept := _tokens_to_reach(stop, spell, start, count)) < count:
                 which = "it" if stop in text else "its text ends there, but its list of tokens"
-                return Violation("stopping", kept, f"meets the stop {stop!r}, and {which} runs on")
+                return WrongEnding(
+                    "stopping", kept, f"meets the stop {stop!r}, and {which} runs on"
+                )
         elif not least and text.partition(stop)[2].strip():
-            return Violation("stopping", 0, f"has text beyond the stop {stop!r}")
+            return WrongEnding("stopping", 0, f"has text beyond the stop {stop!r}")
     return None
 
 

@@ -155,7 +155,7 @@ class Precision:
 
 
 @dataclass(frozen=True)
-class Noise:
+class MarginNoise:
     """The error that the layers add to a margin, in nats, over a whole run.
 
     Storing the two logits can close one more step of the dtype.
@@ -208,12 +208,12 @@ def by_jumps(seen: Array, honest: Array, copies: int, alpha: float) -> Verdict:
     return "fail" if least <= alpha else "inconclusive" if least <= _DOUBT else "pass"
 
 
-def pooled(errors: Sequence[np.ma.MaskedArray]) -> Noise:
+def pooled(errors: Sequence[np.ma.MaskedArray]) -> MarginNoise:
     if not errors:
-        return Noise()
+        return MarginNoise()
     rows = np.ma.concatenate(errors)
     margins = margin_errors(rows).compressed()
-    return Noise(
+    return MarginNoise(
         positions=len(rows),
         deviation=float(np.sqrt(np.mean(local_deviations(rows) ** 2))),
         extreme=float(np.percentile(margins, _PERCENTILE)) if len(margins) else 0.0,

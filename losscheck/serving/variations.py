@@ -147,40 +147,42 @@ def plain(traffic: Traffic) -> Traffic:
 
 
 @dataclass(frozen=True)
-class Change:
+class Variation:
     condition: str
     apply: Callable[[Traffic], Traffic]
     is_setting: bool = False
     simplifies: bool = True
 
 
-def changes(traffic: Traffic, checks: Sequence[str], taken: Collection[str]) -> list[Change]:
+def changes(traffic: Traffic, checks: Sequence[str], taken: Collection[str]) -> list[Variation]:
     """Those that make a difference to `traffic`, and leave `checks` something to judge."""
     requests, off = list(requests_in(traffic)), Settings()
     omitted = " or ".join(sorted({name for request in requests for name in request.omit}))
     active = {name for request in requests for name in request.settings.active()}
     modes = {request.settings.greedy for request in requests}
     every = [
-        Change("when requests that run together differ in their settings", _unmixed, False, False),
-        Change("when the reply is streamed", partial(_with, stream=False)),
-        Change("with n above 1", _one_choice),
-        Change("beside cancelled requests", partial(_with, cancel=False)),
-        Change("when requests arrive late", partial(_with, delay=0.0)),
-        Change(f"when {omitted} is left out", partial(_with, omit=())),
-        Change("with stop strings", partial(_with, stop=())),
-        Change("with a seed", partial(_with, seed=None)),
-        Change("without a seed", _seeded, simplifies=False),
-        Change("with a grammar", partial(_with_settings, grammar=None)),
-        Change("with a temperature other than 1", _unit_temperature, True),
+        Variation(
+            "when requests that run together differ in their settings", _unmixed, False, False
+        ),
+        Variation("when the reply is streamed", partial(_with, stream=False)),
+        Variation("with n above 1", _one_choice),
+        Variation("beside cancelled requests", partial(_with, cancel=False)),
+        Variation("when requests arrive late", partial(_with, delay=0.0)),
+        Variation(f"when {omitted} is left out", partial(_with, omit=())),
+        Variation("with stop strings", partial(_with, stop=())),
+        Variation("with a seed", partial(_with, seed=None)),
+        Variation("without a seed", _seeded, simplifies=False),
+        Variation("with a grammar", partial(_with_settings, grammar=None)),
+        Variation("with a temperature other than 1", _unit_temperature, True),
     ]
     every += [
-        Change(f"with {name}", partial(_with_settings, **{name: getattr(off, name)}), True)
+        Variation(f"with {name}", partial(_with_settings, **{name: getattr(off, name)}), True)
         for name in sorted(active - {"temperature", "grammar"})
     ]
     if modes == {True, False} and "top_k" in taken:
-        every.append(Change("with greedy requests", _greedy_by_top_k, simplifies=False))
+        every.append(Variation("with greedy requests", _greedy_by_top_k, simplifies=False))
     if "logprobs" not in checks:
-        every.append(Change("when logprobs are asked for", partial(_with, top_logprobs=None)))
+        every.append(Variation("when logprobs are asked for", partial(_with, top_logprobs=None)))
     return [change for change in every if change.apply(traffic) != traffic]
 
 

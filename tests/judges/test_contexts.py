@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from losscheck.contexts import Contexts, Span
+from losscheck.contexts import RowContexts, Span
 from losscheck.judges.sampled import repeats
 
 VOCABULARY = 40
@@ -11,7 +11,7 @@ VOCABULARY = 40
 
 def contexts():
     ids = np.random.default_rng(0).geometric(0.2, 1400).clip(max=VOCABULARY - 1).tolist()
-    return Contexts(
+    return RowContexts(
         [
             Span(ids[:1], ids[1:30], 0, 29),
             Span(ids[:700], ids[700:750], 3, 40),

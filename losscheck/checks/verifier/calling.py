@@ -31,7 +31,7 @@ _SAMPLED, _GREEDY = Settings(), Settings(temperature=0.0)
 
 
 @dataclass(frozen=True)
-class Table:
+class RowTable:
     """All the rows of one model, in the forms that the subject names."""
 
     tensors: dict[str, Tensor]
@@ -40,7 +40,7 @@ class Table:
     excess: float  # how far rounding has moved a row's sum from 1
 
     @classmethod
-    def of(cls, role: str, depths: Any, subject: Subject, run: Run) -> "Table":
+    def of(cls, role: str, depths: Any, subject: Subject, run: Run) -> "RowTable":
         flat = torch.from_numpy(np.concatenate([d.reshape(-1, d.shape[-1]) for d in depths]))
         dtype, tensors, excess = run.options.precision, {}, 0.0
         if f"{role}_logits" in subject.names:
@@ -80,12 +80,12 @@ class Verifier:
     calls: int = 0
 
     @functools.cached_property
-    def target(self) -> Table:
-        return Table.of("target", self.case.p, self.subject, self.run)
+    def target(self) -> RowTable:
+        return RowTable.of("target", self.case.p, self.subject, self.run)
 
     @functools.cached_property
-    def draft(self) -> Table:
-        return Table.of("draft", self.case.q, self.subject, self.run)
+    def draft(self) -> RowTable:
+        return RowTable.of("draft", self.case.q, self.subject, self.run)
 
     @functools.cached_property
     def drafter(self) -> Drafter:

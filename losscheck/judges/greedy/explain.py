@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from losscheck.report import Divergence, Finding, Side, Verdict, worst
 from losscheck.report.divergence import Cause
 
-Guilty = Literal["baseline", "candidate", "both"] | None
+SideAtFault = Literal["baseline", "candidate", "both"] | None
 
 VERDICTS: Mapping[Cause, Verdict] = {
     "tie": "pass",
@@ -35,7 +35,7 @@ class Explanation(NamedTuple):
     cause: Cause
     explanation: str
     margin: float | None = None
-    side_at_fault: Guilty = None
+    side_at_fault: SideAtFault = None
     next_step: str = ""
 
 
@@ -64,7 +64,7 @@ def divergence_of(
     )
 
 
-def at_fault(faulty: Sequence[bool]) -> Guilty:
+def at_fault(faulty: Sequence[bool]) -> SideAtFault:
     baseline, candidate = faulty
     if baseline:
         return "both" if candidate else "baseline"

@@ -12,7 +12,7 @@ from losscheck.judges.greedy.outputs import spell
 from losscheck.judges.greedy.routers import judge_by_rates
 from losscheck.judges.greedy.scorer import Assessed, GreedyScorer
 from losscheck.judges.results import Results
-from losscheck.judges.rounding import FAULT_FACTOR, Noise, Precision
+from losscheck.judges.rounding import FAULT_FACTOR, MarginNoise, Precision
 from losscheck.judges.sampled.verdicts import SUSPICION
 from losscheck.models.compat import has_router
 from losscheck.models.devices import dtype_name
@@ -44,7 +44,9 @@ def judge_side(
     return Results([tokens], untested=[_too_short(role, side, weighed, alpha)]), side
 
 
-def describe_allowance(side: Sequence[Assessed], noise: Noise, precision: Precision) -> list[str]:
+def describe_allowance(
+    side: Sequence[Assessed], noise: MarginNoise, precision: Precision
+) -> list[str]:
     """What the verdict rests on."""
     allowances = np.concatenate([assessed.allowances for assessed in side])
     if not len(allowances):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from losscheck.judges.endings import (
     Limits,
-    Violation,
+    WrongEnding,
     budget_of,
     ending_findings,
     shows_its_stop,
@@ -58,7 +58,7 @@ class PairedEndings:
             next_step="Give both sides the same max_new_tokens and eos_token_ids, and record them.",
         )
 
-    def _violations(self, pair: Pair, side: int) -> list[Violation]:
+    def _violations(self, pair: Pair, side: int) -> list[WrongEnding]:
         generation, other, limits = pair[side], pair[1 - side], self.limits[side]
         if found := violations_of(generation, limits):
             sure = _ends_too_soon(generation, other, limits)
@@ -82,7 +82,7 @@ def _ends_too_soon(early: Generation, other: Generation, limits: Limits) -> bool
 
 def _past_the_models_eos(
     generation: Generation, other: Generation, limits: Limits
-) -> list[Violation]:
+) -> list[WrongEnding]:
     ended = other.token_ids or []
     undeclared = "eos_token_ids" not in generation.settings | other.settings
     at_eos = bool(ended) and ended[-1] in (limits.eos_token_ids or ())
@@ -90,7 +90,7 @@ def _past_the_models_eos(
     if not (chose_to_end and generation.output_is_exact and _goes_on(generation, other)):
         return []
     reason = f"goes on after the model's EOS at token {len(ended) - 1}, where the other ends"
-    return [Violation("stopping", len(ended), reason)]
+    return [WrongEnding("stopping", len(ended), reason)]
 
 
 def _goes_on(longer: Generation, shorter: Generation) -> bool:

@@ -10,7 +10,7 @@ from losscheck.judges import rounding
 from losscheck.judges.greedy import second_look
 from losscheck.judges.greedy.outputs import GreedyOutput
 from losscheck.judges.greedy.ranking import Array, Ranking, Track, low_precision_logits, rank
-from losscheck.judges.rounding import FAULT_FACTOR, Noise, Precision
+from losscheck.judges.rounding import FAULT_FACTOR, MarginNoise, Precision
 from losscheck.models.loading import ModelCopies
 from losscheck.report.divergence import Cause
 
@@ -61,7 +61,7 @@ class GreedyScorer:
 
     def assess(
         self, outputs: Sequence[GreedyOutput], precision: Precision
-    ) -> tuple[list[Assessed], Noise]:
+    ) -> tuple[list[Assessed], MarginNoise]:
         distinct = {_key(output): output for output in outputs}
         if new := {key: o for key, o in distinct.items() if key not in self._rankings}:
             rankings = rank(self.model.precise, list(new.values()), self.track)

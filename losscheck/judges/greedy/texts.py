@@ -6,7 +6,7 @@ from typing import Any
 
 from losscheck.judges.greedy.outputs import CONTEXT_TOKENS, GreedyOutput, encode_after, spell
 from losscheck.judges.greedy.scorer import Assessed, GreedyScorer
-from losscheck.judges.rounding import Noise, Precision
+from losscheck.judges.rounding import MarginNoise, Precision
 from losscheck.models.compat import context_length
 
 _RESPELLINGS = 4  # rounds; each one scores the outputs that it changed again
@@ -16,7 +16,7 @@ _PART_OF_A_CHARACTER = "\ufffd"
 
 def assess_texts(
     scorer: GreedyScorer, outputs: Sequence[GreedyOutput], precision: Precision
-) -> tuple[list[Assessed], Noise]:
+) -> tuple[list[Assessed], MarginNoise]:
     """Assess `outputs`, first giving each text the ids that the model would have spelled it by."""
     for _ in range(_RESPELLINGS):
         assessed, noise = scorer.assess(outputs, precision)

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from losscheck.contexts import Contexts, Span
+from losscheck.contexts import RowContexts, Span
 from losscheck.errors import UsageError
 from losscheck.judges.sampled.lines import Line
 from losscheck.models.loading import require_fit, vocabulary_size
@@ -59,10 +59,10 @@ class Block:
         return np.array([line.fresh[index] for line, index in self.places])
 
     @cached_property
-    def contexts(self) -> Contexts:
+    def contexts(self) -> RowContexts:
         runs = ([*run] for _, run in groupby(self.places, lambda place: id(place[0])))
         firsts = ((*run[0], len(run)) for run in runs)
-        return Contexts(Span(line.prompt, line.tokens, at, at + n) for line, at, n in firsts)
+        return RowContexts(Span(line.prompt, line.tokens, at, at + n) for line, at, n in firsts)
 
 
 def to_numpy(tensor: Tensor) -> NDArray[Any]:

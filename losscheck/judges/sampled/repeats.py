@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from losscheck.contexts import Contexts
+from losscheck.contexts import RowContexts
 
 # A token is of the last kind that fits it.
 UNSEEN, IN_PROMPT, IN_OUTPUT, REPEATS_PAIR, REPEATS_TRIPLE, REPEATS_LAST = range(6)
 _WINDOW = 512  # tokens of context to look back over
 
 
-def repeats(contexts: Contexts) -> tuple[NDArray[Any], NDArray[Any]]:
+def repeats(contexts: RowContexts) -> tuple[NDArray[Any], NDArray[Any]]:
     """The ids `[U]` that occur in any of the contexts, and the kind `[T, U]` of each in each."""
     pieces = []
     for prompt, tokens, start, stop in contexts.spans:
