@@ -14,6 +14,7 @@ from losscheck.report.coverage import MOST_LOST
 from losscheck.serving.observed import note_speculation
 from losscheck.subjects.source import Source
 from losscheck.subjects.sources import Saved
+from losscheck.subjects.speculation import told_of_drafts
 from losscheck.transcript import Generation
 from losscheck.transcript.stated import describe_unapplied, unapplied
 
@@ -103,7 +104,7 @@ def _reports_values(line: Generation) -> bool:
 def take_stock(lines: Lines, options: AuditOptions, results: Results) -> Generation | None:
     """Refuse what cannot be judged, note what the file says of itself, and find a sampled line."""
     sample, failure, outputs, aside = None, None, 0, 0
-    drafted: set[bool] = set()
+    kinds: dict[tuple[bool, bool, bool], Generation] = {}  # one line of each is enough
     unknown: set[str] = set()
     for index, (line, names) in enumerate(lines.with_unapplied()):
         unknown.update(names)
@@ -115,7 +116,7 @@ def take_stock(lines: Lines, options: AuditOptions, results: Results) -> Generat
             output_of(index, line, options.target, lines.saved.name)
         outputs += 1
         sample = sample or (line if line.settings.get("temperature") else None)
-        drafted |= set() if line.drafted is None else {line.drafted > 0}
+        kinds[line.settings.get("temperature") == 0, line.drafted is None, not line.drafted] = line
     if not outputs + aside:
         raise UsageError(f"{lines.saved.name} holds only failed requests, such as: {failure}")
     results.notes += lines.saved.notes()
@@ -124,6 +125,6 @@ def take_stock(lines: Lines, options: AuditOptions, results: Results) -> Generat
         results.notes.append(message)
         if aside > MOST_LOST * (outputs + aside):
             results.add("distribution", "inconclusive", message, scenario="settings")
-    if drafted:
-        note_speculation(any(drafted), results)
+    if (drafted := told_of_drafts(kinds.values())) is not None:
+        note_speculation(drafted, results)
     return sample

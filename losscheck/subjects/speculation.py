@@ -42,6 +42,21 @@ def read_counters(client: Client, engine: Engine | None) -> Counts:
     )
 
 
+def told_of_drafts(judged: Iterable[Generation]) -> bool | None:
+    """Whether these generations had drafts, by their own counts. None: they give none.
+
+    Greedy requests can be verified by other code, so they count only if none is sampled.
+    """
+    answered = [each for each in judged if not each.failure]
+    if all(each.drafted is None for each in answered):
+        return None
+    return any(each.drafted for each in _counted(answered))
+
+
+def _counted(answered: list[Generation]) -> list[Generation]:
+    return [each for each in answered if each.settings.get("temperature") != 0] or answered
+
+
 class SpeculationWatch:
     """What the server's own pages show from here on. They count the requests of every client."""
 
@@ -89,14 +104,12 @@ class Watch(SpeculationWatch):
     def speculated(self, judged: Iterable[Generation]) -> bool | None:
         """Whether it drafted for these generations. None: it makes no claim to speculate.
 
-        Greedy requests can be verified by other code, so they count only if none is sampled.
         Where only a counter tells, and it covers other requests too, a few are sent again alone.
         """
         answered = [each for each in judged if not each.failure]
-        counted = [each for each in answered if each.settings.get("temperature") != 0] or answered
-        if any(each.drafted is not None for each in answered):
-            return any(each.drafted for each in counted)
-        ran = self.ran()
+        if (told := told_of_drafts(answered)) is not None:
+            return told
+        ran, counted = self.ran(), _counted(answered)
         alone = self._server.sent - self._sent == len(counted)
         return self._drafts_for(counted) if ran and not alone else ran
 

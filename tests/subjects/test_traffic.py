@@ -5,12 +5,14 @@ from dataclasses import replace
 
 import pytest
 
+from losscheck import audit
 from losscheck.errors import SubjectError
 from losscheck.grammars import Choice
 from losscheck.settings import Settings
 from losscheck.subjects.server import Server, ServerOptions
 from losscheck.subjects.source import Counts
 from losscheck.subjects.traffic import in_order
+from losscheck.transcript import write_transcript
 from tests.subjects.stand_in import OWNERS, StandIn, serving
 from tests.subjects.test_server import generate, outputs, requests
 from tests.subjects.text_servers import MlxLm, Ollama
@@ -166,6 +168,20 @@ def test_drafts_for_greedy_requests_prove_nothing_of_sampled_ones(dialect, sampl
         assert watch.speculated(greedy) is True
         assert watch.counts(greedy).drafted == sum(len(each.token_ids) - 1 for each in greedy)
         assert watch.speculated([*greedy, *server.generate(requests(2))]) is sampled_too
+
+
+@pytest.mark.parametrize(("drafted", "proved"), [(3, True), (0, False), (None, False)])
+def test_a_files_greedy_drafts_prove_nothing_either(tmp_path, drafted, proved):
+    greedy, sampled = generate(
+        StandIn(), [*changed(settings=Settings(temperature=0)), *requests(1)]
+    )
+    lines = [
+        greedy.model_copy(update={"drafted": 5}),
+        sampled.model_copy(update={"drafted": drafted}),
+    ]
+    write_transcript(tmp_path / "run.jsonl", lines)
+    report = audit(tmp_path / "run.jsonl", model=pair(), dtype="float32")
+    assert ("distribution[speculation]" not in [each.label for each in report.findings]) == proved
 
 
 def test_a_counter_that_every_server_of_its_kind_has_is_no_claim_to_speculate():
