@@ -194,7 +194,7 @@ def _early_end(generation: Generation, limits: Limits) -> WrongEnding | None:
     if says_stopped(generation):
         return _before_its_minimum(generation, settings)
     length = _lengths(generation)[0]
-    contexts = (limits.context, limits.model and context_length(limits.model.config))
+    contexts = (limits.context, context_length(limits.model.config) if limits.model else None)
     if short is None or any(_fills(length or len(tokens), context) for context in contexts):
         return None
     if reason != "length":  # a file may just omit each stopping token

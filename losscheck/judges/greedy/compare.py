@@ -77,8 +77,8 @@ def compare(
     results = Results(notes=describe_allowance(assessed, noise, precision) if assessed else [])
     sides = []
     for role, side in zip(ROLES, zip(*couples, strict=True), strict=False):
-        judged, side = judge_side(role, side, scorer, precision, alpha / len(ROLES))
-        sides.append(side)
+        judged, settled = judge_side(role, side, scorer, precision, alpha / len(ROLES))
+        sides.append(settled)
         results.findings += judged.findings
         results.untested = judged.untested  # the candidate's
     found = [explainer.divergence(couple) for couple in zip(*sides, strict=True)]

@@ -30,8 +30,8 @@ def judge_side(
     The side comes back with the allowances that it was judged by.
     """
     if has_router(scorer.model.config) and precision.dtype != torch.float32:
-        rate, side = judge_by_rates(role, side, scorer, precision, alpha)  # it covers leniency
-        return Results([_tokens_finding(role, side, scorer.model, precision), *rate]), side
+        rates, side = judge_by_rates(role, side, scorer, precision, alpha)  # it covers leniency
+        return Results([_tokens_finding(role, side, scorer.model, precision), *rates]), side
     tokens = _tokens_finding(role, side, scorer.model, precision)
     if precision.logit_tolerance is not None:
         skipped = "Leniency: within a logit tolerance, any rate of near-best tokens is allowed."

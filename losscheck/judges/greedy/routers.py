@@ -46,7 +46,7 @@ def judge_by_rates(
     def counts(sizes: Array, among: Array | bool = True) -> Array:
         return np.array([len(np.unique(contexts[(sizes > at) & among])) for at in _LEVELS])
 
-    seen, honest = counts(ours), sum(map(counts, theirs)) / count
+    seen, honest = counts(ours), np.stack([*map(counts, theirs)]).mean(0)
     verdict = rounding.by_jumps(seen, honest, count, alpha)
     if (
         verdict == "fail"

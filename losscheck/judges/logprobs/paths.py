@@ -16,7 +16,7 @@ class _Gap(NamedTuple):
 
     size: float
     number: int  # of its pair
-    index: int
+    position: int
     context: int  # a hash of the prompt and the prefix
     token: int
     values: tuple[float, float]
@@ -59,13 +59,13 @@ def compare_logprobs(
         one, (expected, observed) = pairs[largest.number][0], largest.values
         fields["witness"] = Witness(
             prompt=one.prompt_token_ids or [],
-            prefix=listings(one)[0][: largest.index],
+            prefix=listings(one)[0][: largest.position],
             token=largest.token,
             expected=expected,
             observed=observed,
         )
         message += (
-            f" In generation {largest.number + 1}, token {largest.index}, one path gives "
+            f" In generation {largest.number + 1}, token {largest.position}, one path gives "
             f"{expected:.4f} and the other {observed:.4f}."
         )
     details: dict[str, Any] = {"positions": len(gaps), "largest": largest.size}

@@ -195,7 +195,7 @@ class _Reading:
             gross=Occurrences(int(gross.sum())),
             omissions=int(((worst > 1) & (excess[:, :-1].max(-1) <= 1)).sum()),
             distinct_misfits=int((worst > 1)[fresh].sum()),
-            doubtful=int((error > self.rounding).any(-1)[fresh].sum()),
+            doubtful=int((error > self.rounding)[fresh].any(-1).sum()),
             error=float(error[fresh, 0].sum()),
         )
         if self.copy_error is not None:
