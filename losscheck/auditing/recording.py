@@ -31,6 +31,6 @@ def recording(
                 f"recording {path}, last written {when}. None was drawn from the subject as it is "
                 "now. To draw afresh, leave out --resume and record to another file."
                 if not recorded.extended
-                else f"The first {recorded.resumed:,} generations are old: they come from the "
+                else f"{recorded.resumed:,} generations are old: they come from the "
                 f"recording {path}, last written {when}."
             )

@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import json
 import weakref
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,14 +15,20 @@ from typing import BinaryIO, Self
 from losscheck.errors import UsageError
 from losscheck.subjects.source import Capabilities, Request, Source, with_defaults
 from losscheck.subjects.sources import is_served
-from losscheck.subjects.waves import describe_sent
-from losscheck.transcript import FORMAT_VERSION, Generation, read_transcript
+from losscheck.subjects.waves import describe_sent, sent_in
+from losscheck.transcript import FORMAT_VERSION, Generation
+from losscheck.transcript.file import generation_from
+from losscheck.transcript.records import read_lines, read_records
 
 _LINE_START = b'{"format_version"'
 
 
 class Recorded:
     """A source that first serves the lines already in `path`, then appends to it.
+
+    The first call of `generate` must ask for what the recording's first one did, in order. What a
+    command sends after that depends on its budget and its findings, so later calls take whichever
+    saved lines answer their requests.
 
     No other run can record there until its `with` block ends. It changes the file only when it
     has a new line to add.
@@ -35,11 +42,17 @@ class Recorded:
         self._file = _locked(self.path, resume)
         self._release = weakref.finalize(self, _release, self._file, self.path.absolute())
         try:
-            self._ends = _ends_of_whole_lines(self._file, self.path)
+            ends = _ends_of_whole_lines(self._file, self.path)
+            answers = _answers_in(self.path, len(ends), self.source.capabilities.served)
         except UsageError:
             self._release()
             raise
-        self._saved = islice(read_transcript(self.path.absolute()), len(self._ends))
+        self._kept = [0, *ends][sum(len(lines) for _, lines in answers)]  # bytes
+        self._first = deque(lines for wave, lines in answers if not wave)
+        self._later: dict[str | None, deque[list[Generation]]] = defaultdict(deque)
+        for wave, lines in answers:
+            if wave:
+                self._later[lines[0].request_key].append(lines)
         self.extended = False
 
     def __enter__(self) -> Self:
@@ -61,7 +74,7 @@ class Recorded:
     ) -> Iterator[Generation]:
         waiting, wave = iter(requests), next(self._waves)
         for request in waiting:
-            if not (saved := self._saved_answers(request)):
+            if not (saved := self._saved_answers(request, wave)):
                 yield from self._fresh(chain([request], waiting), concurrency, wave)
                 return
             self.resumed += len(saved)
@@ -71,17 +84,20 @@ class Recorded:
     def speculation_ran(self) -> bool | None:
         return self._drafted or self.source.speculation_ran()
 
-    def _saved_answers(self, request: Request) -> list[Generation]:
-        """All of the request's generations, or none if the run was killed among them."""
-        wanted, key = outputs_of(request, self.source), self._key(request)
-        saved = list(islice(self._saved, wanted))
-        for number, line in enumerate(saved, self.resumed + 1):
-            if line.request_key != key:
-                raise UsageError(
-                    f"cannot resume {self.path}: its generation {number} was made from "
-                    "another source, prompt, seed or setting"
-                )
-        return saved if len(saved) == wanted else []
+    @property
+    def unread(self) -> bool:
+        """Whether the first call of `generate` has more saved lines to give."""
+        return bool(self._first)
+
+    def _saved_answers(self, request: Request, wave: int) -> list[Generation]:
+        key = self._key(request)
+        saved = self._later[key] if wave else self._first
+        if saved and saved[0][0].request_key != key:
+            raise UsageError(
+                f"cannot resume {self.path}: its generation {self.resumed + 1} was made from "
+                "another source, prompt, seed or setting"
+            )
+        return saved.popleft() if saved else []
 
     def _fresh(
         self, requests: Iterator[Request], concurrency: int | None, wave: int
@@ -109,8 +125,8 @@ class Recorded:
         try:
             if not self.extended:
                 self.extended = True
-                self._file.truncate(kept := self._ends[self.resumed - 1] if self.resumed else 0)
-                self._file.seek(max(kept - 1, 0))
+                self._file.truncate(self._kept)
+                self._file.seek(max(self._kept - 1, 0))
                 text = text if self._file.read(1) in (b"", b"\n") else "\n" + text
             self._file.write(text.encode())
             self._file.flush()
@@ -125,6 +141,20 @@ class Recorded:
 def outputs_of(request: Request, source: Source) -> int:
     """How many generations `source` gives for `request`."""
     return request.n if source.capabilities.served else 1
+
+
+def _answers_in(path: Path, lines: int, served: bool) -> list[tuple[int, list[Generation]]]:
+    """Each request's wave and generations, less a last request whose run was killed among them."""
+    answers: list[tuple[int, list[Generation]]] = []
+    whole = True
+    for record in islice(read_records(path, read_lines(path)), lines):
+        line = generation_from(record)
+        sent = sent_in(record) if "sent" in record.value else None  # released lines have none
+        if not (sent and sent.choice and answers):
+            answers.append((sent.wave if sent else 0, []))
+        answers[-1][1].append(line)
+        whole = sent is None or not served or sent.choice + 1 == sent.request.n
+    return answers if whole else answers[:-1]
 
 
 def _locked(path: Path, resume: bool) -> BinaryIO:

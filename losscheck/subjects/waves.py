@@ -37,7 +37,7 @@ class Wave:
     concurrency: int | None = None  # None leaves it to whoever sends them
 
 
-class _Sent(BaseModel):
+class Sent(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     request: Request
@@ -71,9 +71,7 @@ def save_in_new_file(purpose: str, folder: Path | None, *waves: Wave) -> str:
 
 def load_waves(path: str | Path) -> list[Wave]:
     """The requests behind a recording or any other transcript, or those of `save_waves`."""
-    every = (
-        each for each in map(_sent_in, read_records(path, read_lines(path))) if not each.choice
-    )
+    every = (each for each in map(sent_in, read_records(path, read_lines(path))) if not each.choice)
     waves = [
         Wave([each.request for each in group], concurrency)
         for (_, concurrency), group in groupby(every, lambda each: (each.wave, each.concurrency))
@@ -112,15 +110,15 @@ def _changed_fields(value: Any) -> Iterator[tuple[str, Any]]:
             yield each.name, item
 
 
-def _sent_in(record: Record) -> _Sent:
+def sent_in(record: Record) -> Sent:
     line = generation_from(record)
     sent = record.value.get("sent")
     try:
         if isinstance(sent, dict) and isinstance(sent.get("request"), dict):
             prompt = {name: getattr(line, name) for name in _PROMPT}
-            found = _Sent.model_validate(sent | {"request": prompt | sent["request"]})
+            found = Sent.model_validate(sent | {"request": prompt | sent["request"]})
         else:
-            found = _Sent(request=_request_behind(line))
+            found = Sent(request=_request_behind(line))
     except (ValueError, UsageError) as error:
         raise record.refuse(error if isinstance(error, ValueError) else str(error)) from error
     if not (found.request.prompt_token_ids or found.request.prompt):

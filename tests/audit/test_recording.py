@@ -161,6 +161,19 @@ def test_a_resumed_audit_says_which_tokens_are_old():
     assert "The tokens are old: all" in said(run("plain", max_tokens=16, **keywords))
 
 
+def test_a_finished_audit_of_a_server_resumes_with_a_larger_budget():
+    keywords = {"record": "run.jsonl", "resume": True, "max_new_tokens": 4, "stress": False}
+    with serving(StandIn()) as url:
+        run(url, max_tokens=24, **keywords)
+        before = Path("run.jsonl").read_text()
+        assert len(load_waves("run.jsonl")) > 1
+        assert "generations are old" in said(run(url, max_tokens=48, **keywords))
+        after = Path("run.jsonl").read_text()
+        assert "The tokens are old: all" in said(run(url, max_tokens=48, **keywords))
+    assert after.startswith(before) and Path("run.jsonl").read_text() == after != before
+    assert len(set(after.splitlines())) == len(after.splitlines())
+
+
 def overlapping(stand_in, width):
     """Hold each long request until `width` have come. Returns how many were open at each."""
     barrier, post, counts, held = threading.Barrier(width), stand_in.post, [], set()

@@ -41,7 +41,7 @@ def test_an_audit_resumes_and_draws_the_rest(name, keywords, url, tmp_path):
     keywords = {"model": pair(), "dtype": "float32"} | keywords
     report = losscheck.audit(source, record=path, resume=True, **keywords)
     assert report.verdict == "inconclusive", report
-    assert any(f"first {len(kept)} generations are old" in note for note in report.notes)
+    assert any(note.startswith(f"{len(kept)} generations are old") for note in report.notes)
     assert path.read_text().startswith("".join(kept))
 
 
