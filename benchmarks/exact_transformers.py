@@ -4,7 +4,7 @@ from functools import partial
 
 import losscheck
 from benchmarks.common import table, write_report
-from engines.transformers_probe import RELEASES, SCENARIOS, check_scenario, measure, probe
+from engines.transformers_scenarios import RELEASES, SCENARIOS, check_scenario, measure, results_on
 from examples.transformers_faults import guidance, other_tokenizer, stopping_criteria
 from losscheck.subjects.transformers_generate import assisted
 
@@ -98,7 +98,7 @@ def main():
         f"## Release {current['release']}",
         current_release(current),
         "## The same adapter on other releases",
-        releases([*map(probe, RELEASES), current]),
+        releases([*map(results_on, RELEASES), current]),
         "The `stopping` failure of prompt lookup in the 4.x releases is an empty output after a "
         "prompt that ends with EOS.",
         f"## Faults in {current['release']}",

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from engines.transformers_probe import RELEASES, ROOT, SCENARIOS, environment_of, probe
+from engines.transformers_scenarios import RELEASES, ROOT, SCENARIOS, environment_of, results_on
 
-results = functools.cache(probe)
+results = functools.cache(results_on)
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)

@@ -17,6 +17,7 @@ from losscheck.keywords import given
 from losscheck.models.compat import has_router
 from losscheck.models.devices import dtype_name, resolve_device, resolve_dtype
 from losscheck.models.loading import ModelCopies, copies_of
+from losscheck.models.padding import padded_alike
 from losscheck.settings import SETTING_NAMES
 from losscheck.subjects.prompts import gather_prompts
 from losscheck.subjects.server import ServerOptions
@@ -113,7 +114,7 @@ class AuditOptions:
     @cached_property
     def drafter(self) -> ModelCopies | None:
         draft = copies_of(self.draft, self.device, self.tokenizer)
-        if draft and self.target and draft.vocabulary != self.target.vocabulary:
+        if draft and self.target and not padded_alike(draft.vocabulary, self.target.vocabulary):
             raise UsageError(f"the draft {draft.name} has another vocabulary than the target")
         return draft
 

@@ -88,10 +88,12 @@ def _wording(server: Server) -> str:
 def _seeds(
     server: Server, plan: AuditPlan, traits: ServerTraits, alpha: float, log_chance: seeds.Chance
 ) -> None:
-    def ask(prompt: int, seed: int | None) -> Generation:
-        return server.ask(plan.request(prompt, seeds.TOKENS, seed=seed))
+    def ask(prompt: int, seed: int | None, cache: bool = False) -> Generation:
+        return server.ask(replace(plan.request(prompt, seeds.TOKENS, seed=seed), cache=cache))
 
-    findings, seeded = seeds.check_seeds(ask, plan.seeds("seeding"), alpha, log_chance)
+    findings, seeded = seeds.check_seeds(
+        ask, plan.seeds("seeding"), alpha, log_chance, partial(ask, cache=True)
+    )
     traits.results.findings += findings
     if seeded is None:
         traits.results.untested.append("the server's defaults: they show only where a seed repeats")

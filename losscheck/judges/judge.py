@@ -14,7 +14,7 @@ from losscheck.judges.logprobs.structure import record_structure
 from losscheck.judges.logprobs.verdicts import logprob_findings
 from losscheck.judges.options import Options
 from losscheck.judges.rounding import Precision
-from losscheck.judges.sampled.blocks import Models
+from losscheck.judges.sampled.blocks import JudgeModels
 from losscheck.judges.sampled.causes import Strongest, strongest
 from losscheck.judges.sampled.config import JudgeConfig
 from losscheck.judges.sampled.duplicates import Chances
@@ -36,7 +36,7 @@ _BATCH_TOKENS, _BATCH_LOGITS = 1024, 2**23
 
 
 @dataclass(frozen=True)
-class Tally:
+class LineCounts:
     """What became of the lines: each was judged, or was left out for one reason."""
 
     lines: int
@@ -82,7 +82,7 @@ class SampledJudge:
             low_precision = None
         elif low_precision is None:
             low_precision = rounded_copy(target, self._allowance.dtype)
-        self._models = None if target is None else Models(target, low_precision, draft)
+        self._models = None if target is None else JudgeModels(target, low_precision, draft)
         self._chances = self._models and Chances(self._models, self._allowance, orders, tokenizer)
         router = target is not None and has_router(target)
         self._config = JudgeConfig(
@@ -156,10 +156,10 @@ class SampledJudge:
         """How many independent sampled tokens have been judged."""
         return self._history[-1][0] if self._history else 0
 
-    def tally(self) -> Tally:
+    def tally(self) -> LineCounts:
         judged = sum(sampled.lines for sampled in self._totals.sampled.values())
         skipped = {reason: count for reason, count in self._totals.skipped.items() if count}
-        return Tally(judged + sum(skipped.values()), judged, self.tokens, skipped)
+        return LineCounts(judged + sum(skipped.values()), judged, self.tokens, skipped)
 
     def log_chance(self, generation: Generation) -> float:
         """The log of the most that an honest subject gives to this output; 0 if it is unknown."""

@@ -11,7 +11,7 @@ from losscheck.judges.logprobs.ranking import record_model_ranks
 from losscheck.judges.logprobs.verdicts import logprob_findings
 from losscheck.judges.rounding import Allowance
 from losscheck.judges.sampled.bets import Trail, count_filtered_out, score_block
-from losscheck.judges.sampled.blocks import Block, Models, scored_blocks
+from losscheck.judges.sampled.blocks import Block, JudgeModels, scored_blocks
 from losscheck.judges.sampled.config import SUSPICION, JudgeConfig
 from losscheck.judges.sampled.distributions import TargetDistributions, distributions_of, filters
 from losscheck.judges.sampled.duplicates import Chances, log_odds
@@ -109,7 +109,7 @@ class Scoring:
             for order, names in groups.items()
         }
 
-    def _try_other_starts(self, models: Models, line: Line) -> None:
+    def _try_other_starts(self, models: JudgeModels, line: Line) -> None:
         """See whether a BOS token explains a line whose logprobs fit no convention."""
         self.totals.displaced.starts_tried += 1
         bos = getattr(models.target.config, "bos_token_id", None)

@@ -16,7 +16,7 @@ _TOY_VOCABULARY = 8
 _DRAFT_NOISE = 0.5  # a draft that is often accepted and often rejected
 
 
-class Models(NamedTuple):
+class ChosenModels(NamedTuple):
     target: Any
     draft: Any
 
@@ -28,14 +28,14 @@ def losscheck_check(request: pytest.FixtureRequest) -> Checker:
 
 
 @pytest.fixture
-def losscheck_models(request: pytest.FixtureRequest) -> Models:
+def losscheck_models(request: pytest.FixtureRequest) -> ChosenModels:
     """A toy `target` and `draft`: transformers causal LMs, on the CPU unless a device is given."""
     from losscheck.models.devices import resolve_device
     from losscheck.models.toy import toy_model
 
     asked = request.config.getoption("losscheck_device")
     device = resolve_device("cpu" if asked == "auto" else asked)
-    return Models(
+    return ChosenModels(
         toy_model(_TOY_VOCABULARY, device=device),
         toy_model(_TOY_VOCABULARY, noise=_DRAFT_NOISE, device=device),
     )

@@ -14,6 +14,7 @@ from losscheck.errors import SubjectError, UsageError
 from losscheck.generators import preserved_generators, seed_generators
 from losscheck.models.devices import resolve_dtype
 from losscheck.models.loading import ModelCopies, encode_prompt, quiet_transformers, require_fit
+from losscheck.models.padding import padded_alike
 from losscheck.models.precision import light_copy, without_tf32
 from losscheck.models.real_views import view_of
 from losscheck.settings import Settings
@@ -220,10 +221,11 @@ def _blur(model: Any) -> None:
 
 
 def _require_same_vocabulary(target: ModelCopies, draft: ModelCopies) -> None:
-    if draft.vocabulary != target.vocabulary:
+    if not padded_alike(draft.vocabulary, target.vocabulary):
         raise UsageError(
             f"the draft {draft.name} has a vocabulary of {draft.vocabulary:,} tokens and the "
-            f"target {target.name} one of {target.vocabulary:,}; they must be the same"
+            f"target {target.name} one of {target.vocabulary:,}; they must be the same, but "
+            "for padding"
         )
     ours, theirs = target.tokenizer, draft.tokenizer
     if ours is None or theirs is None:

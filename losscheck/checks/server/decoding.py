@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import count, cycle
 from typing import Any
 
@@ -85,13 +86,13 @@ def seeds(load: Workload) -> Iterator[Finding]:
     """One seed gives one output. Other seeds, or none, give fresh ones, also in one batch."""
     prompts = [load.prompt(_PROMPT) for _ in range(8)]
 
-    def ask(prompt: int, seed: int | None) -> Generation:
+    def ask(prompt: int, seed: int | None, cache: bool = False) -> Generation:
         request = load.request(prompts[prompt], TOKENS)
-        return load.subject.server.ask(replace(request, seed=seed))
+        return load.subject.server.ask(replace(request, seed=seed, cache=cache))
 
     fresh = (load.rng.randrange(SEEDS) for _ in count())
     by_model = sampled_judge(load.subject, load.alpha).judge.log_chance
-    yield from check_seeds(ask, fresh, load.alpha, by_model)[0]
+    yield from check_seeds(ask, fresh, load.alpha, by_model, partial(ask, cache=True))[0]
     tokens = load.length(16, 24)
     load.send((load.request(prompts[0], tokens) for _ in count()), share=0.5)
     load.send(load.request(prompts[1], tokens, seeded=True) for _ in count())

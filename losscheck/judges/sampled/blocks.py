@@ -29,7 +29,7 @@ Place = tuple[Line, int]
 
 
 @dataclass(frozen=True)
-class Models:
+class JudgeModels:
     target: Any
     low_precision: Any = None  # the target in the subject's precision
     draft: Any = None
@@ -70,7 +70,7 @@ def to_numpy(tensor: Tensor) -> NDArray[Any]:
     return array.astype(np.float64) if tensor.is_floating_point() else array
 
 
-def scored_blocks(models: Models, lines: Sequence[Line]) -> Iterator[Block]:
+def scored_blocks(models: JudgeModels, lines: Sequence[Line]) -> Iterator[Block]:
     """Every token of `lines`, each line's in order. A block's lines are all judged alike."""
     try:
         yield from _blocks(models, lines)
@@ -83,7 +83,7 @@ def scored_blocks(models: Models, lines: Sequence[Line]) -> Iterator[Block]:
         raise
 
 
-def _blocks(models: Models, lines: Sequence[Line]) -> Iterator[Block]:
+def _blocks(models: JudgeModels, lines: Sequence[Line]) -> Iterator[Block]:
     present = {name: model for name, model in vars(models).items() if model is not None}
     kinds = {id(line): (line.trust, line.skip_reason or "", _shaping(line)) for line in lines}
     lines = sorted(lines, key=lambda line: kinds[id(line)])
@@ -121,7 +121,7 @@ def _blocks(models: Models, lines: Sequence[Line]) -> Iterator[Block]:
         yield flush()
 
 
-def _for_draft(models: Models, lines: Sequence[Line]) -> list[tuple[list[int], list[int]]]:
+def _for_draft(models: JudgeModels, lines: Sequence[Line]) -> list[tuple[list[int], list[int]]]:
     size = vocabulary_size(models.draft)
     if size >= vocabulary_size(models.target):
         return [(line.prompt, line.tokens) for line in lines]

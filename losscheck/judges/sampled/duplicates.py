@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from losscheck.judges.rounding import Allowance
-from losscheck.judges.sampled.blocks import Models, scored_blocks, to_numpy
+from losscheck.judges.sampled.blocks import JudgeModels, scored_blocks, to_numpy
 from losscheck.judges.sampled.distributions import TargetDistributions, distributions_of
 from losscheck.judges.sampled.lines import Line
 from losscheck.models.compat import has_router, vocabulary_size
@@ -27,7 +27,7 @@ _LEAST = 1e-30
 class Chances:
     """Upper bounds on the chance that an honest subject gives a line's output."""
 
-    models: Models
+    models: JudgeModels
     allowance: Allowance
     orders: Sequence[str]
     tokenizer: Any = None  # without it, a line whose ids were made from text has no bound

@@ -23,11 +23,11 @@ def environment_of(release):
     }
 
 
-def probe(release):
+def results_on(release):
     """What `measure` gives under an installed older release."""
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "result.json"
-        command = [sys.executable, "-m", "engines.transformers_probe", str(output)]
+        command = [sys.executable, "-m", "engines.transformers_scenarios", str(output)]
         subprocess.run(command, cwd=ROOT, env=environment_of(release), check=True)
         result = json.loads(output.read_text())
     assert result["release"] == release, f"{result['release']} was imported in place of {release}"
