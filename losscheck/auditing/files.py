@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from losscheck.auditing.baseline import open_reference
 from losscheck.auditing.options import AuditOptions
-from losscheck.auditing.sampled import SampledAudit, batches, is_greedy, judgeable
+from losscheck.auditing.sampled import SampledAudit, batches
 from losscheck.errors import UsageError
 from losscheck.judges.greedy.outputs import has_prompt, output_of
+from losscheck.judges.losses import is_greedy, judgeable
 from losscheck.judges.results import Results
 from losscheck.report import Finding
 from losscheck.report.coverage import MOST_LOST

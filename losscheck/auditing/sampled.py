@@ -7,8 +7,6 @@ from losscheck.auditing.baseline import Reference
 from losscheck.auditing.options import AuditOptions
 from losscheck.judges.endings import Limits
 from losscheck.judges.losses import LossAwareJudge, most_evidence
-from losscheck.judges.losses import is_greedy as is_greedy
-from losscheck.judges.losses import judgeable as judgeable
 from losscheck.judges.results import Results
 from losscheck.transcript import Generation
 

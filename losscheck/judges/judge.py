@@ -101,7 +101,7 @@ class SampledJudge:
         self._shard = shard
         self._start(LineFilter(by_ids=self._models is not None), ())
 
-    def _start(self, line_filter: LineFilter, wholes: Sequence[Self]) -> None:
+    def _start(self, line_filter: LineFilter, wholes: Sequence["SampledJudge"]) -> None:
         self._filter, self._wholes = line_filter, wholes
         self._filters = [line_filter]  # with those of its parts
         self._totals = Totals()

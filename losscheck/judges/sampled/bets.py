@@ -154,7 +154,7 @@ def _fill_terms(
     weighed = ((j, ALTERNATIVES[j].weights(cells)) for j in columns)
     applying = ((j, weights.T) for j, weights in weighed if weights is not cells.p)
     while some := dict(islice(applying, max(1, _CACHED_WEIGHTS // p.size))):
-        gains = np.array([*some.values()])
+        gains = np.array([*some.values()], np.float64)
         total = _dot(gains, allowed)
         gains *= inverse
         gains *= 1 / np.where(total > 0, total, 1)[:, None]
@@ -228,7 +228,7 @@ def record_filtered_out(
     def first(rows: Mask) -> Example | None:
         if not rows.any():
             return None
-        line, index = places[rows.argmax()]
+        line, index = places[int(rows.argmax())]
         stated = ", ".join(f"{key}={value}" for key, value in line.settings.active().items())
         stated += (" and " if stated else "") + "its grammar" if line.settings.grammar else ""
         text = f"id {line.tokens[index]} has probability 0 under {stated or 'the model'}"
