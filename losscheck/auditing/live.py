@@ -20,6 +20,7 @@ from losscheck.serving.observed import note_speculation
 from losscheck.serving.settings import SETTINGS
 from losscheck.serving.workload import Budget
 from losscheck.settings import SETTING_NAMES
+from losscheck.subjects.recording import Recorded
 from losscheck.subjects.server import Server
 from losscheck.subjects.source import Source
 from losscheck.subjects.sources import is_served
@@ -73,7 +74,7 @@ def audit_live(
     # Code that runs here draws from the generators that a seed would set, so it has no other path.
     unseeded = sampling and source.capabilities.seeds and not source.capabilities.local
     share = min(_UNSEEDED_TOKENS, options.max_tokens // 4) if unseeded else 0
-    drawing = _Drawing(options, results, options.max_tokens - kept_back)
+    drawing = _Drawing(options, results, recorded, options.max_tokens - kept_back)
     rest: list[Generation] = []
     try:
         drawn = drawing.until(
@@ -113,8 +114,14 @@ def audit_live(
 class _Drawing:
     options: AuditOptions
     results: Results
+    source: Source
     budget: int
     spent: int = 0
+
+    @property
+    def _may_stop(self) -> bool:
+        """What a recording already holds of the first stream costs nothing, so all is judged."""
+        return not (isinstance(self.source, Recorded) and self.source.unread)
 
     def until(
         self,
@@ -127,7 +134,7 @@ class _Drawing:
         for batch in batches(self._within(stream, self.budget - leaving), _BATCH_TOKENS):
             drawn += batch
             judge(batch)
-            if settled():
+            if self._may_stop and settled():
                 break
         return drawn
 
@@ -139,7 +146,7 @@ class _Drawing:
                 self.spent += asked if ids is None else max(len(ids), 1)
                 yield generation
                 self.options.progress("Drawing tokens", self.spent, self.options.max_tokens)
-                if self.spent >= budget:
+                if self._may_stop and self.spent >= budget:
                     break
         except SubjectError as error:
             message = f"After {self.spent:,} tokens: {error}"
