@@ -21,10 +21,8 @@ from losscheck.probes.recurrent import gated_delta
 
 _BATCH_TOKENS = 4096  # with padding; a longer sequence goes alone
 _QUERIES = 128  # in one call of attention
-_LONG, _KEPT = (
-    512,
-    12,
-)  # tokens in a prompt worth keeping, and how many are kept (8 MiB at most each)
+_LONG = 512  # tokens in a prompt that is worth keeping
+_KEPT = 12  # such prompts, of 8 MiB at most
 
 
 class Network:
@@ -48,11 +46,11 @@ class Network:
             for part in ("gate_proj", "up_proj"):
                 self.weights[mlp + part] = self.weights[mlp + part][used]
         kinds = self.config.get("layer_types") or [None] * self.config["num_hidden_layers"]
-        self.layers = [  # those that write anything, and how far back each one attends
-            (name, self._reach(i, kind))
+        self.layers = [  # those that write anything, and how far back each one reads
+            (f"model.layers.{i}", self._reach(i, kind))
             for i, kind in enumerate(kinds)
-            if f"{(name := f'model.layers.{i}')}.linear_attn.A_log" in self.weights
-            or self.weights[f"{name}.self_attn.o_proj"].any()
+            if kind == "linear_attention"
+            or self.weights[f"model.layers.{i}.self_attn.o_proj"].any()
         ]
         self.embedding = torch.nn.Embedding.from_pretrained(
             self.weights["model.embed_tokens"].to(dtype)
