@@ -23,11 +23,16 @@ class _Shadow:
 
     def __init__(self, tensor: torch.Tensor) -> None:
         # Holding the storage keeps its address, which is our key, from being used again.
-        # A tensor made in inference mode could not be written once the subject has left that mode.
-        with torch.inference_mode(False):
-            self.flat = torch.empty(0, dtype=tensor.dtype, device="cpu")
-            self.flat.set_(tensor.untyped_storage())
+        self.flat = torch.empty(0, dtype=tensor.dtype, device="cpu")
+        self.flat.set_(tensor.untyped_storage())
         self.cells: dict[int, Cell] = {}
+
+    def write(self, offset: int, value: Any) -> None:
+        if self.flat.is_inference() and not torch.is_inference_mode_enabled():
+            with torch.inference_mode():  # the subject has left the mode that it was made in
+                self.flat[offset] = value
+        else:
+            self.flat[offset] = value
 
 
 def _offsets(tensor: torch.Tensor) -> Sequence[int]:
@@ -130,7 +135,7 @@ class Memory:
             else:
                 shadow.cells.pop(offset, None)
                 if value is not None:
-                    shadow.flat[offset] = value
+                    shadow.write(offset, value)
         if shadow.cells:
             self.shadows[key] = shadow
         else:
