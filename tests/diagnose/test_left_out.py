@@ -59,12 +59,17 @@ def test_two_empty_outputs_show_nothing(judge, speaking, with_model, text):
 
 @pytest.mark.parametrize(("good", "exit_code"), [(1, 3), (20, 0)])
 def test_a_pair_that_is_left_out_is_counted_and_named(judge, good, exit_code):
-    lines = [said("fine")] * good + [said("")]
+    lines = [said("fine")] * good + [said("")] * 2
     result = judge(lines, lines, model=None)
     (counts,) = result.report["coverage"]
     (warning,) = [each for each in result.report["findings"] if each["verdict"] == "warning"]
-    assert (result.exit_code, counts["sent"], counts["judged"]) == (exit_code, good + 1, good)
-    assert warning["details"]["prompts"] == [good]
+    assert (result.exit_code, counts["sent"], counts["judged"]) == (exit_code, good + 2, good)
+    assert warning["details"]["prompts"] == [good, good + 1]
+
+
+def test_one_error_among_many_outputs_forbids_a_pass(judge):
+    lines = [said("fine")] * 20 + [said(NGINX)]
+    assert verdicts(judge(lines, lines, model=None).report)["greedy[left out]"] == "inconclusive"
 
 
 def test_prompts_keep_their_numbers_after_one_is_left_out(judge):

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from losscheck import audit
+from losscheck import audit, diagnose
 from losscheck.judges.results import Results
 from losscheck.judges.rotary import fit_rotary_factors
 from losscheck.models.loading import ModelCopies, quiet_transformers
@@ -47,7 +47,7 @@ def test_each_row_is_what_its_own_prefix_gives():
 def test_a_file_is_judged_by_the_factors_that_fit_it(tmp_path, always_long, strays, verdict):
     lines = lab.decode(phi3(always_long), lab.prompts(12), 12, lab.straying(strays))
     path, options = lab.write(tmp_path / "a.jsonl", lines), {"model": phi3(), "dtype": "float32"}
-    for report in [audit(path, **options)]:
+    for report in audit(path, **options), diagnose(baseline=path, candidate=path, **options):
         assert report.verdict == verdict
         assert any("long factors" in note for note in report.notes) == always_long
 

@@ -32,6 +32,7 @@ from losscheck.judges.greedy.scorer import Assessed, GreedyScorer
 from losscheck.judges.greedy.screening import screen
 from losscheck.judges.greedy.texts import assess_texts, trust_by_witness
 from losscheck.judges.results import Results
+from losscheck.judges.rotary import fit_rotary_factors
 from losscheck.judges.rounding import Precision, cause_of
 from losscheck.models.devices import dtype_name
 from losscheck.models.loading import ModelCopies
@@ -50,7 +51,10 @@ def compare(
     alpha: float = 1e-6,
 ) -> Results:
     """Explain where each pair parts, and judge every token of both sides on its own prefix."""
-    model, screened = scorer.model, screen(pairs)
+    results, screened = Results(), screen(pairs)
+    candidates = (candidate for _, candidate in screened.comparable.values())
+    model = fit_rotary_factors(scorer.model, results, saved=candidates)
+    scorer = scorer if model is scorer.model else GreedyScorer(model, scorer.track)
     # With the reasoning cut out of the text, and no ids, the model cannot read what was drawn.
     by_text = {
         number: pair
@@ -74,7 +78,7 @@ def compare(
     with_ids = {a.output.index: (a.output.generation, b.output.generation) for a, b in couples}
     endings = PairedEndings.of({**screened.answered, **with_ids}, Limits.of(model))
     explainer = _Explainer(model, precision, endings, names)
-    results = Results(notes=describe_allowance(assessed, noise, precision) if assessed else [])
+    results.notes += describe_allowance(assessed, noise, precision) if assessed else []
     sides = []
     for role, side in zip(ROLES, zip(*couples, strict=True), strict=False):
         judged, settled = judge_side(role, side, scorer, precision, alpha / len(ROLES))

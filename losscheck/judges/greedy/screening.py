@@ -41,7 +41,7 @@ class Screened:
     problems: Mapping[int, str]  # why each of the others is not
 
     def account(self) -> Results:
-        """The coverage, and a warning that names each prompt that was left out."""
+        """The coverage, and a finding that names each prompt that was left out."""
         outputs = [generation for pair in self.comparable.values() for generation in pair]
         lengths = [len(generation.token_ids or ()) for generation in outputs]
         prompts = (g.prompt_token_count or len(g.prompt_token_ids or ()) for g in outputs)
@@ -68,7 +68,8 @@ class Screened:
             shown = ", ".join(map(str, numbers[:_SHOWN])) + ", ..." * (len(numbers) > _SHOWN)
             message = f"Not compared: prompt{'s' * (len(numbers) > 1)} {shown}. {first}"
             details = {"prompts": numbers}
-            results.add("greedy", "warning", message, scenario="left out", details=details)
+            verdict = "warning" if len(self.answered) == self.given else "inconclusive"
+            results.add("greedy", verdict, message, scenario="left out", details=details)
         return results
 
 

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from losscheck.judges.greedy.outputs import completed
 from losscheck.judges.judge import SampledJudge
 from losscheck.judges.options import Options
+from losscheck.judges.results import Results
+from losscheck.judges.rotary import fit_rotary_factors
 from losscheck.judges.rounding import Precision
 from losscheck.models.loading import ModelCopies
 from losscheck.report import Finding
@@ -24,6 +26,7 @@ def judge_logprobs(
     lines = list(generations)
     if not any(each.mismatch or any(getattr(each, name) for name in _REPORTED) for each in lines):
         return []
+    model = model and fit_rotary_factors(model, Results(), saved=lines)
     dtype = precision.for_sampling("model").dtype
     judge = SampledJudge(
         target=model.precise if model else None,
