@@ -27,6 +27,7 @@ from losscheck.judges.logprobs.paths import same_tokens
 from losscheck.judges.results import Results
 from losscheck.judges.rounding import Precision
 from losscheck.keywords import command_line
+from losscheck.models.compat import has_router
 from losscheck.models.devices import dtype_name, resolve_device
 from losscheck.models.loading import ModelCopies, copies_of
 from losscheck.report import Divergence, Finding, Report
@@ -55,6 +56,7 @@ def diagnose(plan: DiagnoseOptions, track: Track = lambda task, done, total: Non
 
     def report(judgement: Results) -> Report:
         findings = with_shortfalls(judgement.findings, judgement.coverage)
+        judgement = replace(judgement, findings=findings, notes=[*dict.fromkeys(judgement.notes)])
         return Report(
             kind="diagnose",
             subject=" against ".join(side.name for side in reversed(sides.values())),
@@ -69,8 +71,7 @@ def diagnose(plan: DiagnoseOptions, track: Track = lambda task, done, total: Non
                 "alpha": plan.options.alpha,
             },
             seconds=time.monotonic() - started,
-            **vars(judgement)
-            | {"findings": findings, "notes": list(dict.fromkeys(judgement.notes))},
+            **vars(judgement),
         )
 
     with ExitStack() as stack:
@@ -172,7 +173,8 @@ class _Session:
         requests = [replace(each, top_logprobs=None) for each in self.requests[:_SILENT_PROMPTS]]
         silent = list(side.source.generate(requests, concurrency=scenario.concurrency))
         tolerance = Precision(scenario.dtype, self.plan.logit_tolerance).unmeasured
-        return [same_tokens(asked, silent, max(tolerance, 2 * coarsest_grid(asked)))]
+        router = self.model is not None and has_router(self.model.config)
+        return [same_tokens(asked, silent, max(tolerance, 2 * coarsest_grid(asked)), router)]
 
     def _judge_one(self, scenario: RunShape) -> tuple[list[Pair], Results]:
         alone = replace(scenario, batch_size=1, concurrency=self.plan.concurrency[0])
