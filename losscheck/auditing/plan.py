@@ -13,7 +13,7 @@ from losscheck.models.compat import context_length
 from losscheck.models.loading import ModelCopies, encode_prompt, require_fit
 from losscheck.settings import Settings
 from losscheck.subjects.dialects import MOST_ALTERNATIVES
-from losscheck.subjects.local import default_prompts
+from losscheck.subjects.prompts import built_in_prompts
 from losscheck.subjects.source import Request, Source
 from losscheck.subjects.sources import is_served
 
@@ -104,15 +104,15 @@ def make_plan(options: AuditOptions, source: Source) -> AuditPlan:
     model, server = options.target, source if is_served(source) else None
     room = (context_length(model.config) if model else None) or 10**9
     new_tokens = options.max_new_tokens or min(_NEW_TOKENS, room // 2)
+    resumed = [options.record] if options.resume and options.record else []
+    texts = options.prompts or built_in_prompts(options.chat, resumed)
     if model is None:
         tokenise = server.tokenise if server and not options.chat else lambda text: None
-        prompts = [Prompt(text, tokenise(text)) for text in options.prompts or default_prompts()]
+        prompts = [Prompt(text, tokenise(text)) for text in texts]
     elif options.prompts or options.chat:
-        prompts = [
-            _encoded(text, model, options.chat) for text in options.prompts or default_prompts()
-        ]
+        prompts = [_encoded(text, model, options.chat) for text in texts]
     else:
-        prompts = _own_prompts(model, room - new_tokens, options.seed)
+        prompts = _own_prompts(texts, model, room - new_tokens, options.seed)
     for number, prompt in enumerate(prompts if model else ()):
         assert model
         require_fit(model.config, prompt.ids or (), [0] * new_tokens, f"prompt {number}")
@@ -131,10 +131,10 @@ def _encoded(text: str, model: ModelCopies, chat: bool = False) -> Prompt:
     return Prompt(text, encode_prompt(model.tokenizer, text, chat))
 
 
-def _own_prompts(model: ModelCopies, room: int, seed: int) -> list[Prompt]:
+def _own_prompts(texts: Sequence[str], model: ModelCopies, room: int, seed: int) -> list[Prompt]:
     """The default prompts, or random ids for a model that cannot read them."""
     try:
-        prompts = [_encoded(text, model) for text in default_prompts()]
+        prompts = [_encoded(text, model) for text in texts]
     except UsageError:
         prompts = []
     usable = [p for p in prompts if p.ids and len(p.ids) <= room and max(p.ids) < model.vocabulary]
