@@ -131,6 +131,8 @@ def _sglang(client: Client, model: str | None) -> dict[str, Any]:
     info = sglang_info(client)
     return {
         "version": dig(info, "version", kind=str),
+        # Below the model's own limit, and far below it where the cache is small.
+        "context_length": dig(info, "max_req_input_len", kind=int),
         "slots": dig(info, "max_running_requests", kind=int),
     }
 
