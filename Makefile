@@ -45,6 +45,7 @@ bench-%: $(READY)
 	$(ON_PATH) $(BIN)/python -m benchmarks.$*
 
 bench-llamacpp: install-llamacpp
+bench-probe_engines: install-llamacpp install-vllm_server
 bench-exact_transformers: install-transformers_releases
 
 install-%: $(READY)
