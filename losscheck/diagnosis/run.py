@@ -12,7 +12,7 @@ import torch
 
 from losscheck.diagnosis.plan import DiagnoseOptions, fresh_requests, repeated_requests
 from losscheck.diagnosis.reproduce import reproduce
-from losscheck.diagnosis.sides import RunShape, Side
+from losscheck.diagnosis.sides import RunShape, SideSource
 from losscheck.errors import SubjectError, UsageError
 from losscheck.judges.greedy.compare import compare
 from losscheck.judges.greedy.explain import VERDICTS
@@ -51,7 +51,7 @@ def diagnose(plan: DiagnoseOptions, track: Track = lambda task, done, total: Non
             raise UsageError(f"{path} exists; choose another name, or continue it with --resume")
     device = resolve_device(plan.options.device)
     model, draft = (copies_of(each, device, plan.tokenizer) for each in plan.model_names)
-    sides: dict[str, Side] = {}
+    sides: dict[str, SideSource] = {}
     so_far = Results([])
 
     def report(judgement: Results) -> Report:
@@ -78,7 +78,9 @@ def diagnose(plan: DiagnoseOptions, track: Track = lambda task, done, total: Non
         try:
             for role, spec, save in zip(ROLES, plan.specs, plan.saves, strict=True):
                 if save or not plan.record_only:
-                    sides[role] = stack.enter_context(closing(Side(role, spec, plan, model, draft)))
+                    sides[role] = stack.enter_context(
+                        closing(SideSource(role, spec, plan, model, draft))
+                    )
             session = _Session(plan, model, sides, track)
             for judgement in [session.record()] if plan.record_only else session.judge():
                 so_far = judgement
@@ -91,7 +93,7 @@ def diagnose(plan: DiagnoseOptions, track: Track = lambda task, done, total: Non
     return report(so_far)
 
 
-def _lost_requests(sides: Iterable[Side], plan: DiagnoseOptions) -> Iterator[Finding]:
+def _lost_requests(sides: Iterable[SideSource], plan: DiagnoseOptions) -> Iterator[Finding]:
     flags = {
         "model": plan.model if isinstance(plan.model, str | Path) else None,
         "chat": plan.chat,
@@ -110,7 +112,11 @@ def _lost_requests(sides: Iterable[Side], plan: DiagnoseOptions) -> Iterator[Fin
 
 class _Session:
     def __init__(
-        self, plan: DiagnoseOptions, model: ModelCopies | None, sides: dict[str, Side], track: Track
+        self,
+        plan: DiagnoseOptions,
+        model: ModelCopies | None,
+        sides: dict[str, SideSource],
+        track: Track,
     ) -> None:
         self.plan, self.model, self.sides, self.track = plan, model, sides, track
         self.saves = dict(zip(ROLES, plan.saves, strict=True))
@@ -208,7 +214,7 @@ class _Session:
         return pairs, judgement
 
     def _logprobs(
-        self, side: Side, lines: Sequence[Generation], precision: Precision, alpha: float
+        self, side: SideSource, lines: Sequence[Generation], precision: Precision, alpha: float
     ) -> Results:
         """What is wrong with a side's logprobs. Doubts only warn: the question is on tokens."""
         greedy = [
@@ -228,7 +234,9 @@ class _Session:
         """The baseline beside other runs of plain decoding: its own, at other concurrencies."""
         plain, side = [first for first, _ in pairs], self.sides["baseline"]
         if self.plan.control is not None:
-            with closing(Side("control", self.plan.control, self.plan, None, None)) as control:
+            with closing(
+                SideSource("control", self.plan.control, self.plan, None, None)
+            ) as control:
                 requests = self.requests or repeated_requests(plain, self.plan, None)
                 yield from pair_up(
                     plain, control.run(requests, alone, self.track).generations, None

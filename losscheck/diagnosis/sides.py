@@ -39,7 +39,7 @@ class SideRun:
     speculated: bool | None
 
 
-class Side:
+class SideSource:
     """A source, which is run at most once in each scenario."""
 
     def __init__(

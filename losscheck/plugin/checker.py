@@ -97,7 +97,7 @@ class Checker:
 
     def record(self, report: "Report") -> "Report":
         """Add `report` to the run's report and to the JUnit output. Asserts nothing."""
-        records.add(self.item, records.Record(report.to_dict()))
+        records.add(self.item, records.SavedResult(report.to_dict()))
         return report
 
     def _run(

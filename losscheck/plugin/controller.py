@@ -8,7 +8,7 @@ import pytest
 
 from losscheck.errors import UsageError
 from losscheck.plugin import records
-from losscheck.plugin.records import Record
+from losscheck.plugin.records import SavedResult
 
 if TYPE_CHECKING:
     from losscheck.plugin.groups import Judgement
@@ -21,7 +21,7 @@ class Controller:
     def __init__(self, config: pytest.Config) -> None:
         folder = config.getoption("losscheck_report")
         self.folder = Path(config.invocation_params.dir, folder) if folder else None
-        self.records: list[tuple[str, Record]] = []  # each with the id of its test
+        self.records: list[tuple[str, SavedResult]] = []  # each with the id of its test
         self.failed: set[str] = set()  # tests that use losscheck, or whose worker died
         self.summary: list[str] = []
 

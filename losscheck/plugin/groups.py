@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from losscheck.errors import UsageError
 from losscheck.plugin.outcomes import Outcome, outcome_of
-from losscheck.plugin.records import Place, Record
+from losscheck.plugin.records import Place, SavedResult
 from losscheck.plugin.scenario import AUDIT, without_left_out
 from losscheck.report import Finding, Report
 
@@ -14,12 +14,12 @@ from losscheck.report import Finding, Report
 @dataclass(frozen=True)
 class Judgement:
     test: str  # an id in the manner of the tests that it is about
-    record: Record
+    record: SavedResult
     outcome: Outcome | None  # None if it is no news, and only goes into the report
     text: str
 
 
-def judge_groups(records: Sequence[Record]) -> list[Judgement]:
+def judge_groups(records: Sequence[SavedResult]) -> list[Judgement]:
     shards = _grouped((r for r in records if r.shard), lambda place: place.test(place.label))
     merged = [_merge(place, group) for place, group in shards]
     whole = [*(r for r in records if not r.shard), *(judgement.record for judgement in merged)]
@@ -28,16 +28,16 @@ def judge_groups(records: Sequence[Record]) -> list[Judgement]:
 
 
 def _grouped(
-    records: Iterable[Record], key: Callable[[Place], Hashable]
-) -> Iterator[tuple[Place, list[Record]]]:
-    groups: dict[Hashable, tuple[Place, list[Record]]] = {}
+    records: Iterable[SavedResult], key: Callable[[Place], Hashable]
+) -> Iterator[tuple[Place, list[SavedResult]]]:
+    groups: dict[Hashable, tuple[Place, list[SavedResult]]] = {}
     placed = [(record.place, record) for record in records if record.place]
     for place, record in sorted(placed, key=lambda pair: pair[0].test(pair[0].label)):
         groups.setdefault(key(place), (place, []))[1].append(record)
     yield from groups.values()
 
 
-def _merge(place: Place, group: list[Record]) -> Judgement:
+def _merge(place: Place, group: list[SavedResult]) -> Judgement:
     # A shard that ran twice, as under `--dist each`, drew the same samples: it counts once.
     # If only one of its runs met a fault, as on one host, that one stands.
     runs = sorted(group, key=lambda record: record.body.get("verdict") in ("fail", "error"))
@@ -78,7 +78,7 @@ def _merger(place: Place) -> Callable[..., Report]:
     return merge_shards
 
 
-def _review(place: Place, group: list[Record]) -> Judgement:
+def _review(place: Place, group: list[SavedResult]) -> Judgement:
     """What a single call of the check would have concluded after its last scenario."""
     from losscheck.checks import ranks
     from losscheck.checks.harness.conclusion import (
@@ -115,5 +115,7 @@ def _review(place: Place, group: list[Record]) -> Judgement:
 
 def _judged(test: str, report: Report, place: Place) -> Judgement:
     outcome, text = outcome_of(report, place.label, place.expected_failures)
-    record = Record(report.to_dict(), place, xfail_reason=text if outcome == "xfailed" else None)
+    record = SavedResult(
+        report.to_dict(), place, xfail_reason=text if outcome == "xfailed" else None
+    )
     return Judgement(test, record, outcome, text)

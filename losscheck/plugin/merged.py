@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from losscheck.plugin.records import Record
+from losscheck.plugin.records import SavedResult
 from losscheck.render.outline import one_line, reach, tally
 from losscheck.report import Finding, Report, environment
 
@@ -10,7 +10,7 @@ _WARNINGS_SHOWN = 10
 
 
 def merge_records(
-    records: Iterable[tuple[str, Record]], failed: set[str], cut_short: bool, name: str
+    records: Iterable[tuple[str, SavedResult]], failed: set[str], cut_short: bool, name: str
 ) -> Report:
     """`records` pairs each with its test's id; `failed` holds the ids of tests that failed."""
     whole = [
@@ -61,7 +61,7 @@ def summarise(report: Report) -> list[str]:
     ] + [*reached, f"{report.verdict.upper()}  findings: {tally(report)}"]
 
 
-def _findings(test: str, record: Record, report: Report) -> Iterator[Finding]:
+def _findings(test: str, record: SavedResult, report: Report) -> Iterator[Finding]:
     for finding in report.findings:
         verdict, message = finding.verdict, finding.message
         if verdict == "warning" and report.strict:

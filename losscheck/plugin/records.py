@@ -27,17 +27,17 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Record:
+class SavedResult:
     body: dict[str, Any]  # a report as `to_dict` gives it, or a shard's evidence
     place: Place | None = None
     shard: tuple[int, int] | None = None
     xfail_reason: str | None = None  # the reason, if its test failed as expected
 
 
-PENDING = pytest.StashKey[list[Record]]()
+PENDING = pytest.StashKey[list[SavedResult]]()
 
 
-def add(item: pytest.Item | None, record: Record) -> None:
+def add(item: pytest.Item | None, record: SavedResult) -> None:
     if item is not None:
         item.stash.setdefault(PENDING, []).append(record)
         if record.shard is None:
@@ -52,14 +52,14 @@ def attach(item: pytest.Item, result: pytest.TestReport) -> None:
     setattr(result, _ATTRIBUTE, json.dumps([asdict(record) for record in pending]))
 
 
-def carried_by(result: pytest.TestReport) -> list[Record] | None:
+def carried_by(result: pytest.TestReport) -> list[SavedResult] | None:
     """None for a test that does not use losscheck."""
     text = getattr(result, _ATTRIBUTE, None)
     return None if text is None else [_record(**fields) for fields in json.loads(text)]
 
 
-def _record(body: dict[str, Any], place: Any, shard: Any, xfail_reason: str | None) -> Record:
-    return Record(body, place and Place(**place), shard and tuple(shard), xfail_reason)
+def _record(body: dict[str, Any], place: Any, shard: Any, xfail_reason: str | None) -> SavedResult:
+    return SavedResult(body, place and Place(**place), shard and tuple(shard), xfail_reason)
 
 
 def junit_properties(body: dict[str, Any]) -> list[tuple[str, object]]:

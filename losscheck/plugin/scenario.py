@@ -12,7 +12,7 @@ from losscheck.errors import UsageError
 from losscheck.plugin import records, servers
 from losscheck.plugin.checker import Checker
 from losscheck.plugin.outcomes import outcome_of
-from losscheck.plugin.records import Place, Record
+from losscheck.plugin.records import Place, SavedResult
 
 if TYPE_CHECKING:
     from losscheck.report import Report
@@ -54,7 +54,7 @@ class BoundScenario:
             self._gather(subject, options)
             return None
         report = without_left_out(_run(subject, options))
-        records.add(self.checker.item, Record(report.to_dict(), self._place()))
+        records.add(self.checker.item, SavedResult(report.to_dict(), self._place()))
         outcome, text = outcome_of(report, self.label, self.expected_failures)
         if outcome == "failed":
             raise AssertionError(text)
@@ -74,7 +74,7 @@ class BoundScenario:
             from losscheck.auditing.shards import audit_shard
 
             evidence = audit_shard(str(subject), shard=self.shard, **options)
-        records.add(self.checker.item, Record(evidence, self._place(), self.shard))
+        records.add(self.checker.item, SavedResult(evidence, self._place(), self.shard))
 
     def _place(self) -> Place:
         """A test may check several subjects in turn. Each call's evidence is judged apart."""

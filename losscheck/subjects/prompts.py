@@ -7,7 +7,7 @@ from pathlib import Path
 
 from losscheck.errors import UsageError
 from losscheck.transcript import read_transcript
-from losscheck.transcript.records import Record, read_lines, read_records
+from losscheck.transcript.records import FileRecord, read_lines, read_records
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 
@@ -51,7 +51,7 @@ def gather_prompts(prompt: str | Sequence[str], prompts: str | Path | Sequence[s
     return [*first, *(read_prompts(prompts) if isinstance(prompts, str | Path) else prompts)]
 
 
-def _prompt_in(record: Record) -> str:
+def _prompt_in(record: FileRecord) -> str:
     prompt = record.value.get("prompt") if isinstance(record.value, dict) else record.value
     if not isinstance(prompt, str) or not prompt:
         raise record.refuse(f"field prompt must be some text, not {repr(prompt)[:60]}")

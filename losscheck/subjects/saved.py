@@ -14,7 +14,7 @@ from losscheck.subjects.replies import error_in, is_ollamas, is_reply, parse_rep
 from losscheck.subjects.streams import add_chunk, is_finished
 from losscheck.transcript import Generation
 from losscheck.transcript.file import generation_from
-from losscheck.transcript.records import MAX_RECORD_CHARACTERS, Record, read_lines, read_records
+from losscheck.transcript.records import MAX_RECORD_CHARACTERS, FileRecord, read_lines, read_records
 
 _OPENS_RECORDS = re.compile(r"\s*(```\w*\s*)?(\[\s*)?\{|\s*(data:|event:|: |HTTP/\d)")
 # A model may well write JSON, so a file of another name must also show one of our fields.
@@ -76,7 +76,7 @@ def _whole_text(path: str | Path, lines: Iterable[tuple[int, str]]) -> str:
     return "".join(parts).rstrip("\n")  # editors and shells add newlines of their own
 
 
-def _generations_in(record: Record) -> list[Generation]:
+def _generations_in(record: FileRecord) -> list[Generation]:
     body, request = record.value, {}
     if (
         isinstance(body, dict)
@@ -102,21 +102,21 @@ def _unwrapped(message: Any) -> dict[str, Any]:
     return message["body"] if isinstance(message.get("body"), dict) else message
 
 
-def _whole_replies(records: Iterable[Record]) -> Iterator[Record]:
+def _whole_replies(records: Iterable[FileRecord]) -> Iterator[FileRecord]:
     """The records, with each run of streamed pieces joined into the reply that they add up to."""
     for streamed, run in groupby(records, _is_piece):
         yield from (_joined_streams if streamed else iter)(run)
 
 
-def _is_piece(record: Record) -> bool:
+def _is_piece(record: FileRecord) -> bool:
     value = record.value if isinstance(record.value, dict) else {}
     if value.get("object") == "chat.completion.chunk" or is_ollamas(value):
         return True
     return record.event and not error_in(value)
 
 
-def _joined_streams(pieces: Iterable[Record]) -> Iterator[Record]:
-    first: Record | None = None
+def _joined_streams(pieces: Iterable[FileRecord]) -> Iterator[FileRecord]:
+    first: FileRecord | None = None
     body: dict[str, Any] = {}
     for piece in pieces:
         value = piece.value
@@ -134,7 +134,7 @@ def _joined_streams(pieces: Iterable[Record]) -> Iterator[Record]:
         yield replace(first, value=body)
 
 
-def _add_piece(piece: Record, body: dict[str, Any]) -> None:
+def _add_piece(piece: FileRecord, body: dict[str, Any]) -> None:
     choices = piece.value.get("choices") or []
     if not (isinstance(choices, list) and all(isinstance(item, dict) for item in choices)):
         raise piece.refuse("field choices must be a list of objects")

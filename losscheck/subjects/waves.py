@@ -23,7 +23,7 @@ from losscheck.subjects.source import Request
 from losscheck.transcript import Generation
 from losscheck.transcript.file import generation_from
 from losscheck.transcript.generation import FORMAT_VERSION
-from losscheck.transcript.records import Record, read_lines, read_records
+from losscheck.transcript.records import FileRecord, read_lines, read_records
 from losscheck.transcript.stated import unapplied
 
 _PROMPT = ("prompt_token_ids", "prompt")
@@ -110,7 +110,7 @@ def _changed_fields(value: Any) -> Iterator[tuple[str, Any]]:
             yield each.name, item
 
 
-def sent_in(record: Record) -> Sent:
+def sent_in(record: FileRecord) -> Sent:
     line = generation_from(record)
     sent = record.value.get("sent")
     try:

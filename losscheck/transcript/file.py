@@ -17,7 +17,7 @@ from losscheck.transcript.generation import (
     Generation,
     TokenId,
 )
-from losscheck.transcript.records import Record, describe_problem, read_lines, read_records
+from losscheck.transcript.records import FileRecord, describe_problem, read_lines, read_records
 from losscheck.transcript.request_fields import NEUTRAL, WRAPPERS
 from losscheck.transcript.stated import APPLIED, fields_in, own_name, under_own_names
 
@@ -86,7 +86,7 @@ def tidy_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     return tidy
 
 
-def generation_from(record: Record) -> Generation:
+def generation_from(record: FileRecord) -> Generation:
     """The generation on one line of a transcript."""
     if not isinstance(record.value, dict):
         raise record.refuse(f"expected a JSON object, not {repr(record.value)[:60]}")

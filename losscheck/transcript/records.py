@@ -24,7 +24,7 @@ _UNDECODABLE = re.compile("[\udc80-\udcff]")
 
 
 @dataclass(frozen=True)
-class Record:
+class FileRecord:
     path: Path
     line: int  # where it starts
     value: Any  # None for the mark that ends a stream of events
@@ -66,7 +66,7 @@ def read_lines(path: str | Path) -> Iterator[tuple[int, str]]:
         raise _undecodable(path, number + 1) from error
 
 
-def read_records(path: str | Path, lines: Iterator[tuple[int, str]]) -> Iterator[Record]:
+def read_records(path: str | Path, lines: Iterator[tuple[int, str]]) -> Iterator[FileRecord]:
     """The JSON values in `lines`: one a line, spread over lines, in an array, or as events."""
     parser = _Parser(Path(path))
     for number, line in lines:
@@ -83,7 +83,7 @@ class _Parser:
         self.start = self.size = self.depth = 0
         self.in_array = self.in_headers = self.event = False
 
-    def feed(self, number: int, line: str) -> Iterator[Record]:
+    def feed(self, number: int, line: str) -> Iterator[FileRecord]:
         if self.held and line.startswith("{") and self._last_character() not in ",[:":
             yield from self._parse()  # the line before was cut short, and this says where
         if not self.held:
@@ -95,7 +95,7 @@ class _Parser:
             self.event = line.startswith("data:")
             line = line.removeprefix("data:").lstrip(" ")
             if line.strip() == "[DONE]":
-                yield Record(self.path, number, None, event=True)
+                yield FileRecord(self.path, number, None, event=True)
                 return
             if not line.strip() or (not self.event and _FRAMING.match(line)):
                 return
@@ -103,7 +103,7 @@ class _Parser:
         if self.depth <= (1 if self.in_array or self.held[0].startswith("[") else 0):
             yield from self._parse()
 
-    def finish(self) -> Iterator[Record]:
+    def finish(self) -> Iterator[FileRecord]:
         yield from self._parse()
         if self.in_array:
             raise UsageError(f"{self.path}, line {self.start}: the file ends inside its array")
@@ -122,7 +122,7 @@ class _Parser:
                 raise UsageError(f"{self.path}, line {number}: nested deeper than {MAX_NESTING}")
         self.depth = depth
 
-    def _parse(self) -> Iterator[Record]:
+    def _parse(self) -> Iterator[FileRecord]:
         text, line, at = "".join(self.held).rstrip(), self.start, 0
         self.held = []
         while (start := _BETWEEN_VALUES.match(text, at).end()) < len(text):  # type: ignore[union-attr]
@@ -140,7 +140,7 @@ class _Parser:
                 raise UsageError(f"{self.path}, line {line}: a number is too long") from error
             if value is None:
                 raise UsageError(f"{self.path}, line {line}: expected a JSON object, not null")
-            yield Record(self.path, line, value, self.event)
+            yield FileRecord(self.path, line, value, self.event)
             line += text.count("\n", start, at)
 
 

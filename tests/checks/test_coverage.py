@@ -14,7 +14,7 @@ from losscheck.checks.harness.outcome import outcome_of
 from losscheck.checks.shards import check_shard, merge_shards
 from losscheck.errors import SubjectError
 from losscheck.plugin.merged import merge_records
-from losscheck.plugin.records import Record
+from losscheck.plugin.records import SavedResult
 from losscheck.report import describe_reach
 from losscheck.settings import Settings
 from losscheck.transcript import Generation
@@ -59,7 +59,10 @@ def test_a_run_that_loses_parts_never_passes(subject, whole):
         report = report_of(plan.outline(), left, 0)
         assert report.verdict != "pass", lost
         assert report.verdict == whole or whole == "pass" or "top_k" in lost
-        assert merge_records([("t", Record(report.to_dict()))], set(), False, "").verdict != "pass"
+        assert (
+            merge_records([("t", SavedResult(report.to_dict()))], set(), False, "").verdict
+            != "pass"
+        )
 
 
 def test_the_scenarios_of_draft_lengths_are_planned_unless_the_length_is_bound():
@@ -111,7 +114,7 @@ def test_a_pytest_run_states_the_reach_of_each_subject():
         return (logprobs > logprobs.gather(-1, token_ids[:, None])).sum(-1)
 
     reports = check_ranks(ranks), check_sampler(reference.sample, only="all[top_k]")
-    records = [(str(i), Record(report.to_dict())) for i, report in enumerate(reports)]
+    records = [(str(i), SavedResult(report.to_dict())) for i, report in enumerate(reports)]
     first, second = describe_reach(merge_records(records, set(), False, "").coverage).splitlines()
     assert first.endswith("settings: none.") and second.endswith("settings: top_k.")
 

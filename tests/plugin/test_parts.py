@@ -15,7 +15,7 @@ from losscheck.plugin.groups import judge_groups
 from losscheck.plugin.merged import merge_records
 from losscheck.plugin.outcomes import outcome_of
 from losscheck.plugin.parametrize import checks_by_id
-from losscheck.plugin.records import Place, Record
+from losscheck.plugin.records import Place, SavedResult
 from losscheck.report import Finding
 from tests.render.samples import failure, report, success
 
@@ -27,7 +27,7 @@ def sample(logits, temperature):
 
 
 def placed(label, body, total=2, shard=None):
-    return Record(body, Place("t.py::t[f-", label, "]", total, {}), shard)
+    return SavedResult(body, Place("t.py::t[f-", label, "]", total, {}), shard)
 
 
 def test_separate_scenarios_find_what_one_call_finds():
@@ -78,7 +78,9 @@ def test_the_outcome_of_a_scenario(findings, expected, outcome):
 def test_strict_holds_in_a_test_and_in_the_merged_report():
     strict = report(success(), WARNING, strict=True)
     assert outcome_of(strict, "all[plain]", {})[0] == "failed"
-    assert merge_records([("t", Record(strict.to_dict()))], {"t"}, False, "p").verdict == "fail"
+    assert (
+        merge_records([("t", SavedResult(strict.to_dict()))], {"t"}, False, "p").verdict == "fail"
+    )
 
 
 @pytest.mark.parametrize(
@@ -86,7 +88,7 @@ def test_strict_holds_in_a_test_and_in_the_merged_report():
     [(set(), False, "pass"), ({"crashed"}, False, "error"), (set(), True, "inconclusive")],
 )
 def test_a_broken_run_is_never_reported_as_a_pass(failed, cut_short, verdict):
-    records = [("t", Record(report(success()).to_dict()))]
+    records = [("t", SavedResult(report(success()).to_dict()))]
     assert merge_records(records, failed, cut_short, "p").verdict == verdict
 
 
