@@ -77,12 +77,56 @@ def has_router(model: Any) -> bool:
     return any(np.max(getattr(config, name, None) or 0) > 1 for name in sizes)
 
 
-def new_cache(model: Any) -> Any:
-    """An empty cache that can be rolled back; None for a model that makes its own tuples.
+def layer_types(model: Any) -> list[str]:
+    config = _text_config(model)
+    return getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
+
+
+def sliding_window(model: Any) -> int | None:
+    """How many tokens the layers that `layer_types` calls sliding can see."""
+    sliding = "sliding_attention" in layer_types(model)
+    return _text_config(model).sliding_window if sliding else None
+
+
+def is_hybrid(model: Any) -> bool:
+    """Whether it has recurrent layers among those of attention, and one cache for both."""
+    kinds = set(getattr(_text_config(model), "layer_types", None) or ())
+    if kinds != {"linear_attention", "full_attention"}:
+        return False
+    from transformers import cache_utils
+
+    return hasattr(cache_utils, "LinearAttentionLayer")
+
+
+def states_of(cache: Any) -> list[tuple[Tensor, Tensor]]:
+    """For each layer its keys and values, or the states of its convolution and its recurrence."""
+    if not hasattr(cache, "layers"):
+        return list(cache_to_tuples(cache))
+    return [
+        (_only(layer.conv_states), _only(layer.recurrent_states))
+        if hasattr(layer, "conv_states")
+        else (layer.keys, layer.values)
+        for layer in cache.layers
+    ]
+
+
+def set_recurrent_states(cache: Any, layer: int, convolution: Tensor, recurrent: Tensor) -> None:
+    cache.update_conv_state(convolution, layer)
+    cache.update_recurrent_state(recurrent, layer)
+
+
+def _only(states: Any) -> Tensor:
+    return states[0] if isinstance(states, dict) else states
+
+
+def new_cache(model: Any, rolls_back: bool = True) -> Any:
+    """An empty cache; None for a model that makes its own tuples.
 
     It keeps every token even in sliding-window layers, where the mask alone applies the window.
     """
     config = _text_config(model)
+    if not rolls_back and is_hybrid(model):
+        return _dynamic_cache()(config=config)
     layers = getattr(config, "layer_types", None)
     # Before `layer_types`, a "hybrid" model's window was right only with its own static cache.
     fixed = layers is None and getattr(config, "cache_implementation", None) == "hybrid"

@@ -1,28 +1,70 @@
 """A real transformers model, in each of the shapes of `views`."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from losscheck.errors import UsageError
+from losscheck.models import stateful
 from losscheck.models.compat import cache_from_tuples, cache_to_tuples
-from losscheck.models.views import LegacyOutput
+
+
+class LegacyOutput(NamedTuple):
+    logits: Tensor
+    past_key_values: tuple[tuple[Tensor, Tensor], ...]
+
+
+class View:
+    """What code reads from a model, besides calling it."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self.device: torch.device = model.device
+
+    @property
+    def config(self) -> Any:
+        return self._model.config
+
+
+class FunctionView(View):
+    def __init__(self, model: Any, function: Callable[..., Any]) -> None:
+        super().__init__(model)
+        self._function = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(self._model, *args, **kwargs)
 
 
 def view_of(model: Any, suffix: str) -> Any:
     if suffix == "":
         return model
-    return _StaticCache(model) if suffix == "_static" else partial(_FUNCTIONS[suffix], model)
+    if suffix == "_head":
+        raise UsageError("only `losscheck check` has a `draft_head` to give; bind your own")
+    return _StaticCache(model) if suffix == "_static" else FunctionView(model, _FUNCTIONS[suffix])
 
 
-class _StaticCache:
+def tree_mask(mask: Any, length: int, past_key_values: Any = None) -> NDArray[np.bool_]:
+    """The mask that a tree view was given for `length` new tokens, checked."""
+    past = past_key_values[0][0].shape[-2] if past_key_values else 0
+    if isinstance(mask, Tensor):
+        mask = (mask if mask.dtype == torch.bool else mask.float()).cpu().numpy()
+    given = np.asarray(mask)
+    visible = given.astype(bool)
+    if given.shape != (length, past + length) or (given != visible).any():
+        shape = f"[T, {past} + T]" if past else "[T, T]"
+        raise ValueError(f"the mask must be {shape}, and true where a row may attend to a column")
+    return visible
+
+
+class _StaticCache(View):
     """Each token is written to the slot of its position, and sees the slots up to that one."""
 
     def __init__(self, model: Any) -> None:
-        self._model = model
+        super().__init__(model)
         self.setup_caches()
 
     def setup_caches(self, max_batch_size: int = 1, max_seq_length: int | None = None) -> None:
@@ -77,10 +119,25 @@ def _with_tuple_cache(
 
 
 def _with_tree_mask(model: Any, ids: Any, position_ids: Any, mask: Any) -> Tensor:
-    hidden = ~torch.as_tensor(mask, device=model.device).bool()
-    additive = hidden.to(model.dtype) * torch.finfo(model.dtype).min
-    positions = torch.as_tensor(position_ids, device=model.device).reshape(1, -1)
-    return _ids_to_logits(model, ids, attention_mask=additive[None, None], position_ids=positions)
+    return _ids_to_logits(
+        model, ids, **_tree_inputs(model, position_ids, tree_mask(mask, len(ids)))
+    )
+
+
+def _with_tree_and_cache(
+    model: Any, ids: Any, position_ids: Any, mask: Any, past_key_values: Any = None
+) -> LegacyOutput:
+    inputs = _tree_inputs(model, position_ids, tree_mask(mask, len(ids), past_key_values))
+    rows = torch.tensor([list(map(int, ids))], device=model.device)
+    logits, cache = _with_tuple_cache(model, rows, past_key_values, **inputs)
+    return LegacyOutput(logits[0], cache)
+
+
+def _tree_inputs(model: Any, position_ids: Any, visible: NDArray[np.bool_]) -> dict[str, Any]:
+    return {
+        "attention_mask": stateful.attention_masks(model, visible, visible),
+        "position_ids": torch.as_tensor(position_ids, device=model.device).reshape(1, -1),
+    }
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -88,4 +145,6 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "_numpy": _ids_to_probabilities,
     "_legacy": _with_tuple_cache,
     "_tree": _with_tree_mask,
+    "_tree_cached": _with_tree_and_cache,
+    "_stateful": stateful.advance,
 }

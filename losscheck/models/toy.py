@@ -8,7 +8,7 @@ context too. The weights come from numpy, so they are the same under any release
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 WIDTH, HEADS, LAYERS, POSITIONS = 16, 2, 2, 512
 NORM_EPSILON = 1e-5
+_QUERIES = 64  # of a long input, attended at once
 
 Array = NDArray[Any]
 Weights = Mapping[str, Array]
@@ -31,18 +32,64 @@ class Toy:
     scale: float = 1.0  # about the standard deviation of the logits
     tied: bool = False  # tokens 1 and 2 get exactly the same logit, often the highest
     decoy: float | None = None  # a fixed logit for the last token
+    positions: int = POSITIONS
+    sharpness: float = 1.0  # multiplies the scores, so that attention picks a few of thousands
+    reserved: tuple[int, ...] = ()  # ids that get no chance
+    cut_from: int | None = None  # it is a toy of this larger vocabulary, less the last tokens
+
+    family: ClassVar[str] = "attention"
+
+    @property
+    def rounding(self) -> float:
+        """What rounding does to its logits, as a multiple of what it does in a default toy."""
+        return self.scale * self.sharpness
+
+    @property
+    def head(self) -> Array:
+        return weights_of(self)["lm_head.weight"]
+
+    def final_states(self, ids: Array) -> Array:
+        """What the output layer reads, `[B, T, width]`."""
+        length = ids.shape[1]
+        return forward(headless(weights_of(self)), ids, np.arange(length), causal(length))
+
+    def exact(self, ids: Array) -> Array:
+        length = ids.shape[1]
+        return forward(weights_of(self, np.float64), ids, np.arange(length), causal(length))
+
+    def build(
+        self,
+        dtype: torch.dtype,
+        device: torch.device | str,
+        on_call: Callable[[], None] | None = None,
+    ) -> Any:
+        """It as a `transformers` model. `on_call` runs at each forward pass."""
+        from losscheck.models.toy_module import build_module  # importing transformers takes seconds
+
+        return build_module(self, dtype, device, on_call)
+
+    def output_layer(self, head: Array, other: Array, bias: Array) -> Array:
+        """From two tables `[V, width]` of unit logits, and the row that gives a logit of 1."""
+        head = (np.sqrt(1 - self.noise**2) * head + self.noise * other) * self.scale
+        if self.tied:
+            head[1:3] = self.scale * bias
+        if self.decoy is not None:
+            head[-1] = self.decoy * bias
+        head[list(self.reserved)] = -(1000 + 8 * self.scale) * bias  # far below any other logit
+        return head[: self.vocabulary]
 
 
 @functools.lru_cache(maxsize=64)
 def weights_of(toy: Toy, dtype: type = np.float32) -> Weights:
     """The weights, under GPT-2's names. Every dtype holds them without rounding."""
-    rng = np.random.default_rng([toy.seed, toy.vocabulary])
+    size = toy.cut_from or toy.vocabulary
+    rng = np.random.default_rng([toy.seed, size])
 
     def matrix(rows: int, columns: int, gain: float = 1.0) -> Array:
         return rng.standard_normal((rows, columns)) * gain / np.sqrt(rows)
 
     weights = {
-        "wte.weight": rng.standard_normal((toy.vocabulary, WIDTH)),
+        "wte.weight": rng.standard_normal((size, WIDTH)),
         "wpe.weight": rng.standard_normal((POSITIONS, WIDTH)),
     }
     for layer in range(LAYERS):
@@ -55,24 +102,22 @@ def weights_of(toy: Toy, dtype: type = np.float32) -> Weights:
         }.items():
             weights[f"h.{layer}.{name}.weight"] = weight
             weights[f"h.{layer}.{name}.bias"] = np.zeros(weight.shape[1])
+        weights[f"h.{layer}.attn.c_attn.weight"][:, :WIDTH] *= toy.sharpness
     for norm in (*(f"h.{layer}.ln_{i}" for layer in range(LAYERS) for i in (1, 2)), "ln_f"):
         weights[f"{norm}.weight"], weights[f"{norm}.bias"] = np.ones(WIDTH), np.zeros(WIDTH)
     # Feature 0 leaves the last norm as the constant 1, which gives the output layer a bias.
     weights["ln_f.weight"][0], weights["ln_f.bias"][0] = 0, 1
     named = {f"transformer.{name}": _representable(weight) for name, weight in weights.items()}
-    head, other = matrix(WIDTH, toy.vocabulary).T, matrix(WIDTH, toy.vocabulary).T
-    features = _features(named, rng.integers(toy.vocabulary, size=(32, 16)))
+    head, other = matrix(WIDTH, size).T, matrix(WIDTH, size).T
+    features = _features(named, rng.integers(size, size=(32, 16)))
     head, other = _standardised(head, features), _standardised(other, features)
-    head = (np.sqrt(1 - toy.noise**2) * head + toy.noise * other) * toy.scale
-    if toy.tied:
-        head[1:3] = 0
-        head[1:3, 0] = toy.scale
-    if toy.decoy is not None:
-        head[-1] = 0
-        head[-1, 0] = toy.decoy
+    later = rng.standard_normal((toy.positions - POSITIONS, WIDTH))
+    named["transformer.wpe.weight"] = np.concatenate([named["transformer.wpe.weight"], later])
+    named["transformer.wte.weight"] = named["transformer.wte.weight"][: toy.vocabulary]
+    named["lm_head.weight"] = toy.output_layer(head, other, np.eye(WIDTH)[0])
     return {
         name: np.ascontiguousarray(_representable(weight), dtype=dtype)
-        for name, weight in (named | {"lm_head.weight": head}).items()
+        for name, weight in named.items()
     }
 
 
@@ -93,12 +138,7 @@ def forward(
         heads = _norm(x).dot(weights[attend]).reshape(batch, length, 3, HEADS, -1)
         heads = heads.transpose(2, 0, 3, 1, 4)
         key, value = (heads[1], heads[2]) if cache is None else cache(layer, heads[1], heads[2])
-        scores = heads[0] * (WIDTH // HEADS) ** -0.5 @ key.swapaxes(-1, -2)
-        if hidden is not None:
-            np.copyto(scores, -1e30, where=hidden)
-        scores -= np.maximum.reduce(scores, -1, keepdims=True)
-        attended = np.exp(scores, out=scores) @ value
-        attended /= np.add.reduce(scores, -1, keepdims=True)
+        attended = (_attend if length <= POSITIONS else _in_parts)(heads[0], key, value, hidden)
         x += attended.swapaxes(1, 2).reshape(x.shape).dot(weights[mix])
         x += np.maximum(_norm(x).dot(weights[widen]), 0).dot(weights[narrow])
     x = _norm(x)
@@ -106,16 +146,44 @@ def forward(
     return x.dot(weights["lm_head.weight"].T).reshape(batch, length, -1)
 
 
+def _attend(query: Array, key: Array, value: Array, hidden: Array | None) -> Array:
+    scores = query * (WIDTH // HEADS) ** -0.5 @ key.swapaxes(-1, -2)
+    if hidden is not None:
+        np.copyto(scores, -1e30, where=hidden)
+    scores -= np.maximum.reduce(scores, -1, keepdims=True)
+    attended = np.exp(scores, out=scores) @ value
+    attended /= np.add.reduce(scores, -1, keepdims=True)
+    return attended
+
+
+def _in_parts(query: Array, key: Array, value: Array, hidden: Array | None) -> Array:
+    """A few queries at a time, each part up to the last slot that it sees."""
+    parts = []
+    for start in range(0, query.shape[-2], _QUERIES):
+        rows, end, mask = slice(start, start + _QUERIES), key.shape[-2], None
+        if hidden is not None:
+            end -= int(hidden[..., rows, :].reshape(-1, end).all(0)[::-1].argmin())
+            mask = hidden[..., rows, :end]
+        parts.append(_attend(query[:, :, rows], key[:, :, :end], value[:, :, :end], mask))
+    return np.concatenate(parts, -2)
+
+
+def headless(weights: Weights) -> Weights:
+    """With these, `forward` gives what the output layer reads."""
+    return {**weights, "lm_head.weight": np.eye(WIDTH)}
+
+
 def causal(length: int, past: int = 0) -> Array | None:
     """What each of `length` new tokens sees after `past` cached ones; None means everything."""
-    return _CAUSAL[past : past + length, : past + length] if length > 1 else None
+    if length == 1:
+        return None
+    end = past + length
+    return _CAUSAL[past:end, :end] if end <= POSITIONS else np.tri(length, end, past, dtype=bool)
 
 
 def exact_logits(toy: Toy, sequences: Sequence[Sequence[int]] | Array) -> Array:
     """Logits in float64 for sequences of one length, with no cache and no padding."""
-    ids = np.asarray(sequences)
-    length = ids.shape[1]
-    return forward(weights_of(toy, np.float64), ids, np.arange(length), causal(length))
+    return toy.exact(np.asarray(sequences))
 
 
 def toy_model(
@@ -128,9 +196,7 @@ def toy_model(
     device: torch.device | str = "cpu",
 ) -> Any:
     """A toy as a `transformers` causal LM. With `noise`, it is a draft for the one without."""
-    from losscheck.models.toy_module import build_module  # importing transformers takes seconds
-
-    return build_module(Toy(vocabulary, seed, noise, tied=tied), dtype, device)
+    return Toy(vocabulary, seed, noise, tied=tied).build(dtype, device)
 
 
 _CAUSAL = np.tri(POSITIONS, dtype=bool)
@@ -149,7 +215,7 @@ _CENTRE = {size: np.eye(WIDTH, dtype=mean.dtype) - mean for size, mean in _MEAN.
 
 def _features(weights: Weights, ids: Array) -> Array:
     """What the output layer sees over `ids`, as `[N, WIDTH]`."""
-    length, bare = ids.shape[1], {**weights, "lm_head.weight": np.eye(WIDTH)}
+    length, bare = ids.shape[1], headless(weights)
     return forward(bare, ids, np.arange(length), causal(length))[:, 4:].reshape(-1, WIDTH)
 
 

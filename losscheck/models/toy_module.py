@@ -19,6 +19,7 @@ from transformers.modeling_outputs import CausalLMOutputWithCrossAttentions
 
 from losscheck.models import toy
 from losscheck.models.compat import GPT2_TAKES_CACHE_OBJECTS, cache_keyword
+from losscheck.models.prefixes import LastSequence
 
 _CACHE_NAMES = ("cache", "past_key_values")
 _UNDERSTOOD = {"input_ids", "attention_mask", "position_ids", "use_cache", "logits_to_keep"}
@@ -43,9 +44,19 @@ def build_module(
     on_call: Callable[[], None] | None = None,
 ) -> ToyLM:
     """`on_call` runs at each forward pass, also at those of a copy."""
-    config = GPT2Config(
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        model = ToyLM(config_of(spec))
+        model.load_state_dict({k: torch.tensor(v) for k, v in toy.weights_of(spec).items()})
+    make_ready(model, dtype, device, on_call)
+    if GPT2_TAKES_CACHE_OBJECTS and dtype == torch.float32 and model.device.type == "cpu":
+        _SHORTCUTS[model] = _Shortcut(model, on_call)
+    return model
+
+
+def config_of(spec: toy.Toy) -> GPT2Config:
+    return GPT2Config(
         vocab_size=spec.vocabulary,
-        n_positions=toy.POSITIONS,
+        n_positions=spec.positions,
         n_embd=toy.WIDTH,
         n_inner=toy.WIDTH,
         n_layer=toy.LAYERS,
@@ -59,17 +70,16 @@ def build_module(
         eos_token_id=None,
         tie_word_embeddings=False,
     )
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-        model = ToyLM(config)
-        model.load_state_dict({k: torch.tensor(v) for k, v in toy.weights_of(spec).items()})
+
+
+def make_ready(
+    model: Any, dtype: torch.dtype, device: torch.device | str, on_call: Callable[[], None] | None
+) -> None:
     model.eval().requires_grad_(False).to(device=device, dtype=dtype)
     model.generation_config.top_k = 0  # transformers would otherwise fill in 50
     model.generation_config._from_model_config = False
     if on_call:
-        model.transformer.wte.register_forward_pre_hook(lambda *_: on_call())
-    if GPT2_TAKES_CACHE_OBJECTS and dtype == torch.float32 and model.device.type == "cpu":
-        _SHORTCUTS[model] = _Shortcut(model, on_call)
-    return model
+        model.get_input_embeddings().register_forward_pre_hook(lambda *_: on_call())
 
 
 class _Shortcut:
@@ -78,6 +88,8 @@ class _Shortcut:
         self.head = model.lm_head.weight
         self.vocabulary = len(self.head)
         self.weights = {name: value.numpy() for name, value in model.state_dict().items()}  # views
+        self.positions = model.config.n_positions
+        self.last = LastSequence(self.weights) if self.positions > toy.POSITIONS else None
         self.assumed = [value for value in self.weights.values() if value.ndim == 1]
         self.parts: list[Any] = [model._modules]
         for module in list(model.modules())[1:]:
@@ -113,6 +125,7 @@ class _Shortcut:
         past = caches[0].get_seq_length() if caches else 0
         if (inputs := self._inputs(arguments, past)) is None:
             return None
+        ids, positions, visible = inputs
         if caches and any(caches[0].get_seq_length(i) != past for i in range(1, toy.LAYERS)):
             return None
         cache = caches[0] if caches else DynamicCache() if use_cache else None
@@ -123,27 +136,35 @@ class _Shortcut:
 
         if self.on_call:
             self.on_call()
-        logits = toy.forward(self.weights, *inputs, None if cache is None else update)
-        return _output(torch.from_numpy(np.ascontiguousarray(logits[:, -keep:])), cache)
+        store = None if cache is None else update
+        if self.last and not past and len(ids) == 1 and visible is None and _in_order(positions):
+            logits = self.last.logits(ids[0], store)[None]
+        else:
+            seen = toy.causal(ids.shape[1], past)
+            if visible is not None:
+                seen = visible if seen is None else visible & seen
+            logits = toy.forward(self.weights, ids, positions, seen, store)
+        return _output(torch.from_numpy(logits[:, -keep:].copy()), cache)
 
     def _inputs(
         self, arguments: dict[str, Any], past: int
     ) -> tuple[toy.Array, toy.Array, toy.Array | None] | None:
+        """The ids, their positions, and the slots that are not padding if any are."""
         ids = _indices(arguments.get("input_ids"), self.vocabulary)
-        if ids is None or past + ids.shape[1] > toy.POSITIONS:
+        if ids is None or past + ids.shape[1] > self.positions:
             return None
         batch, length = ids.shape
-        positions, visible = np.arange(past, past + length), toy.causal(length, past)
+        positions, visible = np.arange(past, past + length), None
         if "position_ids" in arguments:
-            given = _indices(arguments["position_ids"], toy.POSITIONS)
+            given = _indices(arguments["position_ids"], self.positions)
             if given is None or given.shape not in ((1, length), (batch, length)):
                 return None
             positions = given
         if (mask := arguments.get("attention_mask")) is not None:
             if not torch.is_tensor(mask) or mask.shape != (batch, past + length):
                 return None
-            kept = np.array(mask.tolist(), dtype=bool)[:, None, None]
-            visible = kept if visible is None else kept & visible
+            rows = mask.tolist()
+            visible = None if all(map(all, rows)) else np.array(rows, dtype=bool)[:, None, None]
         return ids, positions, visible
 
 
@@ -157,6 +178,10 @@ def _output(logits: torch.Tensor, cache: Any) -> CausalLMOutputWithCrossAttentio
     if cache is not None:
         output[cache_keyword()] = cache
     return output
+
+
+def _in_order(positions: toy.Array) -> bool:
+    return bool((positions == np.arange(positions.shape[-1])).all())
 
 
 def _indices(tensor: Any, limit: int) -> toy.Array | None:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,9 +11,12 @@ from scipy.special import softmax
 from torch import Tensor
 
 from losscheck.models import toy
+from losscheck.models.draft_head import HiddenStates
+from losscheck.models.prefixes import LastSequence
+from losscheck.models.real_views import FunctionView, LegacyOutput, View, tree_mask, view_of
 from losscheck.models.toy import Array, Toy
 
-VIEWS = ("", "_fn", "_numpy", "_legacy", "_static", "_tree")
+VIEWS = ("", "_fn", "_numpy", "_legacy", "_static", "_tree", "_tree_cached", "_stateful")
 """What follows `target` or `draft` in the name of each view."""
 
 _REMEMBERED = 16  # short sequences come up again and again, and long ones never
@@ -32,15 +35,32 @@ class Model:
         """The view for one call of the subject."""
         if suffix == "":
             return self.module
-        if suffix == "_static":
-            return StaticCacheModel(self)
-        return functools.partial(_FUNCTIONS[suffix], self)
+        in_numpy = self.spec.family == "attention" or suffix in ("_fn", "_numpy")
+        if suffix == "_stateful" or not in_numpy:
+            return view_of(self.module, suffix)
+        return (
+            StaticCacheModel(self)
+            if suffix == "_static"
+            else FunctionView(self, _FUNCTIONS[suffix])
+        )
+
+    @functools.cached_property
+    def config(self) -> Any:
+        """It also has the name that gpt-fast gives to the number of positions."""
+        self.module.config.block_size = self.spec.positions
+        return self.module.config
 
     @functools.cached_property
     def module(self) -> Any:
-        from losscheck.models.toy_module import build_module  # importing transformers is slow
+        return self.spec.build(self.dtype, self.device, self.count_call)
 
-        return build_module(self.spec, self.dtype, self.device, self.count_call)
+    @functools.cached_property
+    def hidden_states(self) -> HiddenStates:
+        return HiddenStates(self.module, self.spec)
+
+    @functools.cached_property
+    def _last(self) -> LastSequence:
+        return LastSequence(toy.weights_of(self.spec, np.float64))
 
     def count_call(self) -> None:
         self.calls += 1
@@ -50,7 +70,7 @@ class Model:
     ) -> Tensor:
         self.count_call()
         ids = _checked(ids, self.spec.vocabulary, "token id")
-        positions = _checked(positions, toy.POSITIONS, "position")
+        positions = _checked(positions, self.spec.positions, "position")
         if ids.ndim != 2:
             raise ValueError(f"expected token ids of shape [B, T], not {list(ids.shape)}")
         logits = toy.forward(toy.weights_of(self.spec), ids, positions, visible, cache)
@@ -59,27 +79,25 @@ class Model:
     def logits(self, ids: Sequence[int]) -> Array:
         """Logits `[T, V]` in float64, which the caller must not change."""
         self.count_call()
-        key = tuple(map(int, ids))
+        key = tuple(map(int, _plain(ids)))
+        if self.spec.family == "attention" and self.spec.positions > toy.POSITIONS:
+            return self._last.logits(_checked(key, self.spec.vocabulary, "token id"))
         return (_remembered if len(key) <= _REMEMBERED else _logits)(self.spec, key)
 
 
-class LegacyOutput(NamedTuple):
-    logits: Tensor
-    past_key_values: tuple[tuple[Tensor, Tensor], ...]
-
-
-class StaticCacheModel:
+class StaticCacheModel(View):
     """`model(x [B, T], input_pos [T])` gives logits `[B, T, V]`, as in gpt-fast.
 
     Each token is written to the slot of its position, and sees the slots up to that one.
     """
 
     def __init__(self, model: Model) -> None:
-        self._model = model
+        super().__init__(model)
         self.setup_caches()
 
-    def setup_caches(self, max_batch_size: int = 1, max_seq_length: int = toy.POSITIONS) -> None:
-        shape = (max_batch_size, toy.HEADS, max_seq_length, toy.WIDTH // toy.HEADS)
+    def setup_caches(self, max_batch_size: int = 1, max_seq_length: int | None = None) -> None:
+        length = max_seq_length or self._model.spec.positions
+        shape = (max_batch_size, toy.HEADS, length, toy.WIDTH // toy.HEADS)
         self._slots = np.zeros((toy.LAYERS, 2, *shape), np.float32)
 
     def __call__(self, x: Tensor, input_pos: Tensor) -> Tensor:
@@ -116,6 +134,17 @@ def _with_tuple_cache(
     if attention_mask is not None:
         kept = np.array(attention_mask.tolist(), dtype=bool)[:, None, None]
         visible = kept if visible is None else kept & visible
+    positions = np.arange(past, past + length) if position_ids is None else position_ids
+    return _continued(model, input_ids, positions, visible, past_key_values)
+
+
+def _continued(
+    model: Model,
+    ids: Any,
+    positions: Any,
+    visible: Array | None,
+    past_key_values: Sequence[Sequence[Tensor]] | None,
+) -> LegacyOutput:
     layers = []
 
     def update(layer: int, key: Array, value: Array) -> tuple[Array, Array]:
@@ -127,15 +156,19 @@ def _with_tuple_cache(
         )
         return key, value
 
-    positions = np.arange(past, past + length) if position_ids is None else position_ids
-    return LegacyOutput(model.forward(input_ids, positions, visible, update), tuple(layers))
+    return LegacyOutput(model.forward(ids, positions, visible, update), tuple(layers))
 
 
 def _with_tree_mask(model: Model, ids: Any, position_ids: Any, mask: Any) -> Tensor:
-    visible = np.array(_plain(mask))
-    if visible.shape != (len(ids), len(ids)) or not np.isin(visible, (0, 1)).all():
-        raise ValueError("the mask must be [T, T], and true where a row may attend to a column")
-    return model.forward([_plain(ids)], position_ids, visible.astype(bool))[0]
+    return model.forward([_plain(ids)], position_ids, tree_mask(mask, len(ids)))[0]
+
+
+def _with_tree_and_cache(
+    model: Model, ids: Any, position_ids: Any, mask: Any, past_key_values: Any = None
+) -> LegacyOutput:
+    visible = tree_mask(mask, len(ids), past_key_values)
+    logits, cache = _continued(model, [_plain(ids)], position_ids, visible, past_key_values)
+    return LegacyOutput(logits[0], cache)
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -143,6 +176,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "_numpy": _ids_to_probabilities,
     "_legacy": _with_tuple_cache,
     "_tree": _with_tree_mask,
+    "_tree_cached": _with_tree_and_cache,
 }
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from losscheck.errors import UsageError
 from losscheck.models import compat
+from losscheck.reference.snapshots import Snapshots
 
 
 class CachedModel:
@@ -16,15 +17,18 @@ class CachedModel:
 
     Rows are padded on the left and have no holes, as in `generate`. So the distance between two
     slots is the distance between their positions, which sliding windows rely on, and the cache is
-    never longer than the longest sequence.
+    never longer than the longest sequence. With recurrent layers, each row runs alone.
     """
+
+    snapshots = Snapshots
 
     def __init__(self, model: Any) -> None:
         self.model = model
         self.device: torch.device = model.device
         self.vocabulary = compat.vocabulary_size(model)
         self.context = compat.context_length(model) or math.inf
-        self.cache = compat.new_cache(model)
+        self.alone: dict[int, Snapshots] | None = {} if compat.is_hybrid(model) else None
+        self.cache = compat.new_cache(model) if self.alone is None else None
         self.held: Mapping[int, list[int]] = {}  # the tokens in each row of the cache
         self.slots = 0  # the length of the cache, padding included
 
@@ -33,6 +37,9 @@ class CachedModel:
 
         A sequence's key finds its row of the cache on the next call. Its list must not change.
         """
+        if self.alone is not None:
+            self.alone = {k: self.alone.get(k) or self.snapshots(self.model) for k in sequences}
+            return torch.stack([self.alone[k].logits(sequences[k], count) for k in sequences])
         width = max(count, *(self._missing(key, tokens) for key, tokens in sequences.items()))
         slots = max(map(len, sequences.values()))
         pads = [slots - len(tokens) for tokens in sequences.values()]

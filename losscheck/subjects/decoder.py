@@ -17,7 +17,7 @@ from losscheck.subjects.source import Capabilities, Request
 from losscheck.transcript import Generation
 
 TARGETS = tuple(f"target{view}" for view in VIEWS)
-DRAFTS = tuple(f"draft{view}" for view in VIEWS)
+DRAFTS = tuple(f"draft{view}" for view in (*VIEWS, "_head"))
 ARGUMENTS = (
     *TARGETS,
     *DRAFTS,
@@ -129,10 +129,10 @@ class DecoderFunction:
 
     def _views(self) -> dict[str, Any]:
         return {
-            role + suffix: self.models.view(role, suffix)
-            for role in ("target", "draft")
-            for suffix in VIEWS
-            if role + suffix in self.subject.names
+            name: self.models.view(role, name.removeprefix(role))
+            for role, names in (("target", TARGETS), ("draft", DRAFTS))
+            for name in names
+            if name in self.subject.names
         }
 
     def _rows(self, result: Any, count: int) -> Sequence[Any]:
