@@ -69,8 +69,8 @@ def eagle3_head() -> Checkpoint:
         of_state[part, segment], output[segment, 0, part] = eye, -eye
     output[TOKEN, 0, new] = output[PREVIOUS, 0, token] = output[EARLIER, 1, new] = eye
     attention = self_attention(replace(recent, value=of_embedding, output=output), qk_norm=False)
-    for part, second in {"q": 0, "k": 0, "v": of_state}.items():
-        first = attention[name := f"self_attn.{part}_proj.weight"]
+    for role, second in {"q": 0, "k": 0, "v": of_state}.items():
+        first = attention[name := f"self_attn.{role}_proj.weight"]
         attention[name] = np.concatenate([first, np.zeros_like(first) + second], 1)
 
     mlp, spare = circuits.mlp("first", "last"), slice(-CODE, None)
