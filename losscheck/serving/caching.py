@@ -12,6 +12,7 @@ _AT_ONCE = 8
 _BLOCKS = (128, 64, 32, 16, 4)  # the largest that the budget covers is used
 _OUTPUT = 24
 _TURNS = 4
+_FILLER = 512  # tokens in a prompt that only takes up room
 _LONG_PREFIX = 2100  # past a prefill chunk of 2,048
 
 
@@ -73,6 +74,17 @@ def conversations(load: Workload) -> None:
             said = [token for token in each.generation.token_ids or () if token not in ends]
             kept = said[: len(said) - load.rng.choice((0, 0, 1, 3))]  # a client may trim a reply
             prompts.append([*(each.request.prompt_token_ids or ()), *kept, *load.tokens(3)])
+
+
+def evicted_prefixes(load: Workload) -> None:
+    """Prompts that come again, once others have had the time to push them out of the cache."""
+    load.ask_for_logprobs()
+    length, tokens = min(_FILLER, load.subject.context // 2), load.length(48, _OUTPUT)
+    prompts = [load.prompt(min(length, 100)) for _ in range(_AT_ONCE)]
+    load.send((_cached(load, prompt, 1, temperature=0) for prompt in prompts), _AT_ONCE)
+    fillers = (_cached(load, load.prompt(length), 1, temperature=0) for _ in count())
+    load.send(fillers, _AT_ONCE, share=0.8)
+    load.send((_cached(load, prompt, tokens, temperature=0) for prompt in prompts), _AT_ONCE)
 
 
 def cached_prompt_logprobs(load: Workload) -> None:

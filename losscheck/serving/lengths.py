@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import count, cycle, product
+from itertools import count, cycle, islice, product
 from typing import Any
 
 from losscheck.serving.workload import Workload
@@ -10,6 +10,7 @@ from losscheck.subjects.source import Request
 
 _AT_ONCE = 4
 _OUTPUT = 32
+_LAST = 8  # tokens, at most, in an output that ends at the limit
 _LONGEST_BLOCK = 17  # a token, and 16 drafts
 _MODES: Sequence[Mapping[str, Any]] = ({"temperature": 0}, {})
 
@@ -48,6 +49,7 @@ def context_limit(load: Workload) -> None:
     """Outputs that end at the limit, where a block of drafts no longer fits.
 
     Only their last few tokens can show a fault, so they are many and short, and share a prompt.
+    Where the budget holds few prompts so long, each asks for several choices.
     """
     subject = load.subject
     if subject.as_text or not subject.context_is_its_limit:
@@ -56,16 +58,20 @@ def context_limit(load: Workload) -> None:
         return
     shared = load.prompt(subject.context)
 
-    def requests() -> Iterator[Request]:
-        for number in count():
-            tokens = _LONGEST_BLOCK + 3 if number < 2 else load.rng.randint(5, 9)
-            prompt = [*shared[: max(subject.context - tokens - 2, 0)], *load.tokens(2)]
-            mode = _MODES[number % 8 > 0]
-            yield replace(load.request(prompt, tokens, **mode), cache=True)
+    def request(tokens: int, n: int = 1, **mode: Any) -> Request:
+        prompt = [*shared[: max(subject.context - tokens - 2, 0)], *load.tokens(2)]
+        return replace(load.request(prompt, tokens, **mode), cache=True, n=n)
 
-    stream = requests()
-    load.send([next(stream)], 1)
-    load.send(stream, _AT_ONCE)
+    def requests(n: int) -> Iterator[Request]:
+        for number in count(1):
+            tokens = load.rng.randint(_LAST - 3, _LAST)
+            yield request(tokens, n) if number % 8 else request(tokens, temperature=0)
+
+    load.send([request(_LONGEST_BLOCK + 3, temperature=0)], 1)
+    prompts = max(load.left.prompt_tokens // subject.context, 1)
+    n = max(1, min(load.left.tokens // (_LAST * prompts), subject.server.capabilities.slots or 32))
+    takes_n = load.send(islice(requests(n), 1), 1)
+    load.send(requests(n if takes_n else 1), _AT_ONCE)
 
 
 def budgets(load: Workload) -> None:

@@ -14,6 +14,7 @@ from losscheck.serving import observed
 from losscheck.serving.judging import OWN_SHARE, judge, named, sampled_judge
 from losscheck.serving.shrinking import Trigger, explained, find_trigger, kind_of
 from losscheck.serving.subject import ServerUnderTest
+from losscheck.serving.trials import Trials
 from losscheck.serving.variations import Traffic
 from losscheck.serving.workload import Budget, ServerScenario, Workload
 from losscheck.settings import Settings
@@ -123,7 +124,10 @@ def _run(run: _Run, scenario: ServerScenario) -> None:
     results.coverage += [each.model_copy(update=reach) for each in judged.coverage if exchanges]
     results.untested += [f"[{name}]: {why}" for why in (*load.untested, *judged.untested)]
     if judged.coverage[0].answered:
-        run.sent[name], replies = waves, [each.generation for each in exchanges]
+        # What only the scenario itself can find would not show in a trial, or in a saved file.
+        judges_saw = any(each.verdict == "fail" for each in judged.findings)
+        run.sent[name] = waves if judges_saw else []
+        replies = [each.generation for each in exchanges]
         run.seen[name] = watch.counts(replies)
         if scenario.provokes == "drafted":
             observed.note_speculation(watch.speculated(replies), results, name)
@@ -161,24 +165,19 @@ def explain_fails(
     findings: list[Finding],
 ) -> None:
     """Give the first fail of each kind its trigger. `sent` has the traffic, by scenario."""
-    triggers: dict[object, Trigger] = {}
+    triggers, spare = dict[object, Trigger](), campaign.spare
+    subject = replace(subject, source=subject.server)  # trials are not recorded
     for place, finding in enumerate(findings):
         kind = kind_of(finding.check)
-        if finding.verdict != "fail" or finding.scenario not in sent or kind is None:
+        if finding.verdict != "fail" or not sent.get(finding.scenario) or kind is None:
             continue
         if kind not in triggers:
             campaign.progress(f"Finding what triggers {finding.label}", 0, None)
-            triggers[kind] = find_trigger(
-                replace(subject, source=subject.server),  # trials are not recorded
-                sent[finding.scenario],
-                finding,
-                campaign.spare,
-                campaign.share,
-            )
+            trials = Trials(subject, kind, spare, campaign.share)
+            triggers[kind] = find_trigger(trials, sent[finding.scenario], finding)
+            spare = trials.left
             findings[place] = _saved(explained(finding, triggers[kind]), triggers[kind], campaign)
-        elif not triggers[
-            kind
-        ].settings_only:  # a judge's guess assumes that all requests are alike
+        elif not triggers[kind].settings_only:  # a judge's guess takes all requests to be alike
             findings[place] = finding.model_copy(update={"cause": None})
 
 

@@ -65,12 +65,17 @@ def left_out(name: str, budget: Budget) -> ServerScenario:
 
 
 def _leave_out(load: Workload, name: str) -> None:
-    """Beside one other setting at a time, since a default may depend on which are set."""
+    """Beside one other setting at a time, since a default may depend on which are set.
+
+    Those without a temperature share a prompt, so that a default of greedy shows as repeats.
+    """
     tokens = load.length(6, _OUTPUT)
     others = [other for other in (*FILTERS, "temperature") if other != name]
     if not (defaults := load.subject.defaults_of(name)):
         load.untested.append(f"the server's engine is not known, nor its default for {name}")
         return
+
+    shared = load.prompt(_PROMPT)
 
     def requests() -> Iterator[Request]:
         for number in count():
@@ -78,6 +83,7 @@ def _leave_out(load: Workload, name: str) -> None:
             if name in PENALTIES and number % 2 == 0:
                 values = {"temperature": 0}
             values[name] = defaults[0]
-            yield replace(load.request(_PROMPT, tokens, **values), omit=(name,))
+            prompt = shared if name == "temperature" and values[name] else _PROMPT
+            yield replace(load.request(prompt, tokens, **values), omit=(name,))
 
     load.send(requests())

@@ -1,7 +1,8 @@
 """After a fail: vary one thing at a time, to find the smallest traffic that still fails.
 
 A trigger is named only if the traffic is clean three times without it, and then fails three times
-of three with it. If it made no difference, that would happen at most once in 64.
+of three with it. If it made no difference, that would happen at most once in 64. Small traffic
+may lack another way to the same fault, so the whole scenario must be clean without it too.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,18 +12,19 @@ from functools import partial
 
 from losscheck.errors import SubjectError
 from losscheck.report import Finding
-from losscheck.serving import variations
-from losscheck.serving.judging import judge
-from losscheck.serving.subject import ServerUnderTest
+from losscheck.serving import sizes, variations
+from losscheck.serving.sizes import SHORT_OUTPUT, SHORT_PROMPT
+from losscheck.serving.trials import TRIES, SearchEnded, Trials
 from losscheck.serving.variations import Traffic, requests_in
-from losscheck.serving.workload import Budget, Workload
+from losscheck.serving.workload import Budget
 
-_TRIES = 3
-# The fault is proven already, so a trial needs less evidence. A hundred trials err once in a
-# thousand runs, and the last three would all have to.
-_TRIAL_ALPHA = 1e-5
-_TRIALS_AFFORDED = 50  # about what a search takes
 _KINDS = (("distribution", "support", "greedy"), ("logprobs", "ranks"), ("length", "stopping"))
+_FEWEST_TRIALS = 8  # the first, and what it takes to name one trigger
+_FEWEST_REQUESTS = 4
+_MARGIN = 3  # times the requests that were seen to fail, so that a trial seldom misses the fault
+_STEP_BACK = 64  # tokens from the context limit: more than any block of drafts
+
+Change = Callable[[Traffic], Traffic]
 
 
 def kind_of(check: str) -> tuple[str, ...] | None:
@@ -38,141 +40,207 @@ class Trigger:
     problem: str | None = None  # why the search ended early
 
 
-class _Ended(Exception):
-    pass
+def find_trigger(trials: Trials, traffic: Traffic, finding: Finding) -> Trigger:
+    search = _Search(trials, traffic)
+    try:
+        search.run(finding.witness.prompt if finding.witness else [])
+    except (SearchEnded, SubjectError) as error:
+        search.found.problem = str(error)
+    search.found.traffic = trials.clearest or traffic
+    return search.found
 
 
-class _Trials:
-    def __init__(self, subject: ServerUnderTest, kind: Sequence[str], budget: Budget) -> None:
-        self.subject, self.kind, self.left = subject, kind, budget
-        self.fresh = True  # whether each trial has new prompts, which no cache can hold
-        self.count = 0
+class _Search:
+    def __init__(self, trials: Trials, whole: Traffic) -> None:
+        self.trials, self.whole, self.found = trials, whole, Trigger(whole)
+        self.traffic = whole  # what the trials vary: it fails with a margin
+        self.few: int | None = None  # requests of each wave that failed, without that margin
+        self.edges: list[Change] = []  # each takes it to the very edge of failing
 
-    def fails(self, traffic: Traffic, tries: int = 1, alpha: float = _TRIAL_ALPHA) -> bool:
-        """Whether it fails in so many tries, which are judged together."""
-        exchanges = []
-        for _ in range(tries):
-            cost = Budget.of(requests_in(traffic))
-            if not self.left.covers(cost):
-                raise _Ended("its budget ran out; a larger --max-tokens gives it more")
-            self.left, self.count = self.left - cost, self.count + 1
-            load = Workload(self.subject, cost, f"trial {self.count}")
-            for wave in variations.renewed(traffic, load, prompts=self.fresh):
-                load.send_wave(wave)
-            exchanges += load.exchanges
-            findings = judge(self.subject, "", exchanges, alpha).findings
-            if any(each.verdict == "fail" and each.check in self.kind for each in findings):
+    def run(self, prompt: Sequence[int]) -> None:
+        self.start_small(prompt)
+        if self.goes_on_without(variations.plain):
+            self.whole = variations.plain(self.whole)
+        keeps_its_lengths = self.needs_the_limit() or self.needs_the_cache()
+        if not (self.needs_load(keeps_its_lengths) or keeps_its_lengths):
+            self.vary_lengths()
+        self.vary_requests()
+        with suppress(SearchEnded):  # the conditions stand, whatever is left to cut
+            self.cut_to_the_edges()
+
+    def goes_on_without(self, change: Change) -> bool:
+        """Whether it still fails after the change, which is then kept."""
+        changed = change(self.traffic)
+        if (
+            stays := changed == self.traffic
+            or self.fails_early(changed)
+            or self.trials.fails(changed)
+        ):
+            self.traffic = changed
+        return stays
+
+    def needs(self, change: Change) -> bool:
+        """Whether the change takes the fault away."""
+        changed = change(self.traffic)
+        if changed == self.traffic or self.fails_early(changed):
+            return False
+        return self.trials.is_clean(changed)
+
+    def fails_early(self, traffic: Traffic) -> bool:
+        """Most changes leave the fault, which a part of the traffic shows for less."""
+        part = sizes.first(traffic, self.few) if self.few else traffic
+        return part != traffic and self.trials.fails(part)
+
+    def always_needs(self, change: Change) -> bool:
+        """Whether it takes the fault from the whole scenario too, if that can be afforded."""
+        changed = change(self.whole)
+        affordable = (self.trials.left * (1 / TRIES)).covers(Budget.of(requests_in(changed)))
+        return self.whole == self.traffic or not affordable or not self.trials.fails(changed)
+
+    def name(self, *conditions: str, are_settings: bool = False) -> None:
+        """Add conditions without which the traffic was clean, if with them it fails every time."""
+        self.found.settings_only &= are_settings
+        if conditions and not all(self.trials.fails(self.traffic) for _ in range(TRIES)):
+            raise SearchEnded("the fault comes and goes, so its absence proves nothing")
+        self.found.conditions += conditions
+
+    def start_small(self, prompt: Sequence[int]) -> None:
+        """The witness alone, if that fails. Or else the first few requests of each wave."""
+        afforded = self.trials.left * (1 / _FEWEST_TRIALS)
+        alone = sizes.alone(self.whole, prompt)
+        # One wrong token is proof, so it may fail once by luck.
+        if alone and all(self.trials.fails_clearly(alone) for _ in range(TRIES)):
+            self.traffic = alone
+            return
+        count, last = _FEWEST_REQUESTS, None
+        while (some := sizes.first(self.whole, count)) != last:
+            if not afforded.covers(Budget.of(requests_in(some))):
+                raise SearchEnded("the fault takes too many tokens to show")
+            if self.trials.fails_clearly(some):
+                self.few = count
+                more = (sizes.first(self.whole, count * times) for times in range(_MARGIN, 0, -1))
+                self.traffic = next(t for t in more if afforded.covers(Budget.of(requests_in(t))))
+                return
+            count, last = 2 * count, some
+        if not self.trials.fails(self.whole, TRIES):
+            raise SearchEnded("the fault did not come back when like requests were sent")
+
+    def needs_the_limit(self) -> bool:
+        longest = sizes.longest_prompt(self.traffic) + sizes.longest_output(self.traffic)
+        if longest + _STEP_BACK < self.trials.subject.context + SHORT_OUTPUT:
+            return False
+        steps = min(_STEP_BACK, self.trials.subject.context // 4)
+        if needed := self.needs(partial(sizes.without_start, tokens=steps)):
+            self.name("near the context limit")
+        return needed
+
+    def needs_the_cache(self) -> bool:
+        if needed := self.needs(variations.uncached):
+            self.name("with the prefix cache")
+        else:
+            self.traffic = variations.uncached(self.traffic)
+        return needed
+
+    def needs_load(self, keeps_its_lengths: bool) -> bool:
+        """Name how many requests it takes at once. True if what counts is their tokens instead."""
+        if not self.needs(partial(sizes.at_once, most=1)):
+            self.edges.append(partial(sizes.at_once, most=1))
+            return False
+        is_short = not keeps_its_lengths and self.goes_on_without(sizes.short)
+        # Short requests may be over before the last of them arrives.
+        context = self.trials.subject.context
+        base = sizes.overlapping(self.traffic, context) if is_short else self.traffic
+        cap = partial(sizes.at_once, base)
+        if not (edge := self.edge(cap, 1, sizes.widest(base))):
+            return False
+        if not (is_short or keeps_its_lengths):
+            if all(self.trials.preempted):
+                self.name("when the server preempts requests")
                 return True
+            if edge > 2 and self.trials.fails(sizes.longer(cap(edge // 2), context), TRIES):
+                self.name("with many tokens in flight at once")
+                return True
+        self.name(f"with {edge} or more requests at once")
+        self.edges.append(
+            lambda t: sizes.at_once(sizes.overlapping(t, context) if is_short else t, edge)
+        )
         return False
 
-    def needs(self, traffic: Traffic) -> bool:
-        """Whether the fault is gone from `traffic`, and so needs what was taken out."""
-        return not self.fails(traffic, _TRIES)
+    def vary_lengths(self) -> None:
+        """A long output is tried as a long prompt: either may be needed only for its positions."""
+        cut = partial(sizes.cut_outputs, most=SHORT_OUTPUT)
+        if not self.goes_on_without(cut) and not self.goes_on_without(sizes.outputs_as_prompts):
+            top = sizes.longest_output(self.traffic)
+            edge = self.edge(partial(sizes.cut_outputs, self.traffic), SHORT_OUTPUT, top, step=16)
+            if edge and self.always_needs(partial(sizes.cut_outputs, most=edge - 16)):
+                self.name(f"past about {edge - 16:,} new tokens")
+            return
+        cap, top = partial(sizes.cut_prompts, self.traffic), sizes.longest_prompt(self.traffic)
+        if not (edge := self.edge(cap, SHORT_PROMPT, top)):
+            self.traffic = cap(SHORT_PROMPT)
+            return
+        self.goes_on_without(partial(sizes.cut_prompts, most=edge + SHORT_OUTPUT))
+        self.edges.append(partial(sizes.cut_prompts, most=edge))
+        tokens = sizes.longest_output(self.traffic)
+        grown = sizes.with_outputs(
+            cap(edge - 1), tokens + 2 * SHORT_OUTPUT, self.trials.subject.context
+        )
+        if self.trials.fails(grown):
+            # The last tokens of the edge's outputs were wrong. A round number among them is likely.
+            power = 1 << (edge + tokens).bit_length() - 1
+            length = power if power >= edge - 1 else edge + tokens // 2
+            self.name(f"past about {length:,} tokens of prompt and output together")
+        elif self.always_needs(partial(sizes.cut_prompts, most=edge - 1)):
+            self.name(f"past {edge - 1:,} prompt tokens")
+        else:
+            self.name()
 
+    def edge(
+        self, cap: Callable[[int], Traffic], least: int, top: int, step: int = 1
+    ) -> int | None:
+        """The least size that fails, where one `step` less is clean. None if `least` fails.
 
-def find_trigger(
-    subject: ServerUnderTest, traffic: Traffic, finding: Finding, budget: Budget, alpha: float
-) -> Trigger:
-    """`alpha` is the level at which `traffic` failed."""
-    trials, found = _Trials(subject, kind_of(finding.check) or (), budget), Trigger(traffic)
-    try:
-        _search(trials, found, finding, alpha)
-    except (_Ended, SubjectError) as error:
-        found.problem = str(error)
-    return found
+        Edges mostly lie at powers of two, and small trials are cheap, so those come first.
+        """
+        failing = top
+        while failing > least:
+            clean = 0
+            while (size := max(2 * clean, least)) < failing and not self.trials.fails(cap(size)):
+                clean = size
+            failing, size = min(size, failing), clean + step
+            while clean and size < failing:
+                clean, failing = (clean, size) if self.trials.fails(cap(size)) else (size, failing)
+                size = max((clean + failing) // 2, clean + step)
+            if not clean:
+                break
+            if self.trials.is_clean(cap(clean)):
+                return clean + step
+            failing = clean
+        return None
 
+    def vary_requests(self) -> None:
+        """Each change is made to the same traffic, so that nothing else replaces a condition."""
+        trials, smaller, needed = self.trials, self.traffic, []
+        for change in variations.changes(self.traffic, trials.kind, trials.subject.settings):
+            if not self.needs(change.apply):
+                smaller = change.apply(smaller) if change.simplifies else smaller
+            elif self.always_needs(change.apply):
+                needed.append(change)
+        conditions = (change.condition for change in needed)
+        self.name(*conditions, are_settings=all(change.is_setting for change in needed))
+        self.goes_on_without(lambda _: smaller)
 
-def _search(trials: _Trials, found: Trigger, finding: Finding, alpha: float) -> None:
-    _start_small(trials, found, finding, alpha)
-    edges = [_lowest(trials, found, variations.AT_ONCE)]
-    _vary_requests(trials, found)
-    edges += [_lowest(trials, found, size) for size in variations.LENGTHS]
-    with suppress(_Ended):  # the conditions stand, whatever is left to cut
-        smallest = found.traffic
-        for edge in edges:
+    def cut_to_the_edges(self) -> None:
+        """Leave the smallest that fails clearly twice as the last that was tried."""
+        smallest = self.traffic
+        for edge in self.edges:
             smallest = edge(smallest)
-        if smallest != found.traffic and trials.fails(smallest, alpha=alpha):
-            found.traffic = smallest
-        while _halve(trials, found, alpha):
-            pass
-
-
-def _name(trials: _Trials, found: Trigger, conditions: list[str], settings_only: bool) -> None:
-    """Add conditions without which the traffic was clean, if with them it fails every time."""
-    found.settings_only &= settings_only
-    if conditions and not all(trials.fails(found.traffic) for _ in range(_TRIES)):
-        raise _Ended("the fault comes and goes, so its absence proves nothing")
-    found.conditions += conditions
-
-
-def _start_small(trials: _Trials, found: Trigger, finding: Finding, alpha: float) -> None:
-    """Leave out the cache, and as many requests as it takes to afford the search."""
-    afforded = trials.left * (1 / _TRIALS_AFFORDED)
-    alone = variations.only(found.traffic, finding.witness.prompt) if finding.witness else []
-    if alone and trials.fails(alone, alpha=alpha):
-        found.traffic = alone
-        return
-    cached = any(request.cache for request in requests_in(found.traffic))
-    if cached and trials.needs(found.traffic):
-        trials.fresh = False
-        _name(trials, found, ["with the prefix cache"], False)
-    halved = False
-    while not afforded.covers(Budget.of(requests_in(found.traffic))):
-        if not _halve(trials, found, alpha):
-            break
-        halved = True
-    if not halved and not trials.fails(found.traffic, _TRIES):
-        raise _Ended("the fault did not come back when like requests were sent")
-
-
-def _halve(trials: _Trials, found: Trigger, alpha: float) -> bool:
-    """Only a half that fails at the first level will do, so that later trials have a margin."""
-    for half in variations.halves(found.traffic):
-        if trials.fails(half, alpha=alpha):
-            found.traffic = half
-            return True
-    return False
-
-
-def _lowest(trials: _Trials, found: Trigger, size: variations.Size) -> Callable[[Traffic], Traffic]:
-    """Bisect for the least `size` that fails. The search goes on a little above that edge."""
-    top = size.of(found.traffic)
-    if top <= size.least or not (trials.fresh or size is variations.AT_ONCE):
-        return lambda traffic: traffic
-    clean, failing = size.least - 1, top
-    while True:
-        while failing - clean > 1:
-            middle = size.least if clean < size.least else (clean + failing) // 2
-            if trials.fails(size.cap(found.traffic, middle)):
-                failing = middle
-            else:
-                clean = middle
-        if failing == size.least or trials.needs(size.cap(found.traffic, clean)):
-            break
-        clean, failing = size.least - 1, clean
-    safe = failing if failing == size.least else min(top, failing * 5 // 4 + 1)
-    found.traffic = size.cap(found.traffic, safe)
-    if failing > size.least:
-        _name(trials, found, [size.words(failing)], False)
-    return partial(size.cap, most=failing)
-
-
-def _vary_requests(trials: _Trials, found: Trigger) -> None:
-    """Each change is made to the same traffic, so that a condition is one that nothing replaces."""
-    plain = variations.plain(found.traffic)
-    if plain == found.traffic or trials.fails(plain):
-        found.traffic = plain
-        return
-    smaller, needed = found.traffic, []
-    for change in variations.changes(found.traffic, trials.kind, trials.subject.settings):
-        if trials.needs(change.apply(found.traffic)):
-            needed.append(change)
-        elif change.simplifies:
-            smaller = change.apply(smaller)
-    conditions = [change.condition for change in needed]
-    _name(trials, found, conditions, all(change.is_setting for change in needed))
-    if smaller != found.traffic and trials.fails(smaller):
-        found.traffic = smaller
+        width = sizes.widest(smallest)
+        for traffic in (sizes.first(smallest, 2 * max(width, 2)), smallest, self.traffic):
+            kept = self.trials.clearest
+            if self.trials.fails_clearly(traffic) and self.trials.fails_clearly(traffic):
+                return
+            self.trials.clearest = kept
 
 
 def explained(finding: Finding, trigger: Trigger) -> Finding:
@@ -190,7 +258,7 @@ def explained(finding: Finding, trigger: Trigger) -> Finding:
     if trigger.problem:
         told.append(f"The search for its trigger ended early: {trigger.problem}.")
     elif not trigger.conditions:
-        told.append("It also shows in short requests that are sent alone, uncached.")
+        told.append("No batch, length, cache or setting was found that it depends on.")
     return finding.model_copy(
         update={
             "message": " ".join([finding.message, *told, f"The replay sends {size}."]),

@@ -28,7 +28,7 @@ from losscheck.subjects.waves import load_waves
 _MATERIAL = 4096  # letters, in a random order
 # Following up a hint, or finding a trigger, may send this much. It does not shrink with the
 # scenarios' budget: a trial is a few requests, and what it costs depends on the trigger.
-_SPARE = Budget(400_000, 2_000_000)
+_SPARE = Budget(400_000, 8_000_000)
 
 
 def check_at(host: Host, options: ServerCheckOptions) -> Report:

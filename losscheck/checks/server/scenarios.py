@@ -63,9 +63,10 @@ SCENARIOS = (
         Budget(200, 5000),
         _first("logprobs"),
     ),
+    ServerScenario("evicted prefixes", caching.evicted_prefixes, Budget(1200, 90_000)),
     ServerScenario("prompt lengths", lengths.prompt_lengths, Budget(2000, 70_000)),
     ServerScenario("output lengths", lengths.output_lengths, Budget(11_000, 20_000)),
-    ServerScenario("context limit", lengths.context_limit, Budget(1000, 800_000)),
+    ServerScenario("context limit", lengths.context_limit, Budget(3200, 800_000)),
     ServerScenario("pressure", batches.pressure, Budget(20_000, 50_000), provokes="preempted"),
 )
 DEFAULT_TOKENS = sum(scenario.budget.tokens for scenario in SCENARIOS)

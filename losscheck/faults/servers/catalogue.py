@@ -24,7 +24,10 @@ class ServerFault:
 
 
 _CACHE = "with the prefix cache"
-_MIXED = ("with 2 or more requests at once", "when requests that run together differ in their settings")
+_MIXED = (
+    "with 2 or more requests at once",
+    "when requests that run together differ in their settings",
+)
 _SMALL_CACHE = 520  # blocks: one context, and a little
 
 SERVER_FAULTS: Mapping[str, ServerFault] = {
@@ -67,7 +70,9 @@ SERVER_FAULTS: Mapping[str, ServerFault] = {
         verdict="warning",
     ),
     "unseeded_repeat": ServerFault(
-        "Unseeded requests repeat one stream", Parts(sampler=sampling.UnseededRepeat), "seeding[seeds]"
+        "Unseeded requests repeat one stream",
+        Parts(sampler=sampling.UnseededRepeat),
+        "seeding[seeds]",
     ),
     "choices_share_a_stream": ServerFault(
         "The choices of a seeded request share one stream",
