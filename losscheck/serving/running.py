@@ -21,7 +21,7 @@ from losscheck.settings import Settings
 from losscheck.subjects.source import Counts, Request
 from losscheck.subjects.waves import Wave, save_in_new_file
 
-TOGETHER = "all scenarios"
+TOGETHER, RESENT = "all scenarios", "resent"
 # A hint comes at odds of 50 to 1, or 4 nats, and proof takes about 20. So a true fault that gives
 # a hint in one round is proven in five or six, and a false hint has faded by then.
 _MOST_ROUNDS = 6
@@ -171,7 +171,9 @@ def explain_fails(
         kind = kind_of(finding.check)
         if finding.verdict != "fail" or not sent.get(finding.scenario) or kind is None:
             continue
-        if kind not in triggers:
+        if finding.scenario == RESENT:  # it has been searched, and a judge's guess may not hold
+            findings[place] = finding.model_copy(update={"cause": None})
+        elif kind not in triggers:
             campaign.progress(f"Finding what triggers {finding.label}", 0, None)
             trials = Trials(subject, kind, spare, campaign.share)
             triggers[kind] = find_trigger(trials, sent[finding.scenario], finding)
@@ -198,4 +200,4 @@ def resending(waves: Sequence[Wave]) -> ServerScenario:
         for wave in waves:
             load.send_wave(wave)
 
-    return ServerScenario("resent", send, Budget.of(r for wave in waves for r in wave.requests))
+    return ServerScenario(RESENT, send, Budget.of(r for wave in waves for r in wave.requests))

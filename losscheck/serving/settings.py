@@ -25,6 +25,8 @@ _STRONG: Mapping[str, Sequence[float]] = {
     "frequency_penalty": (0.9, 0.4),
     "min_new_tokens": (4, 7),
 }
+# Under these the best token is far from certain, so that greedy output stands out.
+_WIDE = {"top_k": 14, "top_p": 0.98, "min_p": 0.01}
 _BIASES = (2.0, -2.0, 1.0)
 _PROMPT = 6  # so short that a repetition penalty has new tokens left to favour
 _OUTPUT = 20
@@ -79,7 +81,8 @@ def _leave_out(load: Workload, name: str) -> None:
 
     def requests() -> Iterator[Request]:
         for number in count():
-            values = strong(load, [others[number % len(others)]], turn=1)
+            other = others[number % len(others)]
+            values = strong(load, [other], 1) if name != "temperature" else {other: _WIDE[other]}
             if name in PENALTIES and number % 2 == 0:
                 values = {"temperature": 0}
             values[name] = defaults[0]

@@ -88,7 +88,7 @@ class _Search:
 
     def fails_early(self, traffic: Traffic) -> bool:
         """Most changes leave the fault, which a part of the traffic shows for less."""
-        part = sizes.first(traffic, self.few) if self.few else traffic
+        part = sizes.first(traffic, self.few)
         return part != traffic and self.trials.fails(part)
 
     def always_needs(self, change: Change) -> bool:
@@ -143,7 +143,8 @@ class _Search:
 
     def needs_load(self, keeps_its_lengths: bool) -> bool:
         """Name how many requests it takes at once. True if what counts is their tokens instead."""
-        if not self.needs(partial(sizes.at_once, most=1)):
+        alone = sizes.at_once(sizes.first(self.traffic, self.few), 1)
+        if sizes.widest(self.traffic) == 1 or self.trials.fails(alone):
             self.edges.append(partial(sizes.at_once, most=1))
             return False
         is_short = not keeps_its_lengths and self.goes_on_without(sizes.short)
@@ -202,20 +203,27 @@ class _Search:
 
         Edges mostly lie at powers of two, and small trials are cheap, so those come first.
         """
-        failing = top
+        failing, few = top, self.few
+
+        def fails(size: int) -> bool:
+            traffic = cap(size)
+            return self.trials.fails(
+                sizes.first(traffic, few and max(few, 2 * sizes.widest(traffic)))
+            )
+
         while failing > least:
             clean = 0
-            while (size := max(2 * clean, least)) < failing and not self.trials.fails(cap(size)):
+            while (size := max(2 * clean, least)) < failing and not fails(size):
                 clean = size
             failing, size = min(size, failing), clean + step
             while clean and size < failing:
-                clean, failing = (clean, size) if self.trials.fails(cap(size)) else (size, failing)
+                clean, failing = (clean, size) if fails(size) else (size, failing)
                 size = max((clean + failing) // 2, clean + step)
             if not clean:
                 break
             if self.trials.is_clean(cap(clean)):
                 return clean + step
-            failing = clean
+            failing, few = clean, None
         return None
 
     def vary_requests(self) -> None:

@@ -35,7 +35,7 @@ def alone(traffic: Traffic, prompt: Sequence[int]) -> Traffic:
     return [Wave([replace(found[0], delay=0.0, cache=False)] * _COPIES, 1)]
 
 
-def first(traffic: Traffic, count: int) -> Traffic:
+def first(traffic: Traffic, count: int | None) -> Traffic:
     """Scenarios make each kind of request in turn, so the first few of a wave have every kind."""
     return [Wave(wave.requests[:count], wave.concurrency) for wave in traffic]
 
