@@ -161,6 +161,7 @@ class _Search:
             if edge > 2 and self.trials.fails(sizes.longer(cap(edge // 2), context), TRIES):
                 self.name("with many tokens in flight at once")
                 return True
+        self.goes_on_without(partial(sizes.at_once, most=_MARGIN * edge))
         self.name(f"with {edge} or more requests at once")
         self.edges.append(
             lambda t: sizes.at_once(sizes.overlapping(t, context) if is_short else t, edge)

@@ -98,7 +98,7 @@ def _unmixed(traffic: Traffic) -> Traffic:
         kinds: dict[str, list[Request]] = {}
         for request in wave.requests:
             kinds.setdefault(repr(request.settings), []).append(request)
-        width = wave.concurrency or 1
+        width = min(wave.concurrency or 1, len(wave.requests))
         apart = [[*islice(cycle(kind), max(len(kind), width))] for kind in kinds.values()]
         waves += [Wave(kind, width) for kind in apart] if width > 1 and apart[1:] else [wave]
     return waves

@@ -71,7 +71,9 @@ class CancelledSlotNotCleared(Scheduler):
         sequence.blocks, sequence.computed = left.blocks, min(left.computed, sequence.length - 1)
         for block in sequence.blocks:
             self.pool.evict(block)
-        return self.pool.grow(sequence, sequence.length) or bool(self.pool.release(sequence))
+        if not (fits := self.pool.grow(sequence, sequence.length)):
+            self.pool.release(sequence)
+        return fits
 
 
 class OldDraftsAtTheLimit(Sampler):

@@ -11,7 +11,7 @@ from losscheck.probes.circuits import HEAD_SIZE, HEADS, RECENT_REACH, STATE_HEAD
 from losscheck.probes.layout import norm_offset
 
 BLOCK = 16  # positions
-_GATHERED = 4096  # cache entries that one call of attention reads, so that they stay in the CPU's
+_GATHERED = 4096  # cache entries that one call of attention reads, which keeps its arrays small
 _CHANNELS = 32  # of a recurrent head; a probe leaves the others at 0
 
 
@@ -106,10 +106,9 @@ class Model:
         here, before = slots(tables, positions), slots(tables, positions - 1)
         cache[here] = used(self.linear(f"{name}.in_proj_qkv", x)).reshape(len(x), -1)
         taps = used(self.weights[f"{name}.conv1d"][:, 0].T[::-1]).reshape(-1, WIDTH)
-        convolved = sum(
-            cache[slots(tables, positions - back)] * tap * (positions >= back)[:, None]
-            for back, tap in enumerate(taps)
-        )
+        convolved = np.zeros((len(x), WIDTH), np.float32)
+        for back, tap in enumerate(taps):
+            convolved += cache[slots(tables, positions - back)] * tap * (positions >= back)[:, None]
         heads = self.rounded(_silu(convolved)).reshape(len(x), -1, _CHANNELS)
         unit = heads[:, :2] / np.sqrt(np.square(heads[:, :2]).sum(-1, keepdims=True) + 1e-6)
         rates = expit(self.linear(f"{name}.in_proj_b", x))[..., None]
@@ -124,9 +123,9 @@ class Model:
             state[abs(state) < 1e-20] = 0  # subnormal numbers are slow
             self.states[here[0][row], here[1][row]] = state
             read[row, :, :_CHANNELS] = query @ state / STATE_HEAD_SIZE**0.5
-        read = self.norm(f"{name}.norm", self.rounded(read)).reshape(len(x), -1)
+        normed = self.norm(f"{name}.norm", self.rounded(read)).reshape(len(x), -1)
         gate = _silu(self.linear(f"{name}.in_proj_z", x))
-        return self.linear(f"{name}.out_proj", self.rounded(read * gate))
+        return self.linear(f"{name}.out_proj", self.rounded(normed * gate))
 
     def mlp(self, name: str, x: Array) -> Array:
         if f"{name}.gate" in self.weights:
