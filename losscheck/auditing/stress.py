@@ -37,7 +37,8 @@ def _short(tokens: int) -> Budget:
 _SCENARIOS = (
     ServerScenario("budgets", lengths.budgets, _short(180)),
     *(settings.with_settings([name], _short(96)) for name in (*settings.PENALTIES, "min_p")),
-    *(settings.left_out(name, _short(72)) for name in settings.DEFAULTED),
+    settings.left_out("temperature", _short(280)),
+    *(settings.left_out(name, _short(72)) for name in (*settings.FILTERS, *settings.PENALTIES)),
     ServerScenario("streaming", delivery.streaming, _short(160)),
     ServerScenario("several choices", delivery.choices, Budget(180, 400)),
     ServerScenario("mixed batch", batches.mixed_batch, Budget(640, 2400)),
@@ -45,6 +46,7 @@ _SCENARIOS = (
     ServerScenario(
         "shared prefixes", caching.shared_prefixes, Budget(260, 9000), provokes="cached"
     ),
+    ServerScenario("spliced prefixes", caching.spliced_prefixes, Budget(160, 1000)),
     ServerScenario("conversations", caching.conversations, Budget(160, 1200), provokes="cached"),
     ServerScenario("cached prompt logprobs", caching.cached_prompt_logprobs, Budget(12, 240)),
     ServerScenario("prompt lengths", lengths.prompt_lengths, Budget(200, 17_000)),

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import count
+from itertools import count, cycle
 from typing import Any
 
-from losscheck.serving.workload import ALTERNATIVES, Workload
+from losscheck.serving.workload import ALTERNATIVES, Budget, Workload
 from losscheck.subjects.source import Request
 
 _AT_ONCE = 8
@@ -39,9 +39,6 @@ def shared_prefixes(load: Workload) -> None:
 
     def prompts() -> Iterator[Sequence[int]]:
         yield from (shared, shared[: 2 * block], shared[: 2 * block + 1], shared[: 2 * block - 1])
-        # The same later blocks after another start, which a cache must not take for the same.
-        for place in (len(load.subject.start), block - 1, block):
-            yield [*_parting(load, shared, place)[: place + 1], *shared[place + 1 :]]
         for place in range(2 * block, 3 * block + 1):
             yield _parting(load, shared, place)
 
@@ -55,6 +52,28 @@ def shared_prefixes(load: Workload) -> None:
             (_cached(load, fork, tokens, temperature=n % 2) for n, fork in enumerate(forks)),
             _AT_ONCE,
         )
+
+
+def spliced_prefixes(load: Workload) -> None:
+    """Cached blocks after another start, or at another place: a cache must not take them."""
+    load.ask_for_logprobs()
+    tokens = load.length(8, _OUTPUT)
+    sizes = [size for size in (16, 32, 16, 128, 16, 64) if 4 * size < load.subject.context] or [4]
+    primed, spliced, left = list[Request](), list[Request](), load.left
+    for size in cycle(sizes):
+        one, other = load.prompt(3 * size + 2), load.prompt(3 * size + 2)
+        prompts = (
+            [*one[:size], *other[size : 2 * size], *one[2 * size :]],
+            [*other[:size], *one[size : 2 * size + 1]],
+            [*one[:size], *one[2 * size :]],
+        )
+        first = [_cached(load, prompt, 1, temperature=0) for prompt in (one, other)]
+        then = [_cached(load, prompt, tokens, temperature=0) for prompt in prompts]
+        if not left.covers(cost := Budget.of(first + then)):
+            break
+        primed, spliced, left = primed + first, spliced + then, left - cost
+    load.send(primed, _AT_ONCE)
+    load.send(spliced, _AT_ONCE)
 
 
 def conversations(load: Workload) -> None:

@@ -77,7 +77,7 @@ def _leave_out(load: Workload, name: str) -> None:
         load.untested.append(f"the server's engine is not known, nor its default for {name}")
         return
 
-    shared = load.prompt(_PROMPT)
+    shared = [*load.subject.start, *load.subject.material[:_PROMPT]]  # in every round alike
 
     def requests() -> Iterator[Request]:
         for number in count():

@@ -62,20 +62,18 @@ class _Search:
         if self.goes_on_without(variations.plain):
             self.whole = variations.plain(self.whole)
         keeps_its_lengths = self.needs_the_limit() or self.needs_the_cache()
-        if not (self.needs_load(keeps_its_lengths) or keeps_its_lengths):
-            self.vary_lengths()
+        keeps_its_lengths |= self.needs_load(keeps_its_lengths)
         self.vary_requests()
+        if not keeps_its_lengths:
+            self.vary_lengths()
         with suppress(SearchEnded):  # the conditions stand, whatever is left to cut
             self.cut_to_the_edges()
 
     def goes_on_without(self, change: Change) -> bool:
         """Whether it still fails after the change, which is then kept."""
         changed = change(self.traffic)
-        if (
-            stays := changed == self.traffic
-            or self.fails_early(changed)
-            or self.trials.fails(changed)
-        ):
+        twice = (self.trials.fails(changed) for _ in range(2))  # once may be luck, with no margin
+        if stays := changed == self.traffic or self.fails_early(changed) or all(twice):
             self.traffic = changed
         return stays
 
@@ -122,7 +120,8 @@ class _Search:
                 self.traffic = next(t for t in more if afforded.covers(Budget.of(requests_in(t))))
                 return
             count, last = 2 * count, some
-        if not self.trials.fails(self.whole, TRIES):
+        self.traffic = [*self.whole] * TRIES
+        if not self.trials.fails_clearly(self.traffic):
             raise SearchEnded("the fault did not come back when like requests were sent")
 
     def needs_the_limit(self) -> bool:
@@ -147,25 +146,35 @@ class _Search:
         if sizes.widest(self.traffic) == 1 or self.trials.fails(alone):
             self.edges.append(partial(sizes.at_once, most=1))
             return False
-        is_short = not keeps_its_lengths and self.goes_on_without(sizes.short)
+        is_short = not keeps_its_lengths and self.goes_on_without(sizes.cut_both)
+        if not is_short and self.needs_preemption():
+            return True
         # Short requests may be over before the last of them arrives.
         context = self.trials.subject.context
         base = sizes.overlapping(self.traffic, context) if is_short else self.traffic
         cap = partial(sizes.at_once, base)
         if not (edge := self.edge(cap, 1, sizes.widest(base))):
             return False
-        if not (is_short or keeps_its_lengths):
-            if all(self.trials.preempted):
-                self.name("when the server preempts requests")
-                return True
-            if edge > 2 and self.trials.fails(sizes.longer(cap(edge // 2), context), TRIES):
-                self.name("with many tokens in flight at once")
-                return True
+        fewer = sizes.longer(cap(edge // 2), context)
+        if edge > 2 and not (is_short or keeps_its_lengths) and self.trials.fails(fewer, TRIES):
+            self.name("with many tokens in flight at once")
+            return True
         self.goes_on_without(partial(sizes.at_once, most=_MARGIN * edge))
         self.name(f"with {edge} or more requests at once")
         self.edges.append(
             lambda t: sizes.at_once(sizes.overlapping(t, context) if is_short else t, edge)
         )
+        return False
+
+    def needs_preemption(self) -> bool:
+        """Whether the fault goes when so few requests run at once that none is preempted."""
+        trials, width = self.trials, sizes.widest(self.traffic)
+        while not trials.failed_unpreempted and (width := width // 2):
+            calmer = sizes.at_once(self.traffic, width)
+            if not trials.fails(calmer) and not trials.preempted:
+                if needed := trials.is_clean(calmer, TRIES - 1):
+                    self.name("when the server preempts requests")
+                return needed
         return False
 
     def vary_lengths(self) -> None:
@@ -183,17 +192,17 @@ class _Search:
             return
         self.goes_on_without(partial(sizes.cut_prompts, most=edge + SHORT_OUTPUT))
         self.edges.append(partial(sizes.cut_prompts, most=edge))
-        tokens = sizes.longest_output(self.traffic)
-        grown = sizes.with_outputs(
-            cap(edge - 1), tokens + 2 * SHORT_OUTPUT, self.trials.subject.context
-        )
-        if self.trials.fails(grown):
+        tokens, context = sizes.longest_output(self.traffic), self.trials.subject.context
+        condition = f"past {edge - 1:,} prompt tokens"
+        without = partial(sizes.cut_prompts, most=edge - 1)
+        if self.trials.fails(sizes.with_outputs(cap(edge - 1), tokens + 2 * SHORT_OUTPUT, context)):
             # The last tokens of the edge's outputs were wrong. A round number among them is likely.
             power = 1 << (edge + tokens).bit_length() - 1
             length = power if power >= edge - 1 else edge + tokens // 2
-            self.name(f"past about {length:,} tokens of prompt and output together")
-        elif self.always_needs(partial(sizes.cut_prompts, most=edge - 1)):
-            self.name(f"past {edge - 1:,} prompt tokens")
+            condition = f"past about {length:,} tokens of prompt and output together"
+            without = partial(sizes.cut_both, prompts=edge - 1, outputs=tokens)
+        if self.always_needs(without):
+            self.name(condition)
         else:
             self.name()
 

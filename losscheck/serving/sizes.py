@@ -49,8 +49,8 @@ def overlapping(traffic: Traffic, context: int) -> Traffic:
     return with_outputs(traffic, _OVERLAPPING, context)
 
 
-def short(traffic: Traffic) -> Traffic:
-    return cut_prompts(cut_outputs(traffic, SHORT_OUTPUT, copies=1), SHORT_PROMPT)
+def cut_both(traffic: Traffic, prompts: int = SHORT_PROMPT, outputs: int = SHORT_OUTPUT) -> Traffic:
+    return cut_prompts(cut_outputs(traffic, outputs, copies=1), prompts)
 
 
 def cut_prompts(traffic: Traffic, most: int) -> Traffic:

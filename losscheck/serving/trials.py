@@ -31,7 +31,8 @@ class Trials:
         # Half as much evidence again as a replay needs, so that it fails with other draws too.
         self._clear_alpha = alpha**1.5
         self.clearest: Traffic = []  # as it was sent: the cheapest that failed clearly
-        self.preempted: list[bool] = []  # in each trial that failed
+        self.preempted = False  # whether the server counted a preemption in the last trial
+        self.failed_unpreempted = False
         self._count, self._cancelled = 0, True
 
     def fails(self, traffic: Traffic, tries: int = 1) -> bool:
@@ -55,8 +56,9 @@ class Trials:
             if 2 * sum(not each.generation.failure for each in exchanges) < len(exchanges):
                 raise SearchEnded("the server did not answer a trial")
             found = [each.verdict for each in results.findings if each.check in self.kind]
+            self.preempted = bool(watch.gained().preempted)
             if (verdict := worst([*found, "pass"])) == "fail":
-                self.preempted.append(bool(watch.gained().preempted))
+                self.failed_unpreempted |= not self.preempted
                 if alpha == self._clear_alpha:
                     self.clearest = load.waves
                 break

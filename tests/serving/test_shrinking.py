@@ -29,8 +29,10 @@ class RuledTrials(Trials):
 
     def _verdict(self, traffic, tries, alpha):
         for _ in range(tries):
-            if any(self.rule(r, sizes.widest([wave])) for wave in traffic for r in wave.requests):
-                self.preempted.append(self.preempts)
+            wrong = any(self.rule(r, sizes.widest([w])) for w in traffic for r in w.requests)
+            self.preempted = self.preempts and wrong
+            if wrong:
+                self.failed_unpreempted |= not self.preempted
                 self.clearest = traffic
                 return "fail"
         return "pass"

@@ -56,6 +56,7 @@ SCENARIOS = (
     ServerScenario(
         "shared prefixes", caching.shared_prefixes, Budget(6000, 160_000), provokes="cached"
     ),
+    ServerScenario("spliced prefixes", caching.spliced_prefixes, Budget(2000, 20_000)),
     ServerScenario("conversations", caching.conversations, Budget(5000, 25_000), provokes="cached"),
     ServerScenario(
         "cached prompt logprobs",

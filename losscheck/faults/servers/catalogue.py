@@ -164,7 +164,7 @@ SERVER_FAULTS: Mapping[str, ServerFault] = {
     "key_ignores_parent": ServerFault(
         "A cached block's hash ignores the blocks before it",
         Parts(pool=caches.KeyIgnoresParent),
-        "logprobs[shared prefixes]",
+        "logprobs[spliced prefixes]",
         (_CACHE,),
     ),
     "partial_match_reused": ServerFault(
