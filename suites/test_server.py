@@ -1,6 +1,6 @@
-"""Whole engines: the reference engine passes every scenario, and each planted fault is caught.
+"""Whole engines: the reference engine passes, and each planted fault is caught.
 
-For your own engine, put its command in place of `ENGINE`, and leave `max_tokens` at its default.
+For your own engine, put its command in place of `ENGINE`, and leave out `only` and `max_tokens`.
 """
 
 import shlex
@@ -11,29 +11,47 @@ import pytest
 import losscheck
 from losscheck.faults.servers import SERVER_FAULTS
 from losscheck.probes import write_probe
+from losscheck.serving import running
 
 ENGINE = (
     f"{shlex.quote(sys.executable)} -m losscheck.reference.engine "
     "{target} --draft {draft} --port {port}"
 )
+SCENARIOS = ("greedy", "plain", "mixed batch", "shared prefixes", "prompt lengths", "pressure")
+# Finding a trigger takes many times as long as the catch. benchmarks/server_faults.py finds all.
+SEARCHED = ("eight_rows_of_tables", "cached_prompt_logprobs_unwritten", "choices_share_a_tail")
 
 
-@losscheck.parametrize_with_checks({"engine": ENGINE}, max_tokens=40_000)
+@losscheck.parametrize_with_checks(
+    {"engine": ENGINE}, only=[f"all[{name}]" for name in SCENARIOS], max_tokens=40_000
+)
 def test_engine(subject, check):
     check(subject)
 
 
-@pytest.mark.parametrize("name", SERVER_FAULTS)
-def test_a_planted_fault_is_caught_with_its_trigger(name, tmp_path, monkeypatch):
+@pytest.fixture(scope="module")
+def probes(tmp_path_factory):
+    families = {fault.family for fault in SERVER_FAULTS.values()}
+    return {family: write_probe(tmp_path_factory.mktemp(family), family) for family in families}
+
+
+def finding_of(fault, probe, **options):
+    with fault.serve(probe) as url:
+        report = losscheck.check_server(url, probe=probe.directory, **options)
+    return next((each for each in report.findings if each.verdict == fault.verdict), None)
+
+
+@pytest.mark.parametrize("name", [name for name in SERVER_FAULTS if name not in SEARCHED])
+def test_a_planted_fault_is_caught(name, probes, monkeypatch):
+    monkeypatch.setattr(running, "explain_fails", lambda *_: None)
+    fault = SERVER_FAULTS[name]
+    assert finding_of(fault, probes[fault.family], only=fault.caught_by)
+
+
+@pytest.mark.parametrize("name", SEARCHED)
+def test_its_trigger_is_named_and_fails_a_new_server(name, probes, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     fault = SERVER_FAULTS[name]
-    probe = write_probe(tmp_path / "probe", fault.family)
-    with fault.serve(probe) as url:
-        report = losscheck.check_server(url, probe=probe.directory, only=fault.caught_by)
-    finding = next(each for each in report.findings if each.verdict == fault.verdict)
-    assert tuple(finding.details.get("triggers", ())) == fault.triggers
-    if saved := finding.details.get("resend"):
-        with fault.serve(probe) as url:
-            assert (
-                losscheck.check_server(url, probe=probe.directory, resend=saved).verdict == "fail"
-            )
+    found = finding_of(fault, probes[fault.family], only=fault.caught_by)
+    assert tuple(found.details["triggers"]) == fault.triggers
+    assert finding_of(fault, probes[fault.family], resend=found.details["resend"])

@@ -7,15 +7,8 @@ from losscheck.checks.server.scenarios import SCENARIOS
 from losscheck.probes import write_probe
 from losscheck.reference.engine import Parts, serve
 from losscheck.reference.engine.api import Api
-from losscheck.reference.engine.model import Model
 
 CONTEXT, TOKENS = 512, 24_000
-
-
-class ShortContext(Model):
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
-        self.context = CONTEXT
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +21,7 @@ def run(probe):
             seen.append(params)
             return super().submit(params)
 
-    parts = Parts(model=ShortContext, api=Recording)
+    parts = Parts(context=CONTEXT, api=Recording)
     with serve(probe.paths["target"], probe.paths["draft"], parts=parts) as url:
         options = {"probe": probe.directory, "max_tokens": TOKENS}
         return losscheck.check_server(url, **options), seen

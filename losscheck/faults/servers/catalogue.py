@@ -130,7 +130,9 @@ SERVER_FAULTS: Mapping[str, ServerFault] = {
     ),
     "old_drafts_at_the_limit": ServerFault(
         "Near the context limit the drafter is skipped, and its old drafts are reused",
-        Parts(sampler=scheduling.OldDraftsAtTheLimit),
+        Parts(
+            sampler=scheduling.OldDraftsAtTheLimit, context=scheduling.OldDraftsAtTheLimit.context
+        ),
         "distribution[context limit]",
         ("near the context limit",),
     ),

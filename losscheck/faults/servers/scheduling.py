@@ -79,7 +79,7 @@ class CancelledSlotNotCleared(Scheduler):
 class OldDraftsAtTheLimit(Sampler):
     """Where a whole block would pass the limit, the drafts of the round before stay in place."""
 
-    context = 8192
+    context = 512
 
     def __init__(self) -> None:
         self.last: WeakKeyDictionary[Sequence, list[int]] = WeakKeyDictionary()

@@ -18,9 +18,11 @@ _CHANNELS = 32  # of a recurrent head; a probe leaves the others at 0
 class Model:
     """A probe's draft is its target with another output layer, so they share all the rest."""
 
-    def __init__(self, target: Path, draft: Path | None, dtype: str, blocks: int) -> None:
+    def __init__(
+        self, target: Path, draft: Path | None, dtype: str, blocks: int, context: int
+    ) -> None:
         self.config, self.dtype = json.loads((target / "config.json").read_text()), dtype
-        self.context: int = self.config["max_position_embeddings"]
+        self.context = context
         self.weights = {
             name.removesuffix(".weight"): weight + norm_offset(name, self.config)
             for name, weight in load_file(target / "model.safetensors").items()

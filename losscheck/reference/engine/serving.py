@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 
+from losscheck.probes.circuits import CONTEXT_LENGTH
 from losscheck.reference.engine.api import Api, Json
 from losscheck.reference.engine.blocks import BlockPool
 from losscheck.reference.engine.model import Model
@@ -25,6 +26,7 @@ class Parts:
     sampler: type[Sampler] = Sampler
     scheduler: type[Scheduler] = Scheduler
     api: type[Api] = Api
+    context: int = CONTEXT_LENGTH
     blocks: int = 2048  # four whole contexts; it must hold one
 
 
@@ -38,7 +40,9 @@ def serve(
     parts: Parts = Parts(),
 ) -> Iterator[str]:
     """The URL of a server in this process, until the block ends. The paths are a probe's."""
-    model = parts.model(Path(target), Path(draft) if draft else None, dtype, parts.blocks)
+    model = parts.model(
+        Path(target), Path(draft) if draft else None, dtype, parts.blocks, parts.context
+    )
     api = parts.api(parts.scheduler(model, parts.pool(parts.blocks), parts.sampler()), str(target))
     with _Server(("127.0.0.1", port), partial(_Handler, api)) as server:
         for job in (api.work, partial(server.serve_forever, poll_interval=0.05)):
