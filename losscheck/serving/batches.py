@@ -39,11 +39,19 @@ _PRESSURE_ROWS = 40
 
 def mixed_batch(load: Workload) -> None:
     """Everything differs between rows. Some arrive late, and some are cancelled."""
+    ample = load.length(MOST_AT_ONCE, _MEAN_OUTPUT) == _MEAN_OUTPUT
+
+    def lasting(request: Request) -> int:
+        """A small model ends a short output before it learns that the client has gone."""
+        room = load.subject.context - len(request.prompt_token_ids or ())
+        return min(request.max_new_tokens * (4 if ample else 1), room)
 
     def requests() -> Iterator[Request]:
         for number, request in enumerate(_unlike(load, [*_SAMPLED_ROWS, *_OTHER_ROWS], 0.5)):
             late = load.rng.uniform(0, _LATEST) if number % 4 == 3 else 0.0
-            yield replace(request, delay=late, cancel=number % _CANCELLED == _CANCELLED - 2)
+            if number % _CANCELLED == _CANCELLED - 2:
+                request = replace(request, cancel=True, max_new_tokens=lasting(request))
+            yield replace(request, delay=late)
 
     load.send(requests(), MOST_AT_ONCE)
 

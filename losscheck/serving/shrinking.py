@@ -151,9 +151,11 @@ class _Search:
             return True
         # Short requests may be over before the last of them arrives.
         context = self.trials.subject.context
-        base = sizes.overlapping(self.traffic, context) if is_short else self.traffic
-        cap = partial(sizes.at_once, base)
-        if not (edge := self.edge(cap, 1, sizes.widest(base))):
+        narrowed: Callable[..., Traffic] = sizes.at_once
+        if is_short:
+            narrowed = partial(sizes.overlapping, context=context)
+        cap = partial(narrowed, self.traffic)
+        if not (edge := self.edge(cap, 1, sizes.widest(self.traffic))):
             return False
         fewer = sizes.longer(cap(edge // 2), context)
         if edge > 2 and not (is_short or keeps_its_lengths) and self.trials.fails(fewer, TRIES):
@@ -161,9 +163,7 @@ class _Search:
             return True
         self.goes_on_without(partial(sizes.at_once, most=_MARGIN * edge))
         self.name(f"with {edge} or more requests at once")
-        self.edges.append(
-            lambda t: sizes.at_once(sizes.overlapping(t, context) if is_short else t, edge)
-        )
+        self.edges.append(partial(narrowed, most=edge))
         return False
 
     def needs_preemption(self) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import cycle, islice
 
 from losscheck.serving.variations import Traffic, each_request, requests_in
+from losscheck.serving.workload import Budget
 from losscheck.subjects.source import Request
 from losscheck.subjects.waves import Wave
 
@@ -13,6 +14,7 @@ SHORT_PROMPT, SHORT_OUTPUT = 16, 32
 _COPIES = 4  # of a request that is tried alone, each with a new prompt
 _MOST_COPIES = 8
 _OVERLAPPING = 64  # new tokens
+_KINDS = 16  # requests that hold one of each kind, in any scenario
 
 
 def widest(traffic: Traffic) -> int:
@@ -24,7 +26,7 @@ def longest_prompt(traffic: Traffic) -> int:
 
 
 def longest_output(traffic: Traffic) -> int:
-    return max(request.max_new_tokens for request in requests_in(traffic))
+    return max((r.max_new_tokens for r in requests_in(traffic) if not r.cancel), default=0)
 
 
 def alone(traffic: Traffic, prompt: Sequence[int]) -> Traffic:
@@ -44,9 +46,11 @@ def at_once(traffic: Traffic, most: int) -> Traffic:
     return [Wave(wave.requests, min(wave.concurrency or 1, most)) for wave in traffic]
 
 
-def overlapping(traffic: Traffic, context: int) -> Traffic:
-    """With outputs so long that all which are sent at once do run at once."""
-    return with_outputs(traffic, _OVERLAPPING, context)
+def overlapping(traffic: Traffic, most: int, context: int) -> Traffic:
+    """`at_once`, with fewer and longer outputs, so that all which are sent at once run at once."""
+    tokens = max(Budget.of(wave.requests).tokens for wave in traffic)
+    fewer = first(traffic, max(tokens // _OVERLAPPING, 2 * most, _KINDS))
+    return at_once(with_outputs(fewer, _OVERLAPPING, context) if most > 1 else traffic, most)
 
 
 def cut_both(traffic: Traffic, prompts: int = SHORT_PROMPT, outputs: int = SHORT_OUTPUT) -> Traffic:
@@ -77,7 +81,10 @@ def cut_outputs(traffic: Traffic, most: int, copies: int = _MOST_COPIES) -> Traf
     """Shorter outputs hold less evidence, so there are more of them."""
     waves = []
     for wave in traffic:
-        cut = [replace(r, max_new_tokens=min(r.max_new_tokens, most)) for r in wave.requests]
+        cut = [
+            r if r.cancel else replace(r, max_new_tokens=min(r.max_new_tokens, most))
+            for r in wave.requests
+        ]
         before, after = (sum(r.max_new_tokens for r in each) for each in (wave.requests, cut))
         waves.append(Wave(cut * min(before // after, copies), wave.concurrency))
     return waves
@@ -109,6 +116,8 @@ def longer(traffic: Traffic, context: int) -> Traffic:
 
 
 def _resized(request: Request, prompt: int, tokens: int, context: int) -> Request:
+    if request.cancel:
+        return request
     ids = request.prompt_token_ids or []
     prompt = max(len(ids), min(prompt, context - request.max_new_tokens))
     longer = [*ids, *islice(cycle(ids[1:] or ids), prompt - len(ids))]
