@@ -75,7 +75,7 @@ def test_an_honest_transcript_passes_and_a_hot_one_fails(run):
 
 
 def test_greedy_lines_are_judged_as_greedy(run):
-    run(lines(0, 4, temperature=0)).assert_passed()
+    run(lines(0, 12, temperature=0)).assert_passed()
     assert verdicts(run(lines(1, 4, temperature=0)))["greedy"] == "fail"
 
 

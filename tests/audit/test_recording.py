@@ -65,7 +65,7 @@ def in_a_folder(monkeypatch, tmp_path):
 
 
 def run(source, **keywords):
-    return audit(source, **{"model": pair(), "dtype": "float32"} | keywords)
+    return audit(source, **{"model": pair(), "dtype": "float32", "stress": False} | keywords)
 
 
 class Counter:

@@ -1,4 +1,4 @@
-"""Audits of the stand-in server: honest in many ways, and wrong in many ways."""
+"""The light traffic of an audit, on stand-in servers that are honest or wrong in many ways."""
 
 import numpy as np
 import pytest
@@ -23,7 +23,7 @@ def no_pauses(monkeypatch):
 
 def run(stand_in, **options):
     with serving(stand_in) as url:
-        return audit(url, **{"model": pair(), "dtype": "float32"} | options)
+        return audit(url, **{"model": pair(), "dtype": "float32", "stress": False} | options)
 
 
 def labels(report, verdict):
@@ -152,7 +152,7 @@ def test_a_fault_is_still_proved_through_failed_requests():
 def test_a_server_that_breaks_down_is_an_error_and_the_audit_resumes(tmp_path):
     path = tmp_path / "audit.jsonl"
     stand_in = StandIn(trouble=lambda number, tokens: (400, {}) if number > 40 else None)
-    options = {"model": pair(), "dtype": "float32", "record": path}
+    options = {"model": pair(), "dtype": "float32", "record": path, "stress": False}
     with serving(stand_in) as url:
         assert audit(url, **options).verdict == "error"
         kept = list(read_transcript(path))
