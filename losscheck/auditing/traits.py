@@ -168,7 +168,9 @@ def _stops_and_echo(server: Server, plan: AuditPlan, traits: ServerTraits) -> No
         traits.results.notes.append("The server gives no logprobs, though it was asked for them.")
     stopped = [server.ask(replace(request, stop=(stop,))) for stop in _stops_in(plain.text or "")]
     acted = any(each.text != plain.text and each.finish_reason != "length" for each in stopped)
-    if acted or server.engine:  # every known engine documents stop strings
+    # Every known engine documents stop strings. Without a tokenizer, though, nothing shows that
+    # the reply's text is the one in which the server looks for them.
+    if acted or (server.engine and server.tokenizer):
         traits.stopped += stopped
     elif stopped:
         message = (

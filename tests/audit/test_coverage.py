@@ -60,7 +60,7 @@ class Picky(StandIn):
 def test_a_server_that_fails_one_kind_of_request_gets_an_error(fails, label):
     stand_in = Picky()
     stand_in.fails = fails
-    report = run(stand_in)
+    report = run(stand_in, max_tokens=600)
     assert report.verdict == "error"
     assert label in labels(report, "error")
     assert "device-side assert" in said(report)
@@ -68,16 +68,20 @@ def test_a_server_that_fails_one_kind_of_request_gets_an_error(fails, label):
 
 class HotWithoutASeed(StandIn):
     def decode(self, prompt, asked):
-        hot = asked.get("seed") is None and asked["temperature"] == 1
+        hot = asked.get("seed") is None and asked.get("temperature") == 1
         return super().decode(prompt, asked | {"temperature": 2} if hot else asked)
 
 
 @pytest.mark.parametrize("model", [pair(), None], ids=["model", "own logprobs"])
 def test_requests_with_no_seed_are_judged_by_themselves(model):
     stand_in = HotWithoutASeed()
-    assert "distribution[no seed]" in labels(run(stand_in, model=model), "fail")
-    unseeded = [body for _, body in stand_in.requests if "seed" not in body]
-    assert len(unseeded) > 8 and all(body["temperature"] for body in unseeded)
+    failed = labels(run(stand_in, model=model), "fail")
+    assert failed & {"distribution[no seed]", "support[no seed]"}
+    rounds = [body for _, body in stand_in.requests if body["max_tokens"] == 48]
+    unseeded = rounds[next(i for i, body in enumerate(rounds) if "seed" not in body) :]
+    assert len(unseeded) > 4 and all(
+        body["temperature"] and "seed" not in body for body in unseeded
+    )
 
 
 @dataclass

@@ -113,7 +113,7 @@ def test_an_overrun_fails_its_own_check_and_not_the_distribution(run, settings, 
 
 
 def test_an_early_end_is_a_warning(run):
-    report = run(lines(0, 4, temperature=0, max_new_tokens=30))
+    report = run(lines(0, 12, temperature=0, max_new_tokens=30))
     assert (report.verdict, verdicts(report)["length"]) == ("pass", "warning")
 
 

@@ -119,7 +119,7 @@ def test_speculation_that_never_runs_is_inconclusive():
 def test_too_few_tokens_are_inconclusive():
     report = run(StandIn(), **SHORT)
     assert report.verdict == "inconclusive"
-    assert "would settle it" in said(report)
+    assert "should settle it" in said(report)
 
 
 @pytest.mark.parametrize(
