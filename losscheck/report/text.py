@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from losscheck.report.findings import Finding
 
 _SHOWN = 5  # one fault fails many scenarios; the first few tell the story
+_LABELS = 20
 
 
 def printable(text: str) -> str:
@@ -44,7 +45,9 @@ def describe(report: "Report") -> str:
         findings = [finding for finding in report.findings if finding.verdict == verdict]
         lines += [describe_finding(finding) for finding in findings[:_SHOWN]]
         if rest := findings[_SHOWN:]:
-            lines.append(f"{verdict.upper()}  also {', '.join(f.label for f in rest)}")
+            labels = list(dict.fromkeys(finding.label for finding in rest))
+            more = f", and {len(labels) - _LABELS} more" * (len(labels) > _LABELS)
+            lines.append(f"{verdict.upper()}  also {', '.join(labels[:_LABELS])}{more}")
     lines += [f"Note: {note}" for note in report.notes]
     lines += [f"Not tested: {item}" for item in report.untested]
     return printable("\n".join(lines))
