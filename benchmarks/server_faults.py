@@ -23,8 +23,7 @@ def found(report: Report, verdict: str) -> list[Finding]:
 
 
 def triggers(findings: list[Finding]) -> str:
-    named = next((each.details["triggers"] for each in findings if "triggers" in each.details), [])
-    return "; ".join(named)
+    return "; ".join(next(filter(None, (each.details.get("triggers") for each in findings)), []))
 
 
 def by_check(fault: ServerFault, probe: Probe) -> list[str]:

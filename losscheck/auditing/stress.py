@@ -51,7 +51,7 @@ _SCENARIOS = (
     ServerScenario("cached prompt logprobs", caching.cached_prompt_logprobs, Budget(12, 240)),
     ServerScenario("prompt lengths", lengths.prompt_lengths, Budget(200, 17_000)),
     ServerScenario("output lengths", lengths.output_lengths, Budget(460, 8500)),
-    ServerScenario("context limit", lengths.context_limit, Budget(200, 17_000)),
+    ServerScenario("context limit", lengths.context_limit, Budget(420, 17_000)),
     ServerScenario("pressure", batches.pressure, Budget(1200, 12_000), provokes="preempted"),
 )
 _WHOLE = sum((scenario.budget for scenario in _SCENARIOS), Budget(0, 0))

@@ -92,7 +92,9 @@ class _Search:
     def always_needs(self, change: Change) -> bool:
         """Whether it takes the fault from the whole scenario too, if that can be afforded."""
         changed = change(self.whole)
-        affordable = (self.trials.left * (1 / TRIES)).covers(Budget.of(requests_in(changed)))
+        affordable = (self.trials.left * (1 / TRIES)).covers(
+            Budget.of(requests_in(changed)) * self.trials.rounds
+        )
         return self.whole == self.traffic or not affordable or not self.trials.fails(changed)
 
     def name(self, *conditions: str, are_settings: bool = False) -> None:
@@ -115,14 +117,22 @@ class _Search:
             if not afforded.covers(Budget.of(requests_in(some))):
                 raise SearchEnded("the fault takes too many tokens to show")
             if self.trials.fails_clearly(some):
-                self.few = count
-                more = (sizes.first(self.whole, count * times) for times in range(_MARGIN, 0, -1))
-                self.traffic = next(t for t in more if afforded.covers(Budget.of(requests_in(t))))
+                self.add_margin(count, afforded)
                 return
             count, last = 2 * count, some
-        self.traffic = [*self.whole] * TRIES
-        if not self.trials.fails_clearly(self.traffic):
+        self.trials.rounds = _MARGIN
+        if not self.trials.fails_clearly(self.whole):
             raise SearchEnded("the fault did not come back when like requests were sent")
+
+    def add_margin(self, count: int, afforded: Budget) -> None:
+        """More of the scenario's requests, or if it has no more, several rounds of them."""
+        least = Budget.of(requests_in(sizes.first(self.whole, count)))
+        for times in range(_MARGIN, 0, -1):
+            self.traffic, self.few = sizes.first(self.whole, count * times), count
+            cost = Budget.of(requests_in(self.traffic))
+            self.trials.rounds = max(round(times * least.tokens / cost.tokens), 1)
+            if afforded.covers(cost * self.trials.rounds):
+                break
 
     def needs_the_limit(self) -> bool:
         longest = sizes.longest_prompt(self.traffic) + sizes.longest_output(self.traffic)

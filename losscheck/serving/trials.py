@@ -30,6 +30,7 @@ class Trials:
         self.subject, self.kind, self.left = subject, kind, budget
         # Half as much evidence again as a replay needs, so that it fails with other draws too.
         self._clear_alpha = alpha**1.5
+        self.rounds = 1  # how often one try sends the traffic, each time with new prompts
         self.clearest: Traffic = []  # as it was sent: the cheapest that failed clearly
         self.preempted = False  # whether the server counted a preemption in the last trial
         self.failed_unpreempted = False
@@ -50,8 +51,8 @@ class Trials:
         exchanges, verdict = [], "pass"
         for _ in range(tries):
             watch = self.subject.server.watch()
-            load = self._send(traffic)
-            exchanges += load.exchanges
+            loads = [self._send(traffic) for _ in range(self.rounds)]
+            exchanges += [each for load in loads for each in load.exchanges]
             results = judge(self.subject, "", exchanges, alpha)
             if 2 * sum(not each.generation.failure for each in exchanges) < len(exchanges):
                 raise SearchEnded("the server did not answer a trial")
@@ -60,7 +61,7 @@ class Trials:
             if (verdict := worst([*found, "pass"])) == "fail":
                 self.failed_unpreempted |= not self.preempted
                 if alpha == self._clear_alpha:
-                    self.clearest = load.waves
+                    self.clearest = [wave for load in loads for wave in load.waves]
                 break
         return verdict
 
