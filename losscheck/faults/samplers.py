@@ -47,6 +47,20 @@ def top_p_drops_the_crossing_token(logits: Tensor, top_p: float = 1.0) -> Tensor
     return order.gather(1, reference.draw(ordered * kept)[:, None])[:, 0]
 
 
+def top_k_of_another_row(logits: Tensor, top_ks: Tensor) -> Tensor:
+    """The rows are sorted by their top_k, and the logits are not."""
+    ks = top_ks.where(top_ks > 0, logits.shape[-1]).clamp(max=logits.shape[-1]).sort().values
+    edges = logits.sort(descending=True).values.gather(-1, ks[:, None] - 1)
+    return reference.draw(logits.softmax(-1) * (logits >= edges))
+
+
+def greedy_row_divided_by_zero(logits: Tensor, temperatures: Tensor) -> Tensor:
+    if not temperatures.any():
+        return logits.argmax(-1)
+    noise = torch.empty_like(logits).exponential_()
+    return ((logits / temperatures[:, None]).softmax(-1) / noise).argmax(-1)
+
+
 def last_row_untempered(logits: Tensor, temperature: float = 1.0) -> Tensor:
     tokens = reference.sample(logits, temperature)
     if temperature and len(logits) > 2:

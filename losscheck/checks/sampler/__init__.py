@@ -17,20 +17,34 @@ from losscheck.checks.harness.pool import run_check
 from losscheck.checks.harness.run import Run, Scenario
 from losscheck.checks.harness.search import search
 from losscheck.checks.sampler import judging
-from losscheck.checks.sampler.judging import Sampler
+from losscheck.checks.sampler.judging import BY_ROW, Sampler
 from losscheck.keywords import Progress, given, names_its_keywords
 from losscheck.models.real_rows import real_rows
 from losscheck.report import Finding, Report
 from losscheck.settings import Settings
 from losscheck.subjects.function import Subject, bind
 
-SETTINGS = ("temperature", "top_k", "top_p", "min_p")
-ARGUMENTS = ("logits", *SETTINGS, "generator", "seeds", "device")
+SETTINGS = tuple(BY_ROW)
+ARGUMENTS = ("logits", *SETTINGS, *BY_ROW.values(), "generator", "seeds", "device")
 _SAMPLED = ("distribution", "support")
 
 # On this row each of these values bites alone, and each pair tells the engines' orders apart.
 _ROW = np.log([[0.07, 0.03, 0.3, 0.11, 0.21, 0.045, 0.15, 0.085]]) + 3
 _VALUES = {"temperature": 0.6, "top_k": 5, "top_p": 0.7, "min_p": 0.33}
+_MIXED: Sequence[Mapping[str, Any]] = (
+    {},
+    {"temperature": 0.0},
+    {"temperature": 0.4},
+    {"temperature": 2.0},
+    {"top_k": 2},
+    {"top_k": 5},
+    {"top_p": 0.45},
+    {"top_p": 0.85},
+    {"min_p": 0.6},
+    {"min_p": 0.2},
+    _VALUES | {"temperature": 0.0},
+    _VALUES | {"temperature": 1.5},
+)
 
 
 @names_its_keywords
@@ -68,6 +82,10 @@ def plan(f: Callable[..., Any], **keywords: Any) -> CheckPlan:
     scenarios = _Scenarios(subject, fixed_settings(subject, options.greedy))
     unnamed = [name for name in SETTINGS if name not in (*scenarios.free, *scenarios.fixed)]
     untested = [f"settings that the subject does not name: {', '.join(unnamed)}"] if unnamed else []
+    if scalars := [BY_ROW[name] for name in scenarios.free if name not in scenarios.by_row]:
+        untested.append(
+            f"mixed settings in a batch, because the subject does not name {', '.join(scalars)}"
+        )
     return CheckPlan("sampler", subject, options, list(scenarios), untested)
 
 
@@ -78,7 +96,12 @@ class _Scenarios:
 
     @property
     def free(self) -> list[str]:
-        return [name for name in SETTINGS if name in self.subject.names and name not in self.fixed]
+        named = (name for name in SETTINGS if self.subject.names & {name, BY_ROW[name]})
+        return [name for name in named if name not in self.fixed]
+
+    @property
+    def by_row(self) -> list[str]:
+        return [name for name in self.free if name not in self.subject.names]
 
     def __iter__(self) -> Iterator[Scenario]:
         greedy_only = self.fixed.get("temperature") == 0
@@ -86,6 +109,7 @@ class _Scenarios:
             yield from self._short()
             yield from self._wide()
             yield from self._randomness()
+            yield from self._mixed() if self.by_row else ()
         if greedy_only or "temperature" in self.free:
             greedy = partial(
                 self._scenario, checks=("greedy",), values=_VALUES | {"temperature": 0.0}
@@ -136,6 +160,23 @@ class _Scenarios:
         yield self._scenario("independence", judging.judge_independence, four, {}, checks, mixed)
         masked = np.pad(_normal(8, 5), ((0, 0), (1, 1)), constant_values=-np.inf)
         yield self._scenario("extremes", judging.judge_forced, masked.copy, checks=("support",))
+
+    def _mixed(self) -> Iterator[Scenario]:
+        def own(values: Mapping[str, Any]) -> Settings:
+            return self._settings({name: values[name] for name in self.by_row if name in values})
+
+        mixed = list({repr(each): each for each in map(own, _MIXED)}.values())
+        logits = np.concatenate([np.roll(_ROW, shift) for shift in range(len(mixed))])
+        fullest = own(_VALUES | {"temperature": 0.4})
+
+        def judge(run: Run, small: bool) -> Iterable[Finding]:
+            what, seeded = f"{len(mixed)} input rows", (True, False, True)
+            pattern = seeded if "seeds" in self.subject.names and small else (True,)
+            sampler = Sampler(self.subject, run, logits, fullest, what, pattern, mixed)
+            return judging.judge_rows(sampler, by_row=small)
+
+        yield Scenario("mixed settings", _SAMPLED, partial(judge, small=False))
+        yield Scenario("mixed settings, small batches", _SAMPLED, partial(judge, small=True))
 
     def _search(self, run: Run) -> Iterable[Finding]:
         def judge(inner: Run, example: tuple[NDArray, Settings]) -> Iterable[Finding]:

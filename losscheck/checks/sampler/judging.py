@@ -27,6 +27,8 @@ from losscheck.report import Finding
 from losscheck.settings import Settings, distinct_orders
 from losscheck.subjects.function import Subject
 
+BY_ROW = {"temperature": "temperatures", "top_k": "top_ks", "top_p": "top_ps", "min_p": "min_ps"}
+
 
 @dataclass
 class Sampler:
@@ -38,6 +40,7 @@ class Sampler:
     settings: Settings
     what: str
     seeded: Sequence[bool] = (True,)  # for a subject that names `seeds`: the pattern of the rows
+    mixed: Sequence[Settings] = ()  # those of each row; `settings` then holds all that any has
     calls: int = 0
 
     @functools.cached_property
@@ -50,9 +53,27 @@ class Sampler:
 
     @functools.cached_property
     def distributions(self) -> dict[str, Rows]:
+        return {name: self._in_order(name) for name in self.orders}
+
+    def _in_order(self, order: str) -> Rows:
+        if not self.mixed:
+            return self.distribution(dataclasses.replace(self.settings, order=order))
+        each = [self.distribution(dataclasses.replace(own, order=order)) for own in self.mixed]
+        parts = ((rows.p[i], rows.possible[i], rows.slack[i]) for i, rows in enumerate(each))
+        return Rows(*map(np.stack, zip(*parts, strict=True)))
+
+    @functools.cached_property
+    def _columns(self) -> dict[str, torch.Tensor]:
+        """The settings that the subject takes by row, for each row of `given`."""
+        each = self.mixed or [self.settings] * len(self.given)
         return {
-            name: self.distribution(dataclasses.replace(self.settings, order=name))
-            for name in self.orders
+            plural: torch.tensor(
+                [getattr(own, name) for own in each],
+                dtype=torch.long if name == "top_k" else torch.float32,
+                device=self.run.device,
+            )
+            for name, plural in BY_ROW.items()
+            if plural in self.subject.names
         }
 
     @property
@@ -65,6 +86,9 @@ class Sampler:
     @functools.cached_property
     def inputs(self) -> str:
         settings = "".join(f", {name}={value}" for name, value in self.settings.active().items())
+        if self.mixed:
+            listed = (f"{row}: {own.active() or 'none'}" for row, own in enumerate(self.mixed))
+            settings = f", in any order and with their own settings ({'; '.join(listed)})"
         return f"{self.what}, V={self.given.shape[-1]:,}{settings}"
 
     def distribution(self, settings: Settings) -> Rows:
@@ -92,6 +116,7 @@ class Sampler:
             self.subject,
             lambda: (
                 {"logits": self.logits.index_select(0, index), "seeds": seeds and list(seeds)}
+                | {name: column[index] for name, column in self._columns.items()}
                 | others
             ),
             (len(rows),),

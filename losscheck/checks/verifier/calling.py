@@ -24,6 +24,7 @@ ARGUMENTS = (
     "target_probs",
     "target_logits",
     "generator",
+    "seed",
     "greedy",
     "device",
 )
@@ -109,13 +110,15 @@ class Verifier:
         if not self.run.options.batched and len(batch.drafts) > 1:
             rows = range(len(batch.drafts))
             return np.concatenate([self(batch.rows([i]), seed and seed + i) for i in rows])
-        generator = generator_for(self.run, self.subject, seed)
+        random: dict[str, Any] = {"generator": generator_for(self.run, self.subject, seed)}
+        if "seed" in self.subject.names:
+            random["seed"] = self.run.seed() if seed is None else seed
         shape, batched = (len(batch.drafts), len(self.case.p)), self.run.options.batched
         self.calls += 1
         output = call_for_ids(
             self.run,
             self.subject,
-            lambda: self._arguments(batch) | {"generator": generator},
+            lambda: self._arguments(batch) | random,
             shape if batched else shape[1:],
             range(-1, self.case.vocabulary),
             Input((self.case.inputs, int(batch.lengths.min())), len(batch.drafts)),

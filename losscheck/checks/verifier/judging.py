@@ -128,7 +128,7 @@ def judge_large(verifier: Verifier, by_row: bool = False) -> Iterator[Finding]:
 
 def judge_seeding(verifier: Verifier) -> Iterator[Finding]:
     batch = verifier.drafter.draw(verifier.run.rng, 64)
-    seeded = "generator" in verifier.subject.names
+    seeded = not verifier.subject.names.isdisjoint(("generator", "seed"))
     return judge_streams(verifier.run, seeded, lambda seed: verifier(batch, seed))
 
 
