@@ -16,7 +16,7 @@ from losscheck.subjects.function import load_function, parameters_of
 _TELLING_NAMES = {
     "tree": ("parents",),
     "verifier": ("draft_tokens", "target_probs", "target_logits"),
-    "decoder": ("prompt", "prompts"),
+    "decoder": ("prompt", "prompts", "requests"),
     "ranks": ("logprobs", "token_ids"),
     "sampler": ("logits",),
 }

@@ -3,16 +3,16 @@
 import copy
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 
-from losscheck.errors import SubjectError
+from losscheck.errors import SubjectError, UsageError
 from losscheck.models.views import VIEWS
 from losscheck.settings import SETTING_NAMES, Settings
-from losscheck.subjects.function import Subject, show_call
+from losscheck.subjects.function import Subject, bind, parameters_of, show_call
 from losscheck.subjects.source import Capabilities, Request
 from losscheck.transcript import Generation
 
@@ -30,6 +30,9 @@ ARGUMENTS = (
     *SETTING_NAMES,
 )
 STOPS = ("eos_token_ids", "stop_sequences")
+INPUTS = ("prompt", "prompts", "requests")
+_SUPPORTABLE = (*SETTING_NAMES, "seed")
+_OR_MORE = ", or a losscheck.Generation(token_ids=..., logprobs=...)"
 
 Call = Callable[[Mapping[str, Any], Request, Callable[[], str]], Any]
 """Runs the subject, given its arguments, the first of their requests, and the call in words."""
@@ -48,11 +51,36 @@ class Models(Protocol):
     def view(self, role: str, suffix: str) -> Any: ...
 
 
+def bind_decoder(function: Callable[..., Any], settings: Sequence[str] | None = None) -> Subject:
+    """`settings` are those that it supports if it names `requests`: by default all, and `seed`.
+
+    One that it also names is an argument of the call, and is the same in all of its requests.
+    """
+    parameters = parameters_of(function)
+    asked = parameters.get("requests")
+    if asked is None or not parameters.keys().isdisjoint(("prompt", "prompts")):
+        if asked and asked.default is asked.empty:
+            raise UsageError("name `requests` in place of `prompt` or `prompts`, not beside it")
+        if settings is not None:
+            raise UsageError(
+                "settings is for a decoder that names `requests`; any other names its settings"
+            )
+        return bind(function, ARGUMENTS)
+    subject = bind(function, (*ARGUMENTS, "requests"))
+    if "requests" in subject.bound:
+        raise UsageError("leave `requests` unbound")
+    if unknown := [name for name in settings or () if name not in _SUPPORTABLE]:
+        raise UsageError(f"unknown setting {unknown[0]!r}; known: {', '.join(_SUPPORTABLE)}")
+    supported = frozenset(("max_new_tokens", *(_SUPPORTABLE if settings is None else settings)))
+    return replace(subject, carried=supported.difference(subject.names, subject.bound))
+
+
 def capabilities_of(subject: Subject) -> Capabilities:
     return Capabilities(
-        settings=frozenset(SETTING_NAMES) & {*subject.names, *subject.bound},
-        seeds="seed" in subject.names,
-        batches="prompts" in subject.names,
+        settings=frozenset(SETTING_NAMES) & {*subject.takes, *subject.bound},
+        seeds="seed" in subject.takes,
+        batches=not subject.names.isdisjoint(("prompts", "requests")),
+        mixed_batches="requests" in subject.names,
         enumerable=True,
     )
 
@@ -78,11 +106,11 @@ class DecoderFunction:
     def generate(
         self, requests: Iterable[Request], *, concurrency: int | None = None
     ) -> Iterator[Generation]:
-        """Neighbours share a call if their settings and budgets agree. It gets the first's seed."""
-        width = (concurrency or 1) if "prompts" in self.subject.names else 1
+        """Neighbours share a call if they agree on its arguments. Its seed is the first's."""
+        width = (concurrency or 1) if self.capabilities.batches else 1
         batch: list[Request] = []
         for request in requests:
-            if batch and not _may_share_a_call(batch[0], request):
+            if batch and not self._may_share_a_call(batch[0], request):
                 yield from self._run(batch)
                 batch = []
             batch.append(request)
@@ -96,6 +124,18 @@ class DecoderFunction:
 
     def close(self) -> None:
         return None
+
+    def _may_share_a_call(self, first: Request, second: Request) -> bool:
+        if "requests" not in self.subject.names:
+            return (first.settings, first.max_new_tokens) == (
+                second.settings,
+                second.max_new_tokens,
+            )
+        ours, theirs = (
+            vars(each.settings) | {"max_new_tokens": each.max_new_tokens}
+            for each in (first, second)
+        )
+        return all(ours[name] == theirs[name] for name in self.subject.names & ours.keys())
 
     def _run(self, batch: Sequence[Request]) -> list[Generation]:
         plain = self._plain_arguments(batch)
@@ -112,8 +152,10 @@ class DecoderFunction:
             outputs = [self._output(row) for row in self._rows(result, len(batch))]
         except ValueError as problem:
             raise SubjectError(f"{described()} {problem}") from None
-        stated = self._stated(batch)
-        return [self._generation(*pair, stated) for pair in zip(batch, outputs, strict=True)]
+        return [
+            self._generation(request, output, self._stated(request, len(batch)))
+            for request, output in zip(batch, outputs, strict=True)
+        ]
 
     def _plain_arguments(self, batch: Sequence[Request]) -> dict[str, Any]:
         prompts = [list(request.prompt_token_ids or ()) for request in batch]
@@ -125,6 +167,9 @@ class DecoderFunction:
             "seed": batch[0].seed,
             "device": self.models.device,
         } | batch[0].settings.to_dict()
+        if "requests" in self.subject.names:
+            seeded = "seed" in self.subject.carried
+            values["requests"] = [each if seeded else replace(each, seed=None) for each in batch]
         return {name: value for name, value in values.items() if name in self.subject.names}
 
     def _views(self) -> dict[str, Any]:
@@ -136,7 +181,7 @@ class DecoderFunction:
         }
 
     def _rows(self, result: Any, count: int) -> Sequence[Any]:
-        if "prompts" not in self.subject.names:
+        if self.subject.names.isdisjoint(("prompts", "requests")):
             return [result[0] if getattr(result, "ndim", 1) == 2 and len(result) == 1 else result]
         rows = _listed(result)
         if not isinstance(rows, list | tuple) or len(rows) != count:
@@ -149,13 +194,12 @@ class DecoderFunction:
         _token_ids(row.token_ids, self.models.vocabulary)
         return row
 
-    def _stated(self, batch: Sequence[Request]) -> dict[str, Any]:
-        """The rows of a batch share one stream and are independent, so they state no seed."""
-        first = batch[0]
-        stated = {"temperature": first.settings.temperature} | first.settings.active()
-        stated["max_new_tokens"] = first.max_new_tokens
-        seeded = first.seed is not None and len(batch) == 1 and "seed" in self.subject.names
-        return stated | {"seed": first.seed} if seeded else stated
+    def _stated(self, request: Request, rows: int) -> dict[str, Any]:
+        """Rows that share one stream are independent, so they state no seed."""
+        stated = {"temperature": request.settings.temperature} | request.settings.active()
+        stated["max_new_tokens"] = request.max_new_tokens
+        own = "seed" in (self.subject.takes if rows == 1 else self.subject.carried)
+        return stated | {"seed": request.seed} if own and request.seed is not None else stated
 
     def _generation(
         self, request: Request, output: Generation | list[int], stated: dict[str, Any]
@@ -166,14 +210,16 @@ class DecoderFunction:
             "settings": stated,
         }
         if isinstance(output, Generation):
-            generation = _as_asked(output, request.top_logprobs).model_copy(update=known)
+            if request.top_logprobs is None or "requests" not in self.subject.names:
+                output = _as_asked(output, request.top_logprobs)
+            generation = output.model_copy(update=known)
         else:
             generation = Generation(token_ids=output, **known)
         return self._stopped_if_untold(generation, request)
 
     def _stopped_if_untold(self, generation: Generation, request: Request) -> Generation:
         """A decoder that is not told where to stop is stopped here, and not blamed."""
-        told = self.subject.names | self.subject.bound.keys()
+        told = self.subject.takes | self.subject.bound.keys()
         untold = {
             name: stops
             for name in STOPS
@@ -183,10 +229,6 @@ class DecoderFunction:
         if not untold and limit is None:
             return generation
         return generation.head(len(Settings(**untold).cut(generation.token_ids or [], limit)))
-
-
-def _may_share_a_call(first: Request, second: Request) -> bool:
-    return (first.settings, first.max_new_tokens) == (second.settings, second.max_new_tokens)
 
 
 def _as_asked(result: Generation, alternatives: int | None) -> Generation:
@@ -207,7 +249,7 @@ def _listed(value: Any) -> Any:
 def _token_ids(row: Any, vocabulary: int | None) -> list[int]:
     row = _listed(row)
     if not isinstance(row, Iterable) or isinstance(row, str | bytes | Mapping | set):
-        raise ValueError(f"returned {_short(row)}; expected a list of token ids")
+        raise ValueError(f"returned {_short(row)}; expected a list of token ids{_OR_MORE}")
     ids = []
     for item in row:
         try:
@@ -216,7 +258,7 @@ def _token_ids(row: Any, vocabulary: int | None) -> list[int]:
             ids.append(operator.index(item))
         except TypeError:
             raise ValueError(
-                f"returned {_short(row)}; expected a flat list of integer token ids"
+                f"returned {_short(row)}; expected a flat list of integer token ids{_OR_MORE}"
             ) from None
         if not 0 <= ids[-1] < (vocabulary or 2**63):
             size = f" of {vocabulary}" if vocabulary else ""

@@ -27,6 +27,12 @@ class Subject:
     bound: Mapping[str, Any] = field(default_factory=dict)  # those that a partial has fixed
     defaults: Mapping[str, Any] = field(default_factory=dict)
     notes: Sequence[str] = ()  # on parameters that look like misspelt known names
+    carried: frozenset[str] = frozenset()  # the known names that it reads from each request
+
+    @property
+    def takes(self) -> frozenset[str]:
+        """All that it is told, by argument or by request."""
+        return self.names | self.carried
 
     @property
     def label(self) -> str:

@@ -19,8 +19,15 @@ from losscheck.models.precision import light_copy, without_tf32
 from losscheck.models.real_views import view_of
 from losscheck.settings import Settings
 from losscheck.subjects import built_in, transformers_generate
-from losscheck.subjects.decoder import ARGUMENTS, DRAFTS, STOPS, DecoderFunction, capabilities_of
-from losscheck.subjects.function import bind, describe_exception, load_function
+from losscheck.subjects.decoder import (
+    DRAFTS,
+    INPUTS,
+    STOPS,
+    DecoderFunction,
+    bind_decoder,
+    capabilities_of,
+)
+from losscheck.subjects.function import describe_exception, load_function
 from losscheck.subjects.prompts import built_in_prompts
 from losscheck.subjects.source import Capabilities, Request, Source
 from losscheck.transcript import Generation
@@ -89,9 +96,11 @@ class Local:
     num_draft_tokens: int
 
     def __post_init__(self) -> None:
-        self.subject = bind(self.function, ARGUMENTS)
-        if self.subject.names.isdisjoint({"prompt", "prompts"}):
-            raise UsageError(f"{self.name} is not a decoder: it names neither prompt nor prompts")
+        self.subject = bind_decoder(self.function)
+        if self.subject.names.isdisjoint(INPUTS):
+            raise UsageError(
+                f"{self.name} is not a decoder: it names neither prompt nor prompts, nor requests"
+            )
         self._draft_passes = self._target_reads = self._plain_reads = 0
 
     @property
@@ -140,7 +149,7 @@ class Local:
         settings, bound = request.settings, self.subject.bound
         optional = (*STOPS, *(_SAMPLING if settings.greedy else ()))
         for name in settings.active():
-            if name not in (*optional, *self.subject.names, *bound):
+            if name not in (*optional, *self.subject.takes, *bound):
                 raise UsageError(f"{self.name} has no argument {name}, which the run needs")
         ids = request.prompt_token_ids
         if ids is None:

@@ -20,6 +20,7 @@ class Request:
     top_logprobs: int | None = None  # None asks for no logprobs, 0 for the chosen token's only
     prompt_logprobs: bool = False
     stop: tuple[str, ...] = ()  # stop strings, which only a server takes
+    arrival: int = 0  # for a function: the engine's step at which to add it, if it has steps
 
     # Only a server reads the rest.
     omit: tuple[str, ...] = ()  # settings left out of the body; `settings` holds what is expected
@@ -32,7 +33,7 @@ class Request:
     def described(self) -> dict[str, Any]:
         """As JSON. An unused field is left out, unless it is in the keys of released recordings."""
         values = asdict(self)
-        for name in ("omit", "stream", "n", "cache", "delay", "cancel"):
+        for name in ("omit", "stream", "n", "cache", "delay", "cancel", "arrival"):
             if values[name] == getattr(Request, name):
                 del values[name]
         for name in ("penalty_window", "grammar"):

@@ -48,7 +48,7 @@ def judge_repeats(decoder: Decoder, case: DecoderCase, seed: Any = FRESH) -> Ite
     )
     for _ in range(_CALLS):
         output = tuple(decoder(case, seed)[0])
-        if output in seen and _chance(decoder, case, output) * _CALLS**2 <= run.alpha:
+        if output in seen and chance_of(decoder, case, output) * _CALLS**2 <= run.alpha:
             message = f"Two {calls} gave the same {len(output)} tokens, {brief(output)}."
             cause = "calls repeat one random stream, or the subject does not sample."
             yield run.finding("seeding", "fail", message, cause=cause)
@@ -75,7 +75,7 @@ def judge_rows(decoder: Decoder, case: DecoderCase) -> Iterator[Finding]:
     yield judge_independence(decoder.run, "batching", pairs, cause, decoder.run.alpha)
 
 
-def _chance(decoder: Decoder, case: DecoderCase, output: tuple[int, ...]) -> float:
+def chance_of(decoder: Decoder, case: DecoderCase, output: tuple[int, ...]) -> float:
     """The probability of `output`, and so of a given pair of calls agreeing on it."""
     tokens = case.settings.cut(output, case.max_new_tokens)
     if not tokens or decoder.subject.names.isdisjoint(TARGETS):

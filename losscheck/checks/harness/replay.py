@@ -43,11 +43,17 @@ class Replay:
             replay = command_line(self.command, _as_flags(given) | self.last)
         else:
             shown = {name: v if name == "baseline" else repr(v) for name, v in given.items()}
-            keywords = (f"{name}={value}" for name, value in shown.items() if given[name] != [])
+            keywords = (
+                f"{name}={value}"
+                for name, value in shown.items()
+                if given[name] != [] or name == "settings"
+            )
             replay = f"{self.call}, {', '.join(keywords)})"
         return finding.model_copy(update={"replay": replay})
 
 
 def _as_flags(given: Mapping[str, Any]) -> dict[str, Any]:
     """`batched=False` is `--unbatched`."""
+    if "settings" in given:
+        given = {**given, "settings": ",".join(given["settings"])}
     return dict((f"un{name}", True) if v is False else (name, v) for name, v in given.items())
