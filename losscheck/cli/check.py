@@ -65,6 +65,18 @@ def check(
     baseline: Annotated[
         str | None, option(_ADDRESS, "Decoders: judge against this plain decoder.")
     ] = None,
+    families: Annotated[
+        list[str] | None,
+        option(
+            "A,B", "Decoders: the toy targets, of attention (the default), window, hybrid, moe."
+        ),
+    ] = None,
+    reserved_ids: Annotated[
+        list[str] | None, option("I,J", "Decoders: ids that no prompt holds and no model gives.")
+    ] = None,
+    smaller_draft: Annotated[
+        bool, Option("--smaller-draft", help="Decoders: also try a draft that lacks some tokens.")
+    ] = False,
     greedy: Annotated[bool, Option("--greedy", help="Verifiers: judge against argmax.")] = False,
     unbatched: Annotated[
         bool, Option("--unbatched", help="Verifiers: pass one row, with no batch dimension.")
@@ -119,8 +131,11 @@ def check(
     The kind of function follows from the names of its parameters. A server holds a probe: give
     its URL and --probe, or let --serve write the probe and start the server.
     """
-    given = as_keywords(locals(), "subject", "list_scenarios", "unbatched", "greedy")
+    given = as_keywords(
+        locals(), "subject", "list_scenarios", "unbatched", "greedy", "smaller_draft"
+    )
     given |= {"greedy": True} if greedy else {}
+    given |= {"smaller_draft": True} if smaller_draft else {}
     given |= {"batched": False} if unbatched else {}
     if subject is None and serve is None:
         raise UsageError(f"give {_ADDRESS}, a server's URL, or --serve COMMAND")

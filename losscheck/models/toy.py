@@ -61,9 +61,9 @@ class Toy:
         self,
         dtype: torch.dtype,
         device: torch.device | str,
-        on_call: Callable[[], None] | None = None,
+        on_call: Callable[[int], None] | None = None,
     ) -> Any:
-        """It as a `transformers` model. `on_call` runs at each forward pass."""
+        """It as a `transformers` model. `on_call` is told how many tokens each pass computes."""
         from losscheck.models.toy_module import build_module  # importing transformers takes seconds
 
         return build_module(self, dtype, device, on_call)

@@ -41,7 +41,7 @@ def build_module(
     spec: toy.Toy,
     dtype: torch.dtype,
     device: torch.device | str,
-    on_call: Callable[[], None] | None = None,
+    on_call: Callable[[int], None] | None = None,
 ) -> ToyLM:
     """`on_call` runs at each forward pass, also at those of a copy."""
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
@@ -73,17 +73,20 @@ def config_of(spec: toy.Toy) -> GPT2Config:
 
 
 def make_ready(
-    model: Any, dtype: torch.dtype, device: torch.device | str, on_call: Callable[[], None] | None
+    model: Any,
+    dtype: torch.dtype,
+    device: torch.device | str,
+    on_call: Callable[[int], None] | None,
 ) -> None:
     model.eval().requires_grad_(False).to(device=device, dtype=dtype)
     model.generation_config.top_k = 0  # transformers would otherwise fill in 50
     model.generation_config._from_model_config = False
     if on_call:
-        model.get_input_embeddings().register_forward_pre_hook(lambda *_: on_call())
+        model.get_input_embeddings().register_forward_pre_hook(lambda _, x: on_call(x[0].numel()))
 
 
 class _Shortcut:
-    def __init__(self, model: ToyLM, on_call: Callable[[], None] | None) -> None:
+    def __init__(self, model: ToyLM, on_call: Callable[[int], None] | None) -> None:
         self.on_call = on_call
         self.head = model.lm_head.weight
         self.vocabulary = len(self.head)
@@ -134,10 +137,13 @@ class _Shortcut:
             keys, values = cache.update(torch.from_numpy(key), torch.from_numpy(value), layer)  # type: ignore[union-attr]
             return keys.numpy(), values.numpy()
 
-        if self.on_call:
-            self.on_call()
         store = None if cache is None else update
-        if self.last and not past and len(ids) == 1 and visible is None and _in_order(positions):
+        whole = (
+            self.last and not past and len(ids) == 1 and visible is None and _in_order(positions)
+        )
+        if self.on_call:
+            self.on_call(0 if whole else ids.size)
+        if self.last and whole:
             logits = self.last.logits(ids[0], store)[None]
         else:
             seen = toy.causal(ids.shape[1], past)

@@ -30,6 +30,7 @@ class Model:
     dtype: torch.dtype
     device: torch.device
     calls: int = 0
+    tokens: int = 0  # those that the passes computed, but for whole sequences that it remembers
 
     def view(self, suffix: str) -> Any:
         """The view for one call of the subject."""
@@ -62,14 +63,15 @@ class Model:
     def _last(self) -> LastSequence:
         return LastSequence(toy.weights_of(self.spec, np.float64))
 
-    def count_call(self) -> None:
+    def count_call(self, tokens: int = 0) -> None:
         self.calls += 1
+        self.tokens += tokens
 
     def forward(
         self, ids: Any, positions: Any, visible: Array | None, cache: toy.Cache | None = None
     ) -> Tensor:
-        self.count_call()
         ids = _checked(ids, self.spec.vocabulary, "token id")
+        self.count_call(ids.size)
         positions = _checked(positions, self.spec.positions, "position")
         if ids.ndim != 2:
             raise ValueError(f"expected token ids of shape [B, T], not {list(ids.shape)}")

@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
+from losscheck.errors import UsageError
+from losscheck.models.compat import is_hybrid
 from losscheck.models.toy import Array, Toy
 from losscheck.probes import circuits, families
 from losscheck.probes.forward import Network
@@ -41,7 +43,7 @@ class FamilyToy(Toy):
         self,
         dtype: torch.dtype,
         device: torch.device | str,
-        on_call: Callable[[], None] | None = None,
+        on_call: Callable[[int], None] | None = None,
     ) -> Any:
         from transformers import AutoConfig, AutoModelForCausalLM  # importing it takes seconds
 
@@ -73,6 +75,19 @@ class MoeToy(FamilyToy):
 
 
 TOYS: Mapping[str, type[Toy]] = {toy.family: toy for toy in (Toy, WindowToy, HybridToy, MoeToy)}
+
+
+def require_supported(family: str) -> None:
+    """The architectures are recent, and so is the cache of a hybrid."""
+    if family == "attention":
+        return
+    from transformers import CONFIG_MAPPING, AutoConfig
+
+    config = _probe(family).config
+    if config["model_type"] not in CONFIG_MAPPING or (
+        family == "hybrid" and not is_hybrid(AutoConfig.for_model(**config))
+    ):
+        raise UsageError(f"the {family} family needs a newer transformers")
 
 
 @functools.lru_cache(maxsize=8)

@@ -7,7 +7,7 @@ import torch
 
 from losscheck.checks.decoder.calling import ARGUMENTS, TARGETS, Decoder
 from losscheck.checks.decoder.cases import CaseFactory
-from losscheck.checks.decoder.scenarios import Scenarios
+from losscheck.checks.decoder.families import left_out, scenarios_of
 from losscheck.checks.harness.plan import CheckPlan, fixed_settings, read_options
 from losscheck.checks.harness.pool import run_check
 from losscheck.checks.harness.run import Run, Scenario
@@ -25,6 +25,9 @@ def check_decoder(
     order: str = "auto",
     greedy: bool = False,
     baseline: Callable[..., Any] | None = None,
+    families: str | Sequence[str] = ("attention",),
+    reserved_ids: Sequence[int] = (),
+    smaller_draft: bool = False,
     seed: int = 0,
     alpha: float = 1e-6,
     tolerance: float | None = None,
@@ -45,29 +48,35 @@ def check_decoder(
 
     `f` names the models and settings that it wants, and returns the new token ids. `order` names
     the engine whose order of settings must fit. With `greedy`, `f` never samples. With `baseline`,
-    it is judged against that plain decoder.
+    it is judged against that plain decoder. `families` chooses the toy targets. No prompt or model
+    gives `reserved_ids`. `smaller_draft` also tries a draft that lacks some tokens.
     """
     return run_check(plan, **given(locals()))
 
 
 def plan(f: Callable[..., Any], **keywords: Any) -> CheckPlan:
-    options = read_options("decoder", keywords, ("order", "greedy", "baseline"))
+    of_toys = ("families", "reserved_ids", "smaller_draft")
+    options = read_options("decoder", keywords, ("order", "greedy", "baseline", *of_toys))
     subject = bind(f, ARGUMENTS)
     baseline = options.baseline and bind(options.baseline, ARGUMENTS)
-    factory = CaseFactory(subject, fixed_settings(subject, options.greedy))
+    factory = CaseFactory(
+        subject, fixed_settings(subject, options.greedy), tuple(options.reserved_ids)
+    )
     if lack := _lack(factory, options.baseline is not None):
         return CheckPlan("decoder", subject, options, [_unjudgeable(factory, lack)])
-    scenarios = Scenarios(factory, baseline or None)
+    scenarios = scenarios_of(factory, baseline or None, options.families, options.smaller_draft)
     unnamed = [
         name for name in SETTING_NAMES if not factory.varies(name) and name not in factory.fixed
     ]
     untested = [f"settings that the subject does not name: {', '.join(unnamed)}"] if unnamed else []
     if baseline:
         untested.append(
-            "long sampled outputs and impossible tokens, which need the target's distribution"
+            "impossible tokens, and all but gross faults in long sampled outputs, which need the "
+            "target's distribution"
         )
     if not factory.capabilities.batches:
         untested.append("batches, because the subject does not name `prompts`")
+    untested += left_out(subject, options.families)
     return CheckPlan("decoder", subject, options, list(scenarios), untested)
 
 

@@ -1,5 +1,6 @@
 """Judging a decoder against the user's own plain one, when the distribution is not known."""
 
+import dataclasses
 import itertools
 import math
 from collections import Counter
@@ -9,10 +10,12 @@ import numpy as np
 import torch
 
 from losscheck.checks.decoder.calling import Decoder, DecoderCase
+from losscheck.checks.decoder.cases import FILTERS
 from losscheck.checks.decoder.long import Cases
 from losscheck.checks.decoder.rounds import Rounds
 from losscheck.checks.decoder.short import experiment
 from losscheck.checks.decoder.target import token_rounding
+from losscheck.checks.harness.calls import Declined
 from losscheck.checks.harness.enumeration import (
     Experiment,
     crash_warning,
@@ -20,12 +23,19 @@ from losscheck.checks.harness.enumeration import (
     violation_masses,
 )
 from losscheck.checks.harness.joint import tokens_in, with_fallback, with_inputs
-from losscheck.checks.harness.outputs import CheckedOutput, Violation, after, violation_findings
+from losscheck.checks.harness.outputs import (
+    CheckedOutput,
+    Violation,
+    after,
+    brief,
+    violation_findings,
+)
 from losscheck.checks.harness.run import LEAST_TOKENS, Run
 from losscheck.checks.harness.sampling import plan_looks
 from losscheck.checks.harness.tokens import tokens_missing
 from losscheck.exact import NotEnumerable
 from losscheck.report import Finding, Witness
+from losscheck.stats.counts import binomial_at_least
 from losscheck.stats.distance import samples_to_rule_out, total_variation, upper_margin
 from losscheck.stats.pairs import difference_p_value
 from losscheck.stats.sequential import RISK, SUSPICION
@@ -33,6 +43,9 @@ from losscheck.stats.sequential import RISK, SUSPICION
 _MOST_ROUNDS = 32
 _PILOT, _BINS = 400, 8
 _EVEN = np.full(_BINS, 1 / _BINS)
+# At this temperature, logits that tie to within 1e-3, which is far more than float32 rounds by,
+# give the better token 52.5% of the draws. A gap of 0.04 gives it 98%.
+_COLD, _TIED_SHARE, _COLD_DRAWS = 0.01, 0.525, 64
 Binning = Callable[[tuple[int, ...]], int]
 
 
@@ -66,7 +79,8 @@ def compare_short(decoder: Decoder, baseline: Decoder, case: DecoderCase) -> Ite
 def compare_greedy(decoder: Decoder, baseline: Decoder, cases: Cases) -> Iterator[Finding]:
     """Without the logits a near tie cannot be seen, so one differing output proves nothing.
 
-    In float32 about one position in a million is that close, so two outputs do.
+    In float32 about one position in a million is that close, so two outputs do. So does one, if
+    the baseline's own samples show that its two tokens are not tied.
     """
     run, differences, tokens = decoder.run, [], 0
     violations: list[Violation] = []
@@ -85,15 +99,20 @@ def compare_greedy(decoder: Decoder, baseline: Decoder, cases: Cases) -> Iterato
             if ours.tokens != theirs.tokens:
                 pairs = zip((*ours.tokens, None), (*theirs.tokens, None), strict=False)
                 index, (token, other) = next((i, p) for i, p in enumerate(pairs) if p[0] != p[1])
-                differences.append((index, list(prompt), list(ours.tokens[:index]), token, other))
+                prefix = list(ours.tokens[:index])
+                differences.append((index, list(prompt), prefix, token, other, case))
     run.calls.tokens, run.calls.tokens_needed = tokens, LEAST_TOKENS
     if differences:
-        _, start, prefix, token, other = min(differences, key=lambda each: each[0])
-        proven = len(differences) > 1 and run.options.precision == torch.float32
+        _, start, prefix, token, other, case = min(differences, key=lambda each: each[0])
+        proven = run.options.precision == torch.float32 and (
+            len(differences) > 1 or _no_tie(baseline, case, (*start, *prefix), token, other)
+        )
         message = (
             f"{after(start, prefix)}, the subject gives {token} and the baseline {other}; "
             f"{len(differences)} outputs differ."
         )
+        if proven and len(differences) == 1:
+            message += " The baseline's samples there show that the two tokens are not tied."
         message += "" if proven else " That may be rounding; `losscheck diagnose` can tell."
         witness = Witness(prompt=start, prefix=prefix, token=token)
         finding = run.finding(
@@ -104,6 +123,30 @@ def compare_greedy(decoder: Decoder, baseline: Decoder, cases: Cases) -> Iterato
         finding = run.finding("greedy", verdict, f"All {tokens:,} tokens equal the baseline's.")
     yield with_inputs(finding, rounds.describe())
     yield from violation_findings(run, violations, f"{tokens:,} tokens")
+
+
+def _no_tie(
+    baseline: Decoder,
+    case: DecoderCase,
+    context: tuple[int, ...],
+    token: int | None,
+    best: int | None,
+) -> bool:
+    """Whether the baseline, sampling after `context`, prefers `best` to `token` beyond rounding."""
+    subject, settings = baseline.subject, case.settings
+    # The output so far becomes prompt, which these settings treat otherwise.
+    on_output = settings.presence_penalty or settings.frequency_penalty or settings.min_new_tokens
+    held = not subject.bound.keys().isdisjoint((*FILTERS, "prompt"))
+    if on_output or held or "temperature" not in subject.names or None in (token, best):
+        return False
+    cold = dataclasses.replace(settings, temperature=_COLD, top_k=0, top_p=1.0, min_p=0.0)
+    one = dataclasses.replace(case, prompts=(context,), max_new_tokens=1, settings=cold)
+    try:
+        drawn = Counter(output.tokens for output in baseline.outputs(*[one] * _COLD_DRAWS))
+    except Declined:
+        return False
+    wins, losses = drawn[best,], drawn[token,]
+    return float(binomial_at_least(wins, wins + losses, _TIED_SHARE)) <= baseline.run.alpha
 
 
 def _exactly(
@@ -223,7 +266,7 @@ def _witness(
     largest = max(abs(a - b) for a, b, _ in gaps)
     observed, expected, start = next(gap for gap in gaps if abs(gap[0] - gap[1]) >= largest / 2)
     message = (
-        f"After prompt {list(case.prompt)}, the output begins {list(start)} with probability "
+        f"After prompt {brief(case.prompt)}, the output begins {list(start)} with probability "
         f"{observed:.4g}; the baseline gives {expected:.4g}."
     )
     return message, Witness(

@@ -58,7 +58,7 @@ class Builder:
         few = case.target.vocabulary**case.max_new_tokens <= _MOST_SEQUENCES
 
         def with_prompt(rng: np.random.Generator) -> DecoderCase:
-            return make(prompts=[echoing_prompt(rng, vocabulary)])
+            return make(prompts=[echoing_prompt(rng, vocabulary, self.factory.short_middle)])
 
         def judge(decoder: Decoder) -> Iterable[Finding]:
             run = decoder.run

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from losscheck.checks.harness.calls import Input
+from losscheck.checks.harness.calls import PROMISED_POSITIONS, Declined, Input, too_long
 from losscheck.checks.harness.outputs import CheckedOutput, Violation, brief
 from losscheck.checks.harness.run import Run
 from losscheck.judges.endings import overruns, shortfall
+from losscheck.models.draft_head import DraftHead
 from losscheck.models.toy import Toy
 from losscheck.models.views import Model
 from losscheck.report import Witness
@@ -90,6 +91,11 @@ class Decoder:
             calls.changed_input = calls.changed_input or source.changed_input
             for (case, prompt), each in zip(asked, generations, strict=True):
                 judged = min(len(each.token_ids or ()), case.max_new_tokens)
+                if self.run.options.baseline is None and _stopped_at_the_promise(
+                    case, len(prompt), judged
+                ):
+                    calls.notes[too_long("stops early")] = None
+                    raise Declined(f"the subject stops at {PROMISED_POSITIONS} positions")
                 calls.reached(case.settings, len(prompt), judged)
                 yield case, each
 
@@ -127,10 +133,22 @@ class _Toys:
         return None if own_model else self.specs["target"].vocabulary
 
     def view(self, role: str, suffix: str) -> Any:
+        if suffix == "_head":
+            return DraftHead(self._model(role), self._model("target").hidden_states)
+        return self._model(role).view(suffix)
+
+    def _model(self, role: str) -> Model:
         models, key = self.decoder.models, (role, self.specs[role])
         if key not in models:
             models[key] = Model(key[1], self.decoder.run.options.precision, self.device)
-        return models[key].view(suffix)
+        return models[key]
+
+
+def _stopped_at_the_promise(case: DecoderCase, prompt: int, output: int) -> bool:
+    """Whether it ended for lack of room in the positions that it may rely on, less a block."""
+    if prompt + case.max_new_tokens <= PROMISED_POSITIONS or output == case.max_new_tokens:
+        return False
+    return PROMISED_POSITIONS - 16 <= prompt + output <= max(prompt, PROMISED_POSITIONS) + 1
 
 
 def _holds_logprobs(result: Any) -> bool:

@@ -11,7 +11,8 @@ import numpy as np
 
 from losscheck.checks.decoder.calling import DecoderCase
 from losscheck.errors import UsageError
-from losscheck.models.toy import POSITIONS, Toy
+from losscheck.models.toy import POSITIONS
+from losscheck.probes.toys import TOYS, WINDOW
 from losscheck.settings import Settings
 from losscheck.subjects.decoder import capabilities_of
 from losscheck.subjects.function import Subject
@@ -19,6 +20,7 @@ from losscheck.subjects.source import Capabilities
 
 FILTERS = ("top_k", "top_p", "min_p")
 PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+_HOLD_IDS = ("logit_bias", "eos_token_ids", "stop_sequences")
 
 # How far each draft is from the target: the share of its output layer that is replaced.
 IDENTICAL, GOOD, FAIR, BAD = 0.0, 0.35, 0.75, 1.0
@@ -54,6 +56,8 @@ MILD: Mapping[str, Mapping[str, Any]] = {
 class CaseFactory:
     subject: Subject
     fixed: Mapping[str, Any]  # the settings that no scenario may change
+    reserved: tuple[int, ...] = ()  # ids that no prompt holds, and that the toys give no chance
+    family: str = "attention"
 
     def __post_init__(self) -> None:
         if "prompts" in self.subject.bound or {"prompt", "prompts"} <= self.subject.names:
@@ -82,6 +86,17 @@ class CaseFactory:
     def samples(self) -> bool:
         return self.fixed.get("temperature") != 0
 
+    @property
+    def short_middle(self) -> int:
+        """For the `echoing_prompt` of a short scenario, which must wrap a window."""
+        return WINDOW if self.family == "window" else 1
+
+    def without_stops(self) -> "CaseFactory":
+        """Its toys never reach a stop that the subject has bound, so outputs fill their budget."""
+        fixed = Settings.from_mapping(self.fixed)
+        ids = {*self.reserved, *fixed.eos_token_ids, *(stop[0] for stop in fixed.stop_sequences)}
+        return dataclasses.replace(self, reserved=tuple(sorted(ids)))
+
     def case(
         self,
         vocabulary: int,
@@ -95,14 +110,23 @@ class CaseFactory:
     ) -> DecoderCase:
         """The case, less what the subject does not name and with what it has bound.
 
-        A `certain` draft puts all of its mass on one token.
+        A `certain` draft puts all of its mass on one token. The ids of `values` and `prompts` count
+        only the tokens that are not reserved.
         """
         bound = self.subject.bound
         wanted = {name: value for name, value in (values or {}).items() if self.varies(name)}
+        if self.reserved:
+            free = [i for i in range(vocabulary + len(self.reserved)) if i not in self.reserved]
+            wanted = {k: _renamed(v, free) if k in _HOLD_IDS else v for k, v in wanted.items()}
+            prompts, vocabulary = (
+                _renamed(prompts, free),
+                max(free[vocabulary - 1], *self.reserved) + 1,
+            )
+            toy["reserved"] = self.reserved
         settings = Settings.from_mapping(wanted | dict(self.fixed))
         if "prompt" in bound:
             prompts = [bound["prompt"]]
-        target = Toy(max(vocabulary, self.least_vocabulary), **toy)
+        target = TOYS[self.family](max(vocabulary, self.least_vocabulary), **toy)
         # The draft likes the token that the target all but rules out, so any leak shows at once.
         draft = dataclasses.replace(target, noise=noise, decoy=toy.get("decoy") and 0.5)
         draft = dataclasses.replace(draft, scale=3000.0) if certain else draft
@@ -127,6 +151,13 @@ class CaseFactory:
             *self.subject.bound.get("prompt", ()),
         )
         return max(ids, default=0) + 1
+
+
+def _renamed(ids: Any, names: Sequence[int]) -> Any:
+    """An id, a list of them at any depth, or the keys of a mapping."""
+    if isinstance(ids, Mapping):
+        return {names[token]: value for token, value in ids.items()}
+    return [_renamed(each, names) for each in ids] if isinstance(ids, Sequence) else names[ids]
 
 
 def values_of(table: Mapping[str, Mapping[str, Any]], names: Sequence[str]) -> dict[str, Any]:

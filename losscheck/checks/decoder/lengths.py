@@ -12,9 +12,9 @@ import torch
 from losscheck.checks.decoder import baseline, long
 from losscheck.checks.decoder.builder import GREEDY, SAMPLED, Builder
 from losscheck.checks.decoder.calling import DRAFTS, Decoder, DecoderCase
-from losscheck.checks.decoder.cases import BAD, FAIR, GOOD, IDENTICAL, MOST_RESERVED, echoing_prompt
+from losscheck.checks.decoder.cases import BAD, FAIR, GOOD, IDENTICAL, echoing_prompt
 from losscheck.checks.decoder.long_baseline import compare_long
-from losscheck.checks.harness.run import Scenario
+from losscheck.checks.harness.run import MOST_RESERVED, Scenario
 from losscheck.report import Finding
 
 _POSITIONS = 8192
@@ -76,7 +76,7 @@ class Lengths(Builder):
                 toy = {"scale": 1.0 if checks == SAMPLED else scale}
             make = functools.partial(self._case, values=values, **toy)
             rounds: Iterator[Shapes] = itertools.repeat(shapes)
-            if _rereads(decoder, make(np.random.default_rng(0), (200, 24))):
+            if _rereads(decoder, make(np.random.default_rng(0), (480, 30))):
                 # Its cost grows with the cube of the length. Short outputs make up the sample.
                 first = {(p, min(n, _LONG if p < _LONG else 6)) for p, n in shapes}
                 rounds = itertools.chain([sorted(first, reverse=True)], itertools.repeat([(7, 96)]))
@@ -155,7 +155,4 @@ def _rereads(decoder: Decoder, case: DecoderCase) -> bool:
     """
     pilot = Decoder(decoder.subject, decoder.run.uncounted())
     pilot(case)
-    return any(
-        model.tokens > 3 * len(case.prompt) and model.tokens > len(case.prompt) / 2 * model.calls
-        for model in pilot.models.values()
-    )
+    return any(model.tokens > 5 * len(case.prompt) for model in pilot.models.values())

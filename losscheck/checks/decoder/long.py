@@ -35,6 +35,7 @@ Cases = Callable[[np.random.Generator], Sequence[DecoderCase]]
 """One round of a scenario. Each round has new prompts."""
 
 _LATE = 64  # tokens from this position on are also tested apart, for faults that build up
+_FAR = (512, 2048, 4096)  # and so are those with more context than each of these
 _LOGITS_AT_ONCE = 2**16  # the many temporary copies of so few stay in the processor's cache
 
 
@@ -154,6 +155,8 @@ class _Made(NamedTuple):
     def group_at(self, position: int) -> str:
         if (rows := len(self.case.prompts)) > 1:
             return row_group(self.row, rows)
+        if passed := [limit for limit in _FAR if len(self.prompt) + position > limit]:
+            return f"past position {passed[-1]:,}"
         return "late in the output" if position >= _LATE else "early in the output"
 
 
@@ -168,7 +171,8 @@ def _draws(decoder: Decoder, made: Sequence[_Made], orders: Sequence[str]) -> It
     run, case = decoder.run, made[0].case
     outputs = [(each.prompt, each.tokens) for each in made]
     error, q = logit_error(case.target, run.options.precision), None
-    if "distribution" in run.scenario.checks and not decoder.subject.names.isdisjoint(DRAFTS):
+    drafts = not decoder.subject.names.isdisjoint(DRAFTS) and not case.draft.cut_from
+    if "distribution" in run.scenario.checks and drafts:
         q = probabilities_along(case.draft, case.settings, outputs)
     distributions = rows_along(
         case.target, [in_order(case.settings, o) for o in orders], outputs, error

@@ -8,6 +8,7 @@ It finds only gross faults, and bounds nothing.
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 from scipy.stats import mannwhitneyu
@@ -82,10 +83,9 @@ def _scores(start: int, ours: Sequence[Tokens], theirs: Sequence[Tokens]) -> Ite
 
 def _bigrams(outputs: Sequence[Tokens]) -> Score:
     """The log-probability of tokens under the smoothed counts of pairs in `outputs`."""
-    pairs = Counter(pair for tokens in outputs for pair in zip(tokens, tokens[1:], strict=False))
+    pairs = Counter(pair for tokens in outputs for pair in pairwise(tokens))
     firsts = Counter(token for tokens in outputs for token in tokens[:-1])
     size = len(firsts) + 1
     return lambda tokens: math.fsum(
-        math.log((pairs[a, b] + 1) / (firsts[a] + size))
-        for a, b in zip(tokens, tokens[1:], strict=False)
+        math.log((pairs[a, b] + 1) / (firsts[a] + size)) for a, b in pairwise(tokens)
     )

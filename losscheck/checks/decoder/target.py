@@ -24,7 +24,7 @@ def logit_error(toy: Toy, dtype: torch.dtype) -> float:
     The largest errors seen are 1.4e-6 in float32 and 6 epsilons in half precision, times the
     scale. tests/models/test_toy.py holds these bounds to three times what it measures.
     """
-    return toy.scale * (2e-5 if dtype == torch.float32 else 18 * torch.finfo(dtype).eps)
+    return toy.rounding * (2e-5 if dtype == torch.float32 else 18 * torch.finfo(dtype).eps)
 
 
 def token_rounding(case: DecoderCase, dtype: torch.dtype) -> float:
@@ -34,7 +34,7 @@ def token_rounding(case: DecoderCase, dtype: torch.dtype) -> float:
     """
     settings = case.settings
     stretch = max(settings.repetition_penalty, 1) / min(settings.temperature or 1, 1)
-    return torch.finfo(dtype).eps * case.target.scale * stretch
+    return torch.finfo(dtype).eps * case.target.rounding * stretch
 
 
 def rows_along(

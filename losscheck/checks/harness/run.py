@@ -4,7 +4,7 @@ import copy
 import hashlib
 import re
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
@@ -18,9 +18,12 @@ from losscheck.judges.options import DEFAULT_RESOLUTION, FLOAT32_TOLERANCE, Opti
 from losscheck.judges.options import LEAST_TOKENS as LEAST_TOKENS
 from losscheck.keywords import Progress
 from losscheck.models.devices import resolve_dtype
+from losscheck.probes.toys import TOYS
 from losscheck.report import Finding
 from losscheck.settings import ORDERS, USUAL_ORDERS, pinned_orders
 from losscheck.subjects.function import Subject
+
+MOST_RESERVED = 256  # a toy's vocabulary reaches the highest such id, and a larger one is slow
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +35,9 @@ class RunOptions(Options):
     order: str = "auto"
     greedy: bool = False
     baseline: Callable[..., Any] | None = None
+    families: Sequence[str] = ("attention",)
+    reserved_ids: Sequence[int] = ()
+    smaller_draft: bool = False
     batched: bool = True
     children: str | None = None
     timeout: float | None = None  # seconds, for one call of the subject
@@ -53,6 +59,8 @@ class RunOptions(Options):
             raise UsageError(f"unknown order {self.order!r}; known: auto, {', '.join(ORDERS)}")
         if self.dtype is not None:
             resolve_dtype(self.dtype)
+        object.__setattr__(self, "families", _families(self.families))
+        object.__setattr__(self, "reserved_ids", _reserved_ids(self.reserved_ids))
 
     @property
     def orders(self) -> list[str]:
@@ -67,8 +75,30 @@ class RunOptions(Options):
         del values["progress"], values["workers"]  # they change nothing in a report
         return values | {
             "shard": self.shard and list(self.shard),
+            "families": list(self.families),
+            "reserved_ids": list(self.reserved_ids),
             "baseline": self.baseline and Subject(self.baseline).label,
         }
+
+
+def _items(given: Any) -> list[str]:
+    """From a list, or from text with commas as on the command line."""
+    parts = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    return [item.strip() for part in parts for item in str(part).split(",")]
+
+
+def _families(given: Any) -> tuple[str, ...]:
+    names = _items(given)
+    if not names or not set(names) <= TOYS.keys():
+        raise UsageError(f"families must be one or more of {', '.join(TOYS)}, not {given!r}")
+    return tuple(family for family in TOYS if family in names)
+
+
+def _reserved_ids(given: Any) -> tuple[int, ...]:
+    ids = _items(given)
+    if not all(each.isdecimal() and int(each) < MOST_RESERVED for each in ids):
+        raise UsageError(f"reserved_ids must be ids from 0 to {MOST_RESERVED - 1}, not {given!r}")
+    return tuple(sorted(set(map(int, ids))))
 
 
 def require_valid_workers(workers: Any, timeout: Any) -> None:
