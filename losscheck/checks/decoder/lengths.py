@@ -108,9 +108,11 @@ class Lengths(Builder):
             return compare_long(decoder, Decoder(plain, decoder.run.uncounted()), case)
 
         # A rejected draft outlives the token that replaces it only if it was the second or later.
-        # That takes many times the paths, so it is left to greedy outputs where there are any.
+        # That takes many times the paths, so it is left to greedy outputs where there are any. Sharp
+        # attention hides a wrong slot of a window of 128 at about 1 position in 4, so try three.
         checks = ("distribution", "length")
-        for length, drafts in [(610, 1)] if self._has_greedy else [(135, 2), (610, 2)]:
+        wrapped = [] if self._has_greedy else [(length, 2) for length in (130, 131, 132)]
+        for length, drafts in [*wrapped, (610, 1)]:
             judge = functools.partial(short, length, drafts)
             yield self._scenario(f"prompt of {length}", checks, judge)
         yield self._scenario("very long, sampled", checks, outputs)
