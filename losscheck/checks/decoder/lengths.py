@@ -108,8 +108,8 @@ class Lengths(Builder):
             return compare_long(decoder, Decoder(plain, decoder.run.uncounted()), case)
 
         # A rejected draft outlives the token that replaces it only if it was the second or later.
-        # That takes many times the paths, so it is left to greedy outputs where there are any. Sharp
-        # attention hides a wrong slot of a window of 128 at about 1 position in 4, so try three.
+        # That takes many times the paths, so it is left to greedy outputs where there are any.
+        # Sharp attention hides a wrong slot of 128 at about 1 position in 4, so three are tried.
         checks = ("distribution", "length")
         wrapped = [] if self._has_greedy else [(length, 2) for length in (130, 131, 132)]
         for length, drafts in [*wrapped, (610, 1)]:
