@@ -16,6 +16,7 @@ _HOMES = {
     "check_server": "checks.server",
     "check_ranks": "checks.ranks",
     "check_loglikelihood": "checks.likelihood",
+    "check_rollouts": "auditing.rollouts",
     "audit": "auditing",
     "diagnose": "diagnosis.command",
     "write_probe": "probes",

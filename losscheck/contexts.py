@@ -1,5 +1,6 @@
 """What came before each row of logits, held so that counting it is linear in a line's length."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -20,6 +21,18 @@ class Span(NamedTuple):
     tokens: Sequence[int]
     start: int
     stop: int
+
+
+def by_turn(span: Span, turns: Sequence[range]) -> Iterator[Span]:
+    """`span`, with each turn as a request of its own, whose prompt is all that came before it."""
+    prompt, tokens, start, stop = span
+    while start < stop:
+        later = bisect_right(turns, start, key=lambda turn: turn.start)
+        first = turns[later - 1].start if later else 0
+        end = min(stop, turns[later].start) if later < len(turns) else stop
+        before, own = ([*prompt, *tokens[:first]], tokens[first:]) if first else (prompt, tokens)
+        yield Span(before, own, start - first, end - first)
+        start = end
 
 
 class RowContexts:

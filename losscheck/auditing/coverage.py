@@ -27,10 +27,15 @@ def count_requests(lines: Iterable[Generation], at_once: int, results: Results) 
 def count_lines(lines: Iterable[Generation], results: Results) -> None:
     """`lines` is read twice. A failure that a file records is no error of this run."""
     counts = [
-        _counted(kind, (line for line in lines if is_greedy(line) == greedy and not line.refused))
+        _counted(kind, (line for line in lines if is_greedy(line) == greedy and _is_meant(line)))
         for kind, greedy in ((GREEDY, True), (SAMPLED, False))
     ]
     _add([each.model_copy(update={"answered": each.sent}) for each in counts if each.sent], results)
+
+
+def _is_meant(line: Generation) -> bool:
+    """Whether it was meant to be judged. A trainer drops a rollout by masking all of it."""
+    return not line.refused and not (line.masked and not line.turns())
 
 
 def _kind_of(line: Generation) -> str:
@@ -48,6 +53,7 @@ def _counted(kind: str, lines: Iterable[Generation]) -> Coverage:
     def tokens_of(line: Generation) -> int:
         nonlocal repeated
         count = len(line.token_ids or line.token_texts or (line.text or "").split())
+        count = count if line.mask is None else sum(line.mask)
         if kind == GREEDY:  # the same greedy output again is no new evidence
             key = hash(repr((line.prompt_token_ids, line.prompt, line.token_ids, line.text)))
             repeated += count * (key in seen)

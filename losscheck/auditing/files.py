@@ -35,11 +35,15 @@ class Lines:
     def __iter__(self) -> Iterator[Generation]:
         return (line for line, _ in self.with_unapplied())
 
-    def with_unapplied(self) -> Iterator[tuple[Generation, list[str]]]:
-        """Each line, and its settings that cannot be applied. With any, a blank takes its place."""
+    def as_written(self) -> Iterator[Generation]:
+        """With the options' settings, and nothing else filled in or set aside."""
         options = self.options
         budget = {"max_new_tokens": options.max_new_tokens} if options.max_new_tokens else {}
-        for index, line in enumerate(self.saved.as_written({**options.settings, **budget})):
+        return self.saved.as_written({**options.settings, **budget})
+
+    def with_unapplied(self) -> Iterator[tuple[Generation, list[str]]]:
+        """Each line, and its settings that cannot be applied. With any, a blank takes its place."""
+        for index, line in enumerate(self.as_written()):
             if line.failure:
                 yield line, []
             elif names := unapplied(line):
@@ -58,6 +62,28 @@ class Lines:
         if options.chat and text is not None and line.messages is None:
             fields["messages"] = [{"role": "user", "content": text}]
         return line.model_copy(update=fields)
+
+
+@dataclass
+class MaskCounts:
+    lines: int = 0
+    empty: int = 0  # lines that are masked whole
+    tokens: int = 0  # those masked
+
+    def add(self, line: Generation) -> None:
+        self.lines += 1
+        self.empty += line.masked and not any(line.mask or ())
+        self.tokens += (line.mask or []).count(0)
+
+    def notes(self, name: str) -> list[str]:
+        if self.lines and self.empty == self.lines:
+            raise UsageError(f"the mask leaves no token to judge in {name}: 1 marks a sampled one")
+        whole = f", and {self.empty:,} outputs have no other" if self.empty else ""
+        note = (
+            f"{self.tokens:,} masked tokens were read only as context{whole}. An output that has "
+            "any is not checked for where it stops."
+        )
+        return [note] if self.tokens else []
 
 
 def audit_saved(
@@ -104,7 +130,7 @@ def _reports_values(line: Generation) -> bool:
 
 def take_stock(lines: Lines, options: AuditOptions, results: Results) -> Generation | None:
     """Refuse what cannot be judged, note what the file says of itself, and find a sampled line."""
-    sample, failure, outputs, aside = None, None, 0, 0
+    sample, failure, outputs, aside, masks = None, None, 0, 0, MaskCounts()
     kinds: dict[tuple[bool, bool, bool], Generation] = {}  # one line of each is enough
     unknown: set[str] = set()
     for index, (line, names) in enumerate(lines.with_unapplied()):
@@ -116,11 +142,12 @@ def take_stock(lines: Lines, options: AuditOptions, results: Results) -> Generat
         if options.target:
             output_of(index, line, options.target, lines.saved.name)
         outputs += 1
+        masks.add(line)
         sample = sample or (line if line.settings.get("temperature") else None)
         kinds[line.settings.get("temperature") == 0, line.drafted is None, not line.drafted] = line
     if not outputs + aside:
         raise UsageError(f"{lines.saved.name} holds only failed requests, such as: {failure}")
-    results.notes += lines.saved.notes()
+    results.notes += lines.saved.notes() + masks.notes(lines.saved.name)
     if aside:
         message = describe_unapplied(unknown, aside, outputs + aside)
         results.notes.append(message)

@@ -22,6 +22,7 @@ from losscheck.settings import SETTING_NAMES
 from losscheck.subjects.prompts import gather_prompts
 from losscheck.subjects.server import ServerOptions
 from losscheck.transcript import Generation
+from losscheck.transcript.batches import field_names
 from losscheck.transcript.file import tidy_settings
 
 # The parts of alpha. They add up to 1, and a part that does not run leaves its share unspent.
@@ -69,6 +70,7 @@ class AuditOptions:
     device: Any = "auto"
     strict: bool = False
     progress: Callable[[str, int, int | None], None] = lambda *_: None
+    field: Any = ()  # a file's names for fields, under ours; may be given as OURS=THEIRS
 
     def __post_init__(self) -> None:
         Options(seed=self.seed, alpha=self.alpha, resolution=self.resolution)
@@ -81,6 +83,7 @@ class AuditOptions:
             known = ", ".join((*SETTING_NAMES, "order"))
             raise UsageError(f"unknown setting {min(unknown)!r}; known: {known}")
         object.__setattr__(self, "settings", tidy_settings(self.settings))
+        object.__setattr__(self, "field", field_names(self.field))
         if self.convention not in (known_conventions := ("auto", *CONVENTIONS)):
             listed = ", ".join(known_conventions)
             raise UsageError(f"unknown convention {self.convention!r}; known: {listed}")

@@ -18,6 +18,7 @@ from losscheck.auditing.options import AuditOptions
 from losscheck.auditing.recording import recording
 from losscheck.auditing.resend import resent, saving_what_is_lost
 from losscheck.auditing.stress import SHARE, announce, send_stress
+from losscheck.auditing.trainer import ONLY_THE_COLUMNS, audit_columns
 from losscheck.errors import UsageError
 from losscheck.judges.endings import Limits, judge_endings
 from losscheck.judges.losses import is_greedy, judgeable
@@ -48,6 +49,7 @@ def audit(
     prompt: str | Sequence[str] | None = None,
     prompts: str | Path | Sequence[str] | None = None,
     chat: bool = False,
+    field: Mapping[str, str] | Sequence[str] | None = None,
     settings: Mapping[str, Any] | None = None,
     max_new_tokens: int | None = None,
     max_tokens: int | None = None,
@@ -79,7 +81,9 @@ def audit(
         keywords = {"model": source, "dtype": source.dtype} | keywords
     options, results = AuditOptions(**keywords), Results()
     with ExitStack() as stack:
-        subject = _open(source, options, stack)
+        subject = _open(source, options, stack, options.field)
+        if options.field and not is_saved(subject):
+            raise UsageError("--field is for a file, not for a source that generates")
         plain = None if baseline is None else _open(baseline, options, stack)
         described = options.described() | {"baseline": plain.name if plain else None}
 
@@ -146,6 +150,8 @@ def _judge_saved(
     saved: Saved, baseline: Source | None, options: AuditOptions, results: Results
 ) -> None:
     lines = Lines(saved, options)
+    if audit_columns(lines, options, results):
+        return
     audit_saved(lines, baseline, options, results)
     count_lines(lines, results)
     judge_whole_outputs(lines, lines, baseline, options, results)
@@ -189,10 +195,12 @@ def report_of(results: Results, subject: str, **fields: Any) -> Report:
     )
 
 
-def _open(spec: Any, options: AuditOptions, stack: ExitStack) -> Source:
+def _open(
+    spec: Any, options: AuditOptions, stack: ExitStack, names: Mapping[str, str] | None = None
+) -> Source:
     server = replace(options.server, chat=options.chat, keep_failures=True)
     local = {"draft": options.drafter, "dtype": options.dtype or "float32"}
-    source = open_source(spec, options.target, server=server, **local)
+    source = open_source(spec, options.target, server=server, names=names, **local)
     if source is not spec:  # the caller closes what it has opened
         stack.callback(source.close)
     return source
@@ -238,6 +246,8 @@ def _note_other_prompts(lines: Iterable[Generation], results: Results) -> None:
 
 def _require_a_test(results: Results) -> None:
     """Well-formed lines of the right length do not by themselves make a pass."""
+    if ONLY_THE_COLUMNS in results.untested:
+        return
     tested = {finding.check for finding in results.findings if finding.verdict != "warning"}
     if tested.isdisjoint({"distribution", "greedy"}):
         message = "No token could be judged. Give --model, or record token ids and top logprobs."

@@ -9,6 +9,7 @@ from losscheck.auditing.files import BATCH_TOKENS, Lines, take_stock
 from losscheck.auditing.options import SHARES, AuditOptions
 from losscheck.auditing.run import judge_whole_outputs, report_of, with_fitted_model
 from losscheck.auditing.sampled import SampledAudit, batches
+from losscheck.auditing.trainer import audit_columns
 from losscheck.errors import UsageError
 from losscheck.judges.judge import merge, merged_notes
 from losscheck.judges.losses import Parts, allow_for_losses
@@ -24,7 +25,8 @@ def audit_shard(path: str, *, shard: tuple[int, int], **keywords: Any) -> dict[s
     started, options, results = time.perf_counter(), AuditOptions.from_keywords(keywords), Results()
     if options.baseline:
         raise UsageError("an audit in shards takes no baseline")
-    lines = Lines(Saved(str(path), options.target, keep_failures=True), options)
+    saved = Saved(str(path), options.target, keep_failures=True, names=options.field)
+    lines = Lines(saved, options)
     options = with_fitted_model(lines.saved, options, results)
     take_stock(lines, options, results)
     sampled, digest = SampledAudit(options, shard=shard), hashlib.sha256()
@@ -33,6 +35,7 @@ def audit_shard(path: str, *, shard: tuple[int, int], **keywords: Any) -> dict[s
         for line in batch:
             digest.update(repr(line).encode(errors="backslashreplace"))
     if shard[0] == 0:
+        audit_columns(lines, options, results, more=True)
         judge_whole_outputs(lines, lines, None, options, results)
         count_lines(lines, results)
     return {

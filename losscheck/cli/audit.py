@@ -36,6 +36,10 @@ def audit(
     prompt: flags.Prompt = None,
     prompts: flags.Prompts = None,
     chat: flags.Chat = False,
+    field: Annotated[
+        list[str] | None,
+        option("OURS=THEIRS", "Files: the name of a field in this file. Repeatable."),
+    ] = None,
     settings: Annotated[
         list[str] | None,
         option("NAME=VALUE", "A setting to send, or one that a file omits. Repeatable.", "--set"),

@@ -12,6 +12,8 @@ _OFF = Settings()
 
 def known_tokens(line: Generation) -> int:
     """How many of its tokens are known to be the subject's own."""
+    if line.mask and line.output_is_exact:
+        return sum(line.mask)
     return len(line.token_ids or ()) if line.output_is_exact else line.exact_tokens or 0
 
 

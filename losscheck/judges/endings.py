@@ -68,7 +68,7 @@ def judge_endings(
         exact, settings = generation.output_is_exact, _settings(generation, limits)
         by_ids = exact and (settings.eos_token_ids or settings.stop_sequences)
         judged["length"] += exact and budget_of(generation) is not None
-        judged["stopping"] += bool(by_ids or generation.settings.get("stop"))
+        judged["stopping"] += bool(by_ids or generation.settings.get("stop")) > generation.masked
         lengths.add(_lengths(generation))
         if violations_of(generation, limits):
             suspects.append((index, generation))
@@ -84,6 +84,8 @@ def judge_endings(
 
 def violations_of(generation: Generation, limits: Limits) -> list[WrongEnding]:
     """Each way in which one output ends wrongly."""
+    if generation.masked:
+        return _long_turns(generation)
     found = []
     if generation.output_is_exact:
         tokens, budget = generation.token_ids or [], budget_of(generation)
@@ -92,6 +94,15 @@ def violations_of(generation: Generation, limits: Limits) -> list[WrongEnding]:
         return [*found, past]
     early = None if found else _early_end(generation, limits)
     return [early] if early else found
+
+
+def _long_turns(generation: Generation) -> list[WrongEnding]:
+    """A stop may end any turn, and the budget may be each turn's or the whole line's."""
+    budget, longest = budget_of(generation), max(generation.turns(), key=len, default=range(0))
+    if budget is None or len(longest) <= budget:
+        return []
+    reason = f"has a turn of {len(longest)} tokens, over its budget of {budget}"
+    return [WrongEnding("length", longest[budget], reason)]
 
 
 def overruns(
@@ -137,7 +148,9 @@ def hides_its_stop(generation: Generation, limits: Limits) -> bool:
     """Whether a token was drawn that ended the output, and is left out, as many servers do."""
     budget, reason = budget_of(generation), generation.finish_reason
     early = len(generation.token_ids or ()) < budget if budget else reason is not None
-    if not early or reason in ("length", *_INTERRUPTED) or shows_its_stop(generation, limits):
+    if generation.masked or not early or reason in ("length", *_INTERRUPTED):
+        return False
+    if shows_its_stop(generation, limits):
         return False
     if limits.eos_token_ids is None:  # engines that list ids list the EOS too; it adds no text
         texts = generation.token_texts

@@ -101,7 +101,7 @@ def _run(ids: list[int]) -> int:
 
 def _tail(line: Generation, eos: tuple[int, ...]) -> list[int]:
     """The tokens after the first EOS."""
-    if line.settings.get("ignore_eos"):
+    if line.settings.get("ignore_eos") or line.masked:
         return []
     ids, ends = line.token_ids or [], line.settings.get("eos_token_ids") or eos
     return ids[next((at + 1 for at, token in enumerate(ids) if token in ends), len(ids)) :]

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain, groupby
 from pathlib import Path
@@ -13,41 +13,52 @@ from losscheck.subjects.prompts import JSON_SUFFIXES
 from losscheck.subjects.replies import error_in, is_ollamas, is_reply, parse_reply
 from losscheck.subjects.streams import add_chunk, is_finished
 from losscheck.transcript import Generation
-from losscheck.transcript.file import generation_from
+from losscheck.transcript.batches import renamed
+from losscheck.transcript.file import generations_from
+from losscheck.transcript.parquet import is_parquet, read_parquet
 from losscheck.transcript.records import MAX_RECORD_CHARACTERS, FileRecord, read_lines, read_records
+from losscheck.transcript.rollouts import IDS
 
 _OPENS_RECORDS = re.compile(r"\s*(```\w*\s*)?(\[\s*)?\{|\s*(data:|event:|: |HTTP/\d)")
 # A model may well write JSON, so a file of another name must also show one of our fields.
 _KNOWN_FIELD = re.compile(
     r'"(choices|token_ids|prompt_token_ids|prompt|stop|tokens|error|done_reason)"\s*:'
+    r'|"(\w+_log_?probs|completion_ids|response_ids|response_mask)"\s*:'
     r'|"created_at"\s*:\s*"[^"]*",\s*"(response|message)"'  # a piece of Ollama's stream
 )
 _SNIFFED_CHARACTERS = 65_536
 
 
-def read_generations(path: str | Path, *, keep_failures: bool = False) -> Iterator[Generation]:
+def read_generations(
+    path: str | Path, *, keep_failures: bool = False, names: Mapping[str, str] | None = None
+) -> Iterator[Generation]:
     """Stream the generations in a file. Plain text is one generation with nothing but `text`.
 
     A saved error reply is refused, unless `keep_failures` asks for it as a generation.
+    `names` has the file's names for fields, under ours.
     """
-    lines = read_lines(path)
-    opening = _opening(lines)
-    start = "".join(line for _, line in opening)
-    if not start.strip():
-        raise UsageError(f"{path} is empty")
-    lines = chain(opening, lines)
-    if not _holds_records(Path(path), start):
-        yield Generation(text=_whole_text(path, lines))
-        return
     found = False
-    for record in _whole_replies(read_records(path, lines)):
-        for generation in _generations_in(record):
+    for record in read_parquet(path) if is_parquet(path) else _records(path, bool(names)):
+        for generation in _generations_in(renamed(record, names or {})):
             if generation.failure and not keep_failures:
                 raise record.refuse(f"this request got no output: {generation.failure}")
             found = True
             yield generation
     if not found:
         raise UsageError(f"{path} holds no generations")
+
+
+def _records(path: str | Path, has_fields: bool) -> Iterator[FileRecord]:
+    lines = read_lines(path)
+    opening = _opening(lines)
+    start = "".join(line for _, line in opening)
+    if not start.strip():
+        raise UsageError(f"{path} is empty")
+    lines = chain(opening, lines)
+    if has_fields or _holds_records(Path(path), start):
+        yield from _whole_replies(read_records(path, lines))
+    else:
+        yield FileRecord(Path(path), 1, {"text": _whole_text(path, lines)})
 
 
 def _opening(lines: Iterator[tuple[int, str]]) -> list[tuple[int, str]]:
@@ -76,7 +87,7 @@ def _whole_text(path: str | Path, lines: Iterable[tuple[int, str]]) -> str:
     return "".join(parts).rstrip("\n")  # editors and shells add newlines of their own
 
 
-def _generations_in(record: FileRecord) -> list[Generation]:
+def _generations_in(record: FileRecord) -> Iterable[Generation]:
     body, request = record.value, {}
     if (
         isinstance(body, dict)
@@ -90,9 +101,9 @@ def _generations_in(record: FileRecord) -> list[Generation]:
             return parse_reply(body, request, saved=bool(request))
     except ValueError as error:
         raise record.refuse(error) from error
-    if (message := error_in(body)) and not {"token_ids", "text"} & body.keys():
+    if (message := error_in(body)) and body.keys().isdisjoint(("text", *IDS)):
         return [Generation(failure=json.dumps(message[:200]))]
-    return [generation_from(record)]
+    return generations_from(record)
 
 
 def _unwrapped(message: Any) -> dict[str, Any]:

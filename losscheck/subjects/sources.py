@@ -25,7 +25,15 @@ from losscheck.transcript.stated import unapplied
 class Saved:
     """The generations in a file, with their ids filled in. It can be read any number of times."""
 
-    def __init__(self, path: str, pair: ModelCopies | None = None, *, keep_failures: bool = False):
+    def __init__(
+        self,
+        path: str,
+        pair: ModelCopies | None = None,
+        *,
+        keep_failures: bool = False,
+        names: Mapping[str, str] | None = None,
+    ) -> None:
+        self._names = names
         self.name, self._pair, self._keep_failures = path, pair, keep_failures
         self._engines: set[str] = set()
         self.unknown_defaults: set[str] = set()  # the settings left to a model's generation config
@@ -71,7 +79,7 @@ class Saved:
                 line = line.model_copy(update={"settings": {**settings, **line.settings}})
             self._engines.update(filter(None, [line.defaults_of]))
             self.unknown_defaults.update(asked.unknown_defaults(line, self._pair))
-            if self._pair and line.text and line.token_ids:
+            if self._pair and line.text and line.token_ids and not line.masked:
                 line = with_spelled_ids(line, self._pair.tokenizer)
             yield asked.with_defaults(line, self._pair)
 
@@ -100,7 +108,7 @@ class Saved:
         return with_ids(generation, self._pair.tokenizer if self._pair else None)
 
     def _read(self) -> Iterator[Generation]:
-        return read_generations(self.name, keep_failures=self._keep_failures)
+        return read_generations(self.name, keep_failures=self._keep_failures, names=self._names)
 
 
 def _question(line: Generation) -> str:
@@ -121,11 +129,16 @@ def runs_here(source: Source) -> TypeGuard[Local]:
 
 
 def open_source(
-    spec: Any, pair: ModelCopies | None = None, *, server: ServerOptions | None = None, **local: Any
+    spec: Any,
+    pair: ModelCopies | None = None,
+    *,
+    server: ServerOptions | None = None,
+    names: Mapping[str, str] | None = None,
+    **local: Any,
 ) -> Source:
     """A server's URL, a built-in name, FILE.py:FUNCTION, a file of saved output, or an object.
 
-    `local` holds the options of `open_local`.
+    `names` has a file's names for fields, and `local` holds the options of `open_local`.
     """
     if not isinstance(spec, str | Path):
         return _in_memory(spec, pair, local)
@@ -145,7 +158,7 @@ def open_source(
             f"no such file: {spec}. A source is a file of saved output, a server's URL, "
             f"FILE.py:FUNCTION, or one of: {', '.join(BUILT_IN)}"
         )
-    return Saved(spec, pair, keep_failures=server.keep_failures)
+    return Saved(spec, pair, keep_failures=server.keep_failures, names=names)
 
 
 def _in_memory(subject: Any, pair: ModelCopies | None, local: dict[str, Any]) -> Source:

@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import IO, Annotated, Any
 
@@ -9,6 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from losscheck.errors import UsageError
 from losscheck.settings import SETTING_NAMES, Settings
+from losscheck.transcript.batches import rows_of
 from losscheck.transcript.generation import (
     FORMAT_VERSION,
     PER_PROMPT_TOKEN,
@@ -19,6 +22,7 @@ from losscheck.transcript.generation import (
 )
 from losscheck.transcript.records import FileRecord, describe_problem, read_lines, read_records
 from losscheck.transcript.request_fields import NEUTRAL, WRAPPERS
+from losscheck.transcript.rollouts import by_temperature, under_own_columns, without_context
 from losscheck.transcript.stated import APPLIED, fields_in, own_name, under_own_names
 
 
@@ -67,7 +71,7 @@ class _SavedSettings(BaseModel):
 _IGNORED_LABEL = -100  # how transformers marks padding among labels
 _COMMON_FIELDS = {
     *("prompt_token_ids", "token_ids", "prompt", "text", "settings", "finish_reason"),
-    *("logprobs", "top_logprobs", "ranks", "prompt_logprobs"),
+    *("logprobs", "top_logprobs", "ranks", "prompt_logprobs", "mask", "trainer_logprobs"),
 }
 
 
@@ -84,6 +88,21 @@ def tidy_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     except UsageError as error:
         raise UsageError(f"field settings: {error}") from error
     return tidy
+
+
+def generations_from(record: FileRecord) -> Iterator[Generation]:
+    """Those in a line of a transcript, or in a training framework's rollout or batch."""
+    for row in rows_of(record):
+        if not isinstance(row.value, dict):
+            yield generation_from(row)
+            continue
+        try:
+            fields = under_own_columns(row.value)
+            _drop_marked_padding(fields)
+            parts = by_temperature(without_context(fields))
+        except ValueError as error:
+            raise row.refuse(error) from error
+        yield from (generation_from(replace(row, value=part)) for part in parts)
 
 
 def generation_from(record: FileRecord) -> Generation:
@@ -113,8 +132,12 @@ def generation_from(record: FileRecord) -> Generation:
         generation = _validated(fields)
     except ValueError as error:
         raise record.refuse(error) from error
-    if generation.token_ids is None and generation.text is None and not generation.failure:
-        raise record.refuse("field token_ids is missing, and no text stands in for it")
+    outputs = (generation.token_ids, generation.text, generation.trainer_logprobs)
+    if all(each is None for each in outputs) and not generation.failure:
+        raise record.refuse(
+            "field token_ids is missing, and no text stands in for it; if it has another name, "
+            "give audit --field token_ids=NAME"
+        )
     return generation
 
 
@@ -145,10 +168,14 @@ def _drop_marked_padding(fields: dict[str, Any]) -> None:
         if _IGNORED_LABEL not in prompt and _IGNORED_LABEL not in tokens:
             return
         mask = []
+    fields.pop("attention_mask", None)
     own, rest = mask[: len(prompt)], mask[len(prompt) :]
     if prompt and tokens[: len(prompt)] == prompt:  # the output repeats the padded prompt
         rest = rest or own
-    for names, ids, marks in ((PER_PROMPT_TOKEN, prompt, own), (PER_TOKEN, tokens, rest)):
+    for names, ids, marks in (
+        (PER_PROMPT_TOKEN, prompt, own),
+        ((*PER_TOKEN, "temperatures"), tokens, rest),
+    ):
         real = [
             at
             for at, token in enumerate(ids)
@@ -169,7 +196,7 @@ def _validated(fields: dict[str, Any]) -> Generation:
     except ValidationError as error:
         if isinstance(fields.get("format_version"), int):
             raise
-        foreign = {each["loc"][0] for each in error.errors()} - _COMMON_FIELDS
+        foreign = {each["loc"][0] for each in error.errors() if each["loc"]} - _COMMON_FIELDS
     kept = {name: value for name, value in fields.items() if name not in foreign}
     return Generation.model_validate(kept, strict=True)
 
@@ -191,7 +218,7 @@ def _alternatives(entry: Any) -> Any:
 
 def read_transcript(path: str | Path) -> Iterator[Generation]:
     """Stream a transcript. A broken line raises UsageError, with its number and field."""
-    return map(generation_from, read_records(path, read_lines(path)))
+    return chain.from_iterable(map(generations_from, read_records(path, read_lines(path))))
 
 
 def write_transcript(path: str | Path, generations: Iterable[Generation]) -> None:

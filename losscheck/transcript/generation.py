@@ -1,14 +1,16 @@
 """One line of a transcript."""
 
-from typing import Annotated, Any, Literal
+from itertools import groupby
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, model_validator
 
 FORMAT_VERSION = 1
 
 TokenId = Annotated[int, Field(ge=0, lt=2**63)]
 Count = Annotated[int, Field(ge=0)]
 Byte = Annotated[int, Field(ge=0, le=255)]
+Flag = Annotated[int, Field(ge=0, le=1)]
 Keyword = Annotated[str, AfterValidator(lambda word: word.strip().lower())]
 Mismatch = Literal["entries", "count", "ids"]
 
@@ -36,6 +38,13 @@ class Generation(BaseModel):
     token_bytes: list[list[Byte] | None] | None = None
     token_texts: list[str] | None = None  # where the subject named its tokens by text, not by id
     top_logprobs_by_text: list[dict[str, float] | None] | None = None
+    # 0 marks a token that the model did not sample, such as a tool's result. It is only context.
+    mask: list[Flag] | None = Field(
+        default=None, validation_alias=AliasChoices("mask", "response_mask", "loss_mask")
+    )
+    trainer_logprobs: list[float | None] | None = Field(
+        default=None, validation_alias=AliasChoices("trainer_logprobs", "old_log_probs")
+    )
 
     # One entry for each prompt token.
     prompt_logprobs: list[float | None] | None = None
@@ -60,6 +69,48 @@ class Generation(BaseModel):
     failure: str | None = None  # why there is no output at all
     refused: str | None = None  # the field that the server turned down, or "context length"
     request_key: str | None = None  # matches the line to its request when a recording is resumed
+
+    @model_validator(mode="after")
+    def _columns_pair_off(self) -> Self:
+        """Elsewhere a wrong count is the subject's fault. Here it leaves each entry in doubt."""
+        if self.mask is None and self.trainer_logprobs is None:
+            return self
+        names = ("token_ids", "logprobs", "trainer_logprobs", "mask")
+        sizes = {name: len(each) for name in names if (each := getattr(self, name)) is not None}
+        if len(set(sizes.values())) > 1:
+            raise ValueError(describe_unequal(sizes))
+        return self
+
+    @property
+    def masked(self) -> bool:
+        """Whether some of its tokens were not sampled."""
+        return self.mask is not None and 0 in self.mask
+
+    def is_sampled(self, index: int) -> bool:
+        return not self.mask or index >= len(self.mask) or bool(self.mask[index])
+
+    def turns(self) -> list[range]:
+        """Each run of sampled tokens."""
+        if self.mask is None:
+            return [range(len(self.token_ids or ()))]
+        turns, start = [], 0
+        for sampled, run in groupby(self.mask):
+            stop = start + sum(1 for _ in run)
+            turns += [range(start, stop)] * sampled
+            start = stop
+        return turns
+
+    def as_evidence(self) -> "Generation":
+        """Without the values at masked tokens, and without the masked tokens that end it."""
+        if not (self.mask and self.masked):
+            return self
+        kept = self.head(max((turn.stop for turn in self.turns()), default=0))
+        blanked = {
+            name: [value if flag else None for value, flag in zip(values, self.mask, strict=False)]
+            for name in _VALUES
+            if (values := getattr(kept, name))
+        }
+        return kept.model_copy(update=blanked)
 
     @property
     def output_is_exact(self) -> bool:
@@ -96,11 +147,18 @@ class Generation(BaseModel):
         """With one more token, of which nothing else is known."""
         lists = {name: [*value, None] for name in PER_TOKEN if (value := getattr(self, name))}
         unknown = {"token_texts": None, "token_bytes": self.token_bytes and [*self.token_bytes, []]}
+        lists["mask"] = self.mask and [*self.mask, 1]  # type: ignore[assignment]
         return self.model_copy(
             update=lists | unknown | {"token_ids": [*(self.token_ids or ()), token]}
         )
 
 
+def describe_unequal(sizes: dict[str, int]) -> str:
+    listed = ", ".join(f"{name} has {size:,}" for name, size in sizes.items())
+    return f"the columns are of unequal length: {listed}; each needs one entry for each new token"
+
+
+_VALUES = ("logprobs", "top_logprobs", "ranks", "top_logprobs_by_text", "trainer_logprobs")
 PER_PROMPT_TOKEN = ("prompt_token_ids", "prompt_logprobs", "prompt_top_logprobs", "prompt_ranks")
 PER_TOKEN = (
     "token_ids",
@@ -110,4 +168,6 @@ PER_TOKEN = (
     "token_bytes",
     "token_texts",
     "top_logprobs_by_text",
+    "mask",
+    "trainer_logprobs",
 )

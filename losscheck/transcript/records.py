@@ -12,6 +12,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from losscheck.errors import UsageError
+from losscheck.transcript.pickles import PICKLE_OPENING, refuse_a_pickle
 
 # 100,000 tokens with 20 alternatives each fit in a transcript line of this size.
 MAX_RECORD_CHARACTERS = 64 * 2**20
@@ -29,9 +30,12 @@ class FileRecord:
     line: int  # where it starts
     value: Any  # None for the mark that ends a stream of events
     event: bool = False  # it came as a server-sent event
+    unit: str = "line"  # what `line` counts
+    row: int | None = None  # its number, from 1, if the record is one of a batch
 
     def refuse(self, problem: str | ValueError) -> UsageError:
-        return UsageError(f"{self.path}, line {self.line}: {describe_problem(problem)}")
+        place = f"{self.unit} {self.line}" + (f", row {self.row}" if self.row else "")
+        return UsageError(f"{self.path}, {place}: {describe_problem(problem)}")
 
 
 def describe_problem(problem: str | ValueError) -> str:
@@ -39,6 +43,8 @@ def describe_problem(problem: str | ValueError) -> str:
     if not isinstance(problem, ValidationError):
         return str(problem)
     first = problem.errors()[0]
+    if first["type"] == "value_error" and not first["loc"]:  # between several fields
+        return str(first["ctx"]["error"])
     steps = (f"[{step}]" if isinstance(step, int) else f".{step[:40]}" for step in first["loc"])
     field = "".join(steps).lstrip(".")
     if first["type"] == "missing":
@@ -51,6 +57,7 @@ def read_lines(path: str | Path) -> Iterator[tuple[int, str]]:
     number = 0
     try:
         with open(path, "rb") as raw:
+            refuse_a_pickle(path, raw.peek(PICKLE_OPENING))
             encoding = json.detect_encoding(raw.peek(4)[:4])
             text = io.TextIOWrapper(raw, encoding=encoding, errors="surrogateescape")
             while line := text.readline(MAX_RECORD_CHARACTERS + 1):

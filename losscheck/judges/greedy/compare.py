@@ -26,7 +26,7 @@ from losscheck.judges.greedy.findings import (
 )
 from losscheck.judges.greedy.outputs import ROLES, completed, output_of, spell
 from losscheck.judges.greedy.pairing import Pair, first_difference
-from losscheck.judges.greedy.prefixes import PairedEndings, stops_only_at_eos
+from losscheck.judges.greedy.prefixes import PairedEndings, choosers, stops_only_at_eos
 from losscheck.judges.greedy.reported import reported_divergences
 from losscheck.judges.greedy.scorer import Assessed, GreedyScorer
 from losscheck.judges.greedy.screening import screen
@@ -111,8 +111,16 @@ class _Explainer:
         index = first_difference(first.tokens, second.tokens)
         if index is None:
             return None
+        pair = first.generation, second.generation
+        chose = choosers(pair, index) if any(each.masked for each in pair) else None
+        if chose == 0:  # they were given other contexts, and each is judged on its own
+            return None
         tokens = [o.tokens[index] if index < len(o.tokens) else None for o in (first, second)]
-        explained = self._prefix(couple, index) if None in tokens else self._fork(couple, index)
+        explained: Explanation | None
+        if chose == 1:
+            explained = self.endings.explain_prefix(pair, index)
+        else:
+            explained = (self._prefix if None in tokens else self._fork)(couple, index)
         if explained is None:
             return None
         tokenizer = self.model.tokenizer
@@ -128,7 +136,7 @@ class _Explainer:
             explained,
             prompt_text=first.generation.prompt or spell(tokenizer, first.prompt),
             shared_text=spell(tokenizer, first.tokens[:index], first.prompt),
-            tables=[] if None in tokens else [self._table(couple, index)],
+            tables=[] if None in tokens or chose == 1 else [self._table(couple, index)],
             charts=[gap_chart("Each token's gap", dict(zip(ROLES, couple, strict=True)))],
         )
 

@@ -97,7 +97,7 @@ def gap_chart(title: str, sides: dict[str, Assessed]) -> Chart:
 def _tokens_finding(
     role: str, side: Sequence[Assessed], model: ModelCopies, precision: Precision
 ) -> Finding:
-    gaps = np.concatenate([assessed.gaps for assessed in side])
+    gaps = np.concatenate([assessed.gaps[assessed.output.sampled] for assessed in side])
     faults = [(assessed, int(index)) for assessed in side for index in assessed.faults]
     beyond = [(assessed, int(index)) for assessed in side for index in assessed.beyond]
     details = {"tokens": len(gaps), "unexplained": len(beyond), "faults": len(faults)}
@@ -188,7 +188,7 @@ def _once_in(weighed: leniency.Leniency) -> str:
 def _too_short(
     role: str, side: Sequence[Assessed], weighed: leniency.Leniency, alpha: float
 ) -> str:
-    tokens = sum(len(assessed.gaps) for assessed in side)
+    tokens = sum(assessed.output.sampled.sum() for assessed in side)
     if not any(assessed.trusted for assessed in side):
         return "Leniency: ids that were guessed from text are no evidence of it."
     return (

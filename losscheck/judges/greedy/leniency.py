@@ -89,6 +89,9 @@ def _fresh_positions(side: Sequence[Assessed]) -> Array:
     for assessed in side:
         previous = [assessed.output.prompt[-1], *assessed.output.tokens]
         for index, leaders in enumerate(assessed.ranking.ids[:, :2].tolist()):
+            if not assessed.output.sampled[index]:
+                fresh.append(False)
+                continue
             meeting = (previous[index], *leaders)
             fresh.append(index < assessed.trusted and meeting not in seen)
             seen.add(meeting)

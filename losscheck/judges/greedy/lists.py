@@ -26,7 +26,7 @@ def usable_lists(generation: Generation) -> dict[int, TopList]:
     usable: dict[int, TopList] = {}
     for index, (token, value, given) in enumerate(zip(tokens, values, lists, strict=True)):
         listed = {one: logprob for one, logprob in (given or {}).items() if logprob > _MASKED}
-        if len(listed) < 2:
+        if len(listed) < 2 or not generation.is_sampled(index):
             continue
         if not _consistent(token, value, listed):
             return {}

@@ -5,6 +5,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from losscheck.errors import UsageError
 from losscheck.judges.endings import budget_of
 from losscheck.models.loading import ModelCopies, require_fit
@@ -26,6 +29,11 @@ class GreedyOutput:
     own_prompt: bool = True  # False if the ids come from text, so a template may be missing
     own_tokens: bool = True  # False if the ids come from text, which other ids also spell
     model_eos: tuple[int, ...] = ()
+
+    @cached_property
+    def sampled(self) -> NDArray[np.bool_]:
+        """Whether each token was the model's choice. The others are only context."""
+        return np.array([*map(self.generation.is_sampled, range(len(self.tokens)))], dtype=bool)
 
     @cached_property
     def settings(self) -> Settings:
@@ -67,6 +75,8 @@ def output_of(index: int, given: Generation, model: ModelCopies, name: str) -> G
     if prompt is None or tokens is None:
         lack = "chat template" if model.tokenizer else "tokenizer"
         raise UsageError(f"{what} needs token ids, since the model has no {lack}")
+    if generation.masked:  # padding need not fit the model
+        tokens = generation.as_evidence().token_ids or []
     require_fit(model.config, prompt, tokens, what)
     guessed = given.retokenised or (given.prompt_token_ids is None and generation.retokenised)
     own_prompt = not guessed and generation.prompt_token_count in (None, len(prompt))

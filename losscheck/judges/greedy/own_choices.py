@@ -21,7 +21,7 @@ def judge_own_choices(
     """None if nothing strays, and most tokens have no list."""
     count, listed, strays = 0, 0, []
     for number, generation in numbered:
-        count += len(generation.token_ids or ())
+        count += sum(map(len, generation.turns()))
         for index, top in usable_lists(generation).items():
             token = (generation.token_ids or [])[index]
             gap = max(top.values()) - top.get(token, min(top.values()))

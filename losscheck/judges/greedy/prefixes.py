@@ -40,6 +40,12 @@ class PairedEndings:
 
     def explain_prefix(self, pair: Pair, index: int) -> Explanation:
         """Why one output ends after `index` tokens, and the other goes on."""
+        if any(each.masked for each in pair):
+            return Explanation(
+                "unknown",
+                "One side ends its turn here and the other goes on, after the same tokens.",
+                next_step="Give both sides the same stops and the same budget for each turn.",
+            )
         found = [[v for v in self._violations(pair, side) if v.index <= index] for side in (0, 1)]
         reasons = [
             sentence(f"the {role} {violations[0].reason}")
@@ -63,7 +69,14 @@ class PairedEndings:
         if found := violations_of(generation, limits):
             sure = _ends_too_soon(generation, other, limits)
             return [replace(each, certain=each.certain or sure) for each in found]
+        if generation.masked or other.masked:
+            return []
         return _past_the_models_eos(generation, other, limits)
+
+
+def choosers(pair: Pair, index: int) -> int:
+    """How many of the two sides sampled a token at `index`, rather than were given one or ended."""
+    return sum(index < len(each.token_ids or ()) and each.is_sampled(index) for each in pair)
 
 
 def stops_only_at_eos(generation: Generation) -> bool:

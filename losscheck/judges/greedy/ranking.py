@@ -9,10 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from losscheck.contexts import RowContexts, Span, by_turn
 from losscheck.errors import UsageError
 from losscheck.judges.greedy.outputs import GreedyOutput
 from losscheck.models.scoring import Chunk, score
-from losscheck.settings import Settings, contexts_along, process_logits
+from losscheck.settings import Settings, process_logits
 
 Array = NDArray[Any]
 Track = Callable[[str, int, int | None], None]
@@ -49,6 +50,9 @@ def rank(model: Any, outputs: Sequence[GreedyOutput], track: Track) -> list[Rank
             raise UsageError(f"on prompt {output.index} the model gives no finite best logit")
         tokens = output.tokens[chunk.start : chunk.start + len(logits)]
         chosen = torch.tensor(tokens, device=logits.device)[:, None]
+        if not (sampled := output.sampled[chunk.start : chunk.start + len(logits)]).all():
+            masked = torch.from_numpy(~sampled).to(logits.device)
+            chosen[masked] = logits[masked].argmax(1, keepdim=True)  # which leaves no gap
         ids = torch.cat([logits.topk(min(LEADERS, logits.shape[1])).indices, chosen], 1)
         values, width = logits.gather(1, ids), ids.shape[1]
         columns = (
@@ -88,7 +92,8 @@ def _scored(
     track(task, done, total)
     for chunk in score(model, ((o.prompt, o.tokens) for o in outputs), unrounded=unrounded):
         output, stop = outputs[chunk.sequence], chunk.start + len(chunk.logits)
-        contexts = contexts_along(output.prompt, output.tokens, chunk.start, stop)
+        span = Span(output.prompt, output.tokens, chunk.start, stop)
+        contexts = RowContexts(by_turn(span, output.generation.turns()))
         yield chunk, output, process_logits(chunk.logits, output.settings, contexts)
         done += len(chunk.logits)
         track(task, done, total)

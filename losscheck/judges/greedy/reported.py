@@ -16,7 +16,7 @@ from losscheck.judges.greedy.lists import TopList, grid_of, margin_shifts, usabl
 from losscheck.judges.greedy.outputs import ROLES
 from losscheck.judges.greedy.own_choices import judge_own_choices, own_slack
 from losscheck.judges.greedy.pairing import Pair, first_difference
-from losscheck.judges.greedy.prefixes import PairedEndings
+from losscheck.judges.greedy.prefixes import PairedEndings, choosers
 from losscheck.judges.greedy.screening import screen
 from losscheck.judges.results import Results
 from losscheck.judges.rounding import FAULT_FACTOR, Precision, cause_of
@@ -112,6 +112,10 @@ def _divergence(
     if index is None:
         return None
     ended = index == min(map(len, units))
+    if by_ids and any(generation.masked for generation in pair):
+        if not choosers(pair, index):  # they were given other contexts
+            return None
+        ended = choosers(pair, index) == 1
     if (
         by_ids
         and ended

@@ -39,7 +39,8 @@ def judge_by_rates(
         if not (gaps > allowed).any():
             return [], _allowing(side, allowed, math.inf)
     others = (np.maximum(least, np.delete(jumps, run, 0).max(0)) for run in range(count))
-    ours, theirs = gaps / allowed, theirs / np.stack(list(others))
+    sampled = np.concatenate([one.output.sampled for one in filled])
+    ours, theirs = gaps / allowed, theirs * sampled / np.stack(list(others))
     contexts = np.array([hash(context) for one in filled for context in _contexts(one)])
     trusted = np.concatenate([np.arange(len(one.gaps)) < one.trusted for one in filled])
 
@@ -58,8 +59,8 @@ def judge_by_rates(
         scenario=f"{role} rate".strip(),
         verdict=verdict,
         message=f"Rounding can change an expert, so gaps are judged by their rate. Of "
-        f"{len(gaps):,} tokens, {_listed(seen)} lie beyond {_listed(_LEVELS)} allowances; for an "
-        f"honest copy, {_listed(honest)} do on average.",
+        f"{sampled.sum():,} tokens, {_listed(seen)} lie beyond {_listed(_LEVELS)} allowances; for "
+        f"an honest copy, {_listed(honest)} do on average.",
         details={"beyond": seen.tolist(), "honest": honest.tolist(), "largest": float(jumps.max())},
     )
     if verdict == "pass":  # a gap beyond every jump that was seen stays unexplained

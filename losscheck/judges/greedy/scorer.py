@@ -130,7 +130,12 @@ def _for(output: GreedyOutput, equal: Assessed) -> Assessed:
 
 
 def _key(output: GreedyOutput) -> Hashable:
-    return tuple(output.prompt), tuple(output.tokens), repr(output.settings)
+    return (
+        tuple(output.prompt),
+        tuple(output.tokens),
+        repr(output.settings),
+        output.sampled.tobytes(),
+    )
 
 
 def _at_the_top(steps: Array) -> Array:

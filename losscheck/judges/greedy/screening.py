@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from losscheck.judges.greedy.outputs import ROLES, greedy_settings
-from losscheck.judges.greedy.pairing import Pair
+from losscheck.judges.greedy.pairing import Pair, first_difference
+from losscheck.judges.greedy.prefixes import choosers
 from losscheck.judges.results import Results
 from losscheck.report.coverage import Coverage
 from losscheck.transcript import Generation
@@ -43,7 +44,7 @@ class Screened:
     def account(self) -> Results:
         """The coverage, and a finding that names each prompt that was left out."""
         outputs = [generation for pair in self.comparable.values() for generation in pair]
-        lengths = [len(generation.token_ids or ()) for generation in outputs]
+        lengths = [sum(map(len, generation.turns())) for generation in outputs]
         prompts = (g.prompt_token_count or len(g.prompt_token_ids or ()) for g in outputs)
         named = (name for generation in outputs for name in greedy_settings(generation).active())
         first = next(iter(self.problems.values()), None)
@@ -64,6 +65,12 @@ class Screened:
         names = [unapplied(one) + unapplied(other) for one, other in self.answered.values()]
         if count := sum(map(bool, names)):
             results.notes.append(describe_unapplied(set().union(*names), count, self.given))
+        if parted := sum(map(_given_other_tokens, self.comparable.values())):
+            message = (
+                f"On {parted:,} of {self.given:,} prompts the two sides were given different "
+                "masked tokens, so their outputs are compared only up to there."
+            )
+            results.add("greedy", "warning", message, scenario="masked tokens")
         if numbers := list(self.problems):
             shown = ", ".join(map(str, numbers[:_SHOWN])) + ", ..." * (len(numbers) > _SHOWN)
             message = f"Not compared: prompt{'s' * (len(numbers) > 1)} {shown}. {first}"
@@ -83,11 +90,18 @@ def screen(pairs: Sequence[Pair]) -> Screened:
         answered[number] = pair
         if names := unapplied(pair[0]) + unapplied(pair[1]):
             problems[number] = f"On prompt {number} losscheck cannot apply {names[0][:60]}."
+        elif any(each.masked and not each.turns() for each in pair):
+            problems[number] = f"On prompt {number} the mask leaves no token to judge."
         elif any(map(_says_anything, pair)):
             comparable[number] = pair
         else:
             problems[number] = f"On prompt {number} both outputs are empty."
     return Screened(len(pairs), answered, comparable, problems)
+
+
+def _given_other_tokens(pair: Pair) -> bool:
+    index = first_difference(*(each.as_evidence().token_ids or [] for each in pair))
+    return index is not None and not choosers(pair, index)
 
 
 def _says_anything(generation: Generation) -> bool:

@@ -90,6 +90,8 @@ def _gaps(number: int, one: Generation, other: Generation) -> Iterator[_Gap]:
 def _known(
     generation: Generation, token: int, lists: Sequence[Listing | None], index: int
 ) -> Listing:
+    if not generation.is_sampled(index):
+        return {}
     known = dict(entry_at(lists, index) or {})
     if (value := logprob_at(generation, index)) is not None:
         known[token] = value

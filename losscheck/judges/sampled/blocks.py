@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from losscheck.contexts import RowContexts, Span
+from losscheck.contexts import RowContexts, Span, by_turn
 from losscheck.errors import UsageError
 from losscheck.judges.sampled.lines import Line
 from losscheck.models.loading import require_fit, vocabulary_size
@@ -60,9 +60,15 @@ class Block:
 
     @cached_property
     def contexts(self) -> RowContexts:
-        runs = ([*run] for _, run in groupby(self.places, lambda place: id(place[0])))
-        firsts = ((*run[0], len(run)) for run in runs)
-        return RowContexts(Span(line.prompt, line.tokens, at, at + n) for line, at, n in firsts)
+        spans: list[Span] = []
+        # A run's rows are of one line, with no masked token between them.
+        for _, run in groupby(
+            enumerate(self.places), lambda row: (id(row[1][0]), row[1][1] - row[0])
+        ):
+            rows = [place for _, place in run]
+            line, at = rows[0]
+            spans += by_turn(Span(line.prompt, line.tokens, at, at + len(rows)), line.turns)
+        return RowContexts(spans)
 
 
 def to_numpy(tensor: Tensor) -> NDArray[Any]:
@@ -71,7 +77,7 @@ def to_numpy(tensor: Tensor) -> NDArray[Any]:
 
 
 def scored_blocks(models: JudgeModels, lines: Sequence[Line]) -> Iterator[Block]:
-    """Every token of `lines`, each line's in order. A block's lines are all judged alike."""
+    """Each line's sampled tokens, in order. A block's lines are all judged alike."""
     try:
         yield from _blocks(models, lines)
     except UsageError:  # say it again with the line's own number
@@ -109,14 +115,19 @@ def _blocks(models: JudgeModels, lines: Sequence[Line]) -> Iterator[Block]:
     for chunks in zip(*streams, strict=True):
         line, start = lines[chunks[0].sequence], chunks[0].start
         for piece in zip(*(chunk.logits.split(size) for chunk in chunks), strict=True):
-            count = len(piece[0])
+            indices: Sequence[int] = range(start, start + len(piece[0]))
+            start += len(indices)
+            if line.generation.mask:
+                rows = [row for row, at in enumerate(indices) if line.generation.is_sampled(at)]
+                indices, piece = [indices[row] for row in rows], tuple(each[rows] for each in piece)
+            if not (count := len(indices)):
+                continue
             if places and (
                 len(places) + count > size or kinds[id(places[0][0])] != kinds[id(line)]
             ):
                 yield flush()
-            places.extend((line, index) for index in range(start, start + count))
+            places.extend((line, index) for index in indices)
             pieces.append(piece)
-            start += count
     if places:
         yield flush()
 

@@ -42,13 +42,12 @@ class Chances:
         line = replace(line, tokens=line.tokens[: _PRICED_TOKENS["text" if by_text else "ids"]])
         masses: dict[str, list[tuple[float, float]]] = {o: [] for o in line.orders(self.orders)}
         for block in scored_blocks(replace(self.models, draft=None), [line]):
-            start = block.places[0][1]
-            rows = range(start, start + len(block.places))
+            rows = (index for _, index in block.places)
             others = np.array([self._other_ways(line, row) for row in rows]) if by_text else None
             for order, found in masses.items():
                 found += _masses(distributions_of(block, order, self.allowance), others)
         jumps = _JUMPS if has_router(self.models.target) else 0
-        return max(_log_chance(np.array(found), jumps) for found in masses.values())
+        return max(_log_chance(np.array(each), jumps) if each else 0.0 for each in masses.values())
 
     def _other_ways(self, line: Line, index: int) -> NDArray[np.bool_]:
         """`[V]`: the tokens that could go on with the same text, other than the line's own."""

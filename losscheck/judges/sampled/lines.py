@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import repeat
 from typing import Final, NamedTuple
 
 from losscheck.errors import UsageError
@@ -56,6 +57,10 @@ class Line:
     @cached_property
     def budget(self) -> int | None:
         return self.generation.settings.get("max_new_tokens")
+
+    @cached_property
+    def turns(self) -> list[range]:
+        return self.generation.turns()
 
     @property
     def states_order(self) -> bool:
@@ -145,21 +150,23 @@ class LineFilter:
             settings = self._settings(generation)
         except UsageError as error:
             raise UsageError(f"generation {number + 1}: {error}") from error
+        masked, generation = generation.masked, generation.as_evidence()
         prompt = generation.prompt_token_ids or []
         tokens = (generation.token_ids or []) if self.by_ids else listings(generation)[0]
-        tokens = tokens[: generation.settings.get("max_new_tokens")]
-        if settings.stop_sequences or not set(settings.eos_token_ids).isdisjoint(tokens[:-1]):
-            tokens = settings.cut(tokens)
+        if not masked:  # otherwise a stop ends only its turn
+            tokens = tokens[: generation.settings.get("max_new_tokens")]
+            if settings.stop_sequences or not set(settings.eos_token_ids).isdisjoint(tokens[:-1]):
+                tokens = settings.cut(tokens)
         skip_reason = self._skip_reason(generation, settings)
         start = hash((skip_reason, tuple(prompt) or (generation.prompt, repr(generation.messages))))
-        fresh, end = self._walk(start, tokens)
+        fresh, end = self._walk(start, tokens, generation.mask)
         duplicate, repeats = False, None
         if skip_reason is None:
             request = hash((start, repr(settings)))
             separate = live or generation.settings.get("seed") not in _NO_SEED
             self.draws[request] += separate
             if tokens:
-                output = hash((end, request))
+                output = hash((end, request, tuple(generation.mask or ())))
                 duplicate = output in self.outputs
                 self.outputs[output] += 1
                 repeats = self._repeats(number, output, self.draws[request], separate)
@@ -220,10 +227,13 @@ class LineFilter:
         self.seeds.add(seed)
         return SHARED_SEED if shared else None
 
-    def _walk(self, prefix: int, tokens: Sequence[int]) -> tuple[list[bool], int]:
+    def _walk(
+        self, prefix: int, tokens: Sequence[int], mask: Sequence[int] | None = None
+    ) -> tuple[list[bool], int]:
         fresh = []
-        for token in tokens:
-            fresh.append(prefix not in self.prefixes)
-            self.prefixes.add(prefix)
+        for token, sampled in zip(tokens, mask or repeat(1), strict=False):
+            fresh.append(bool(sampled) and prefix not in self.prefixes)
+            if sampled:
+                self.prefixes.add(prefix)
             prefix = hash((prefix, token))
         return fresh, prefix

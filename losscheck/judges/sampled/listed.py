@@ -36,7 +36,8 @@ def score_listed(
     """All that one line says, if `lists` are true and are of the kind that `reading` names."""
     trail, margin = Trail(), allowance.margin
     settings = line.settings if reading == "raw" else Settings()
-    entries = {index: entry for index, entry in enumerate(lists[: len(line.tokens)]) if entry}
+    listed = enumerate(lists[: len(line.tokens)])
+    entries = {at: entry for at, entry in listed if entry and line.generation.is_sampled(at)}
     if not entries or width < 1 or _needs_logits(settings):
         return CandidateTotals(), trail
     places: list[Place] = [(line, index) for index in entries]

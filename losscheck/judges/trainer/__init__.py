@@ -1,0 +1,1 @@
+"""The sampler's logprobs against the trainer's, for the same tokens: `logprobs[trainer]`."""
