@@ -41,7 +41,7 @@ def measured(columns: Columns) -> dict[str, float]:
         "ratio_min": math.exp(columns.least),
         "ratio_max": math.exp(columns.most),
         "effective_sample_size": min(1.0, ratio**2 / means["squared ratio"]),
-        "effective_sample_size_by_sequence": _by_sequence(*columns.by_sequence[:2], columns.lines),
+        "effective_sample_size_by_sequence": _by_sequence(columns.by_sequence[:2], columns.lines),
     }
 
 
@@ -58,12 +58,13 @@ def predicted(columns: Columns) -> dict[str, float]:
         "ratio_max": math.exp(min(largest, -gaps.LOWEST)),
         "effective_sample_size": math.exp(-variance),
         "effective_sample_size_by_sequence": max(
-            _by_sequence(*columns.by_sequence[2:], columns.lines), 1 / columns.lines
+            _by_sequence(columns.by_sequence[2:], columns.lines), 1 / columns.lines
         ),
     }
 
 
-def _by_sequence(log_sum: float, log_squares: float, lines: int) -> float:
+def _by_sequence(logs: Array, lines: int) -> float:
+    log_sum, log_squares = logs
     return min(1.0, math.exp(min(2 * log_sum - log_squares - math.log(lines), 0)))
 
 
