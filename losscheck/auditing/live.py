@@ -29,6 +29,7 @@ from losscheck.transcript import Generation
 
 _BATCH_TOKENS = 256  # between two looks at the evidence
 _UNSEEDED_TOKENS = 800  # enough to show a temperature that is a fifth off, or a lost filter
+_TRIAL_TOKENS = 600  # about what all the trial requests draw
 _TRIAL_PROMPTS = 2
 _SILENT_PROMPTS, _SILENT_TOKENS = 4, 16
 
@@ -107,7 +108,8 @@ def audit_live(
         UNSEEDED: Wave([*islice(plan.unseeded(traits.ignored, silent), len(rest))], at_once),
     }
     prompts = Budget.of(request for wave in sent.values() for request in wave.requests)
-    return Light(plan, traits, [*drawn, *rest], sent, replace(prompts, tokens=drawing.spent))
+    spent = drawing.spent + _TRIAL_TOKENS
+    return Light(plan, traits, [*drawn, *rest], sent, replace(prompts, tokens=spent))
 
 
 @dataclass
