@@ -1,0 +1,76 @@
+"""Calling the subject with its target watched."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from losscheck.checks.decoder.calling import Decoder, DecoderCase, judge_ending
+from losscheck.checks.decoder.target import in_order, logit_error, rows_along
+from losscheck.checks.decoder.watch.blocks import Block, blocks_of
+from losscheck.checks.decoder.watch.passes import Pass
+from losscheck.checks.harness.distribution import Rows
+from losscheck.checks.harness.outputs import CheckedOutput
+from losscheck.checks.harness.run import RunOptions
+from losscheck.settings import distinct_orders
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One output, with every pass of the target during the call that gave it."""
+
+    case: DecoderCase  # with this output's prompt alone
+    emitted: tuple[int, ...]  # with any tokens past where it should have ended
+    output: CheckedOutput
+    passes: tuple[Pass, ...]
+    options: RunOptions
+
+    @property
+    def prompt(self) -> tuple[int, ...]:
+        return self.case.prompt
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.options.precision
+
+    @functools.cached_property
+    def blocks(self) -> list[Block]:
+        return blocks_of(self.passes, self.prompt, self.emitted)
+
+    @functools.cached_property
+    def rows(self) -> Rows:
+        """The distribution of each token, in the order of settings that fits best."""
+        case, tokens = self.case, self.output.tokens
+        settings = [
+            in_order(case.settings, order)
+            for order in distinct_orders(case.settings, self.options.orders)
+        ]
+        error = logit_error(case.target, self.dtype)
+        every = rows_along(case.target, settings, [(self.prompt, tokens)], error)
+        return max(every, key=lambda rows: rows.possible[np.arange(len(tokens)), tokens].sum())
+
+    @functools.cached_property
+    def impossible(self) -> list[int]:
+        """The indices of the tokens that the target rules out."""
+        if not (tokens := self.output.tokens):
+            return []
+        return np.flatnonzero(~self.rows.possible[np.arange(len(tokens)), tokens]).tolist()
+
+
+def attempts(decoder: Decoder, case: DecoderCase) -> list[Attempt]:
+    """One for each prompt. The decoder must have been given a list for its passes."""
+    assert decoder.passes is not None
+    decoder.passes.clear()
+    outputs, options = decoder(case), decoder.run.options
+    passes, own_stops = tuple(decoder.passes), options.baseline is not None
+    return [
+        Attempt(one, tuple(ids), judge_ending(one, one.prompt, ids, own_stops), passes, options)
+        for one, ids in zip(rows_of(case), outputs, strict=True)
+    ]
+
+
+def rows_of(case: DecoderCase) -> list[DecoderCase]:
+    import dataclasses
+
+    return [dataclasses.replace(case, prompts=(prompt,)) for prompt in case.prompts]

@@ -1,0 +1,211 @@
+"""The cause of a decoder's fail: what watching its target shows, and what trials single out."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from losscheck.checks.decoder.calling import TARGETS, Decoder, DecoderCase
+from losscheck.checks.decoder.cases import CaseFactory
+from losscheck.checks.decoder.watch import choices, conditions
+from losscheck.checks.decoder.watch.attempts import Attempt, attempts
+from losscheck.checks.decoder.watch.contexts import first_wrong_logits, had_right_logits
+from losscheck.checks.decoder.watch.trials import (
+    Cases,
+    Shown,
+    Trials,
+    Unsettled,
+    by_sampling,
+    cost_of,
+)
+from losscheck.checks.harness.calls import Declined
+from losscheck.checks.harness.run import Run
+from losscheck.checks.harness.triggers import trial_run, with_cause
+from losscheck.errors import SubjectError
+from losscheck.generators import preserved_generators, seed_generators
+from losscheck.report import Finding
+from losscheck.serving.variations import AT_ONCE
+from losscheck.subjects.function import Subject
+
+_OF_TOKENS, _OF_ENDINGS = ("distribution", "support", "greedy"), ("length", "stopping")
+_CASES = 8  # that are watched, of a scenario whose fail points to none
+_FIRST_LOOK = 600  # tokens in which to meet wrong logits
+_ENUMERABLE = 256  # sequences
+_ALONE = "each row is right when it is decoded alone."
+
+UNWATCHED = (
+    "The subject's logits did not all come from calls of the target that could be watched, so the "
+    "call that went wrong is not known."
+)
+
+
+@dataclass
+class _Explanation:
+    cause: str | None
+    conditions: list[str] = field(default_factory=list)
+    told: str | None = None
+
+
+def with_causes(
+    findings: Iterable[Finding], run: Run, factory: CaseFactory, baseline: Subject | None
+) -> Iterator[Finding]:
+    """Only a fail costs anything. No verdict changes, nor any later draw of the scenario."""
+    found: dict[bool, _Explanation] = {}
+    for finding in findings:
+        ending = finding.check in _OF_ENDINGS
+        # The rows of a batch that depend on each other are no fault of any one output.
+        by_output = finding.check == "batching" and "length" in run.scenario.checks
+        explicable = ending or by_output or finding.check in _OF_TOKENS
+        if finding.verdict != "fail" or not explicable or not run.wants(finding.check):
+            yield finding
+            continue
+        if ending not in found or finding.check in _OF_ENDINGS:
+            found[ending] = _explained(finding, run, factory, baseline)
+        yield with_cause(finding, found[ending].cause, found[ending].conditions, found[ending].told)
+
+
+def _explained(
+    finding: Finding, run: Run, factory: CaseFactory, baseline: Subject | None
+) -> _Explanation:
+    aside = trial_run(run, run.scenario.checks, shard=None)
+    decoder = Decoder(factory.subject, aside, passes=[])
+    trials = Trials(decoder, baseline and Decoder(baseline, aside.uncounted()))
+    found = _Explanation(finding.cause)
+    # A trial that the subject does not answer ends the search. What was found until then stands.
+    with preserved_generators(), contextlib.suppress(Unsettled, Declined, SubjectError):
+        seed_generators(aside.seed())
+        if cases := _failing_cases(finding, list(run.calls.cases.values())):
+            _search(found, finding, cases, trials, factory)
+    if finding.check == "batching" and baseline is None and not found.conditions:
+        found.cause, found.conditions = found.cause or _ALONE, [AT_ONCE.words(2)]
+    return found
+
+
+def _failing_cases(finding: Finding, answered: Sequence[DecoderCase]) -> Cases:
+    """The case of the witness, or else one of each kind."""
+    batches = finding.check == "batching"
+    cases = [case for case in answered if len(case.prompts) > batches]
+    prompt = tuple(finding.witness.prompt) if finding.witness else ()
+    if own := [case for case in cases if prompt in case.prompts]:
+        # Where cases share a prompt, the message names the one that failed.
+        named = [case for case in own if f"{case.describe()})" in finding.message.replace(".\n", ")")]
+        return [min(reversed(named or own), key=lambda case: len(case.prompts))]
+    kinds = {(case.describe(), len(case.prompts)): case for case in cases}
+    return list(kinds.values())[:_CASES]
+
+
+def _search(
+    found: _Explanation, finding: Finding, cases: Cases, trials: Trials, factory: CaseFactory
+) -> None:
+    toys = trials.baseline is None and not factory.subject.names.isdisjoint(TARGETS)
+    if finding.check in _OF_ENDINGS:
+        _of_endings(found, Shown.of(trials, cases, _wrong_ending), cases, factory)
+        return
+    if not toys:
+        if all(case.settings.greedy for case in cases):
+            shown = Shown.of(trials, cases, trials.differs_from_baseline)
+            _add_conditions(found, shown, cases, factory, shown.fails)
+        return
+    first = attempts(trials.decoder, cases[0])
+    first += trials.attempts(cases, max(_FIRST_LOOK, sum(map(cost_of, cases))) - cost_of(cases[0]))
+    if any(first_wrong_logits(each) for each in first):
+        _of_logits(found, first, Shown.of(trials, cases, _wrong_logits), cases, factory)
+        return
+    if not all(map(had_right_logits, first)):
+        found.told = UNWATCHED
+    if finding.check == "batching" and any(each.output.violations for each in first):
+        _of_endings(found, Shown.of(trials, cases, _wrong_ending), cases, factory)
+    elif _is_small(cases) and not cases[0].settings.greedy:
+        _of_short_outputs(found, finding, cases, trials, factory)
+    elif finding.check in ("greedy", "support") or any(each.impossible for each in first):
+        _of_tokens(found, Shown.of(trials, cases, _impossible), cases, factory)
+    else:
+        found.cause = choices.lost_tail(first) or found.cause
+        if finding.check != "batching":
+            _of_samples(found, cases, trials, factory)
+
+
+def _of_logits(
+    found: _Explanation, first: Sequence[Attempt], shown: Shown, cases: Cases, factory: CaseFactory
+) -> None:
+    """Of the mistakes seen, the commonest kind stands, in the output where it came soonest."""
+    outputs = [*first, *(attempt for attempt, _ in shown.failures)]
+    wrong = [(each, logits) for each in outputs if (logits := first_wrong_logits(each))]
+    ((kind, count),) = Counter(logits.mistake.kind for _, logits in wrong).most_common(1)
+    alike = (pair for pair in wrong if pair[1].mistake.kind == kind)
+    attempt, logits = min(alike, key=lambda pair: pair[1].index)
+    found.cause = logits.cause if 2 * count > len(wrong) else None
+    found.told = logits.describe(attempt)
+    _add_conditions(found, shown, cases, factory, shown.fails, exact=True)
+
+
+def _of_tokens(found: _Explanation, shown: Shown, cases: Cases, factory: CaseFactory) -> None:
+    if found.told is None:
+        found.cause = choices.wrong_choice(shown.every) or found.cause
+        found.told = "Watched: the target's logits were right, so the fault is in their use."
+    _add_conditions(found, shown, cases, factory, shown.fails_or_is_biased)
+    if not found.conditions:
+        found.conditions += conditions.greedy_needed(factory, cases, shown)
+
+
+def _of_endings(found: _Explanation, shown: Shown, cases: Cases, factory: CaseFactory) -> None:
+    if shown.failures:
+        found.cause = choices.wrong_ending(shown.every)
+        _extend(found, conditions.batch_needed(cases, shown.fails))
+        if not found.cause:
+            _extend(found, conditions.settings_needed(factory, cases, shown.fails))
+
+
+def _of_short_outputs(
+    found: _Explanation, finding: Finding, cases: Cases, trials: Trials, factory: CaseFactory
+) -> None:
+    if finding.method == "sample" or not (finding.method or trials.biased_exactly(cases)):
+        _of_samples(found, cases, trials, factory)
+        return
+    _extend(found, conditions.settings_needed(factory, cases, trials.biased_exactly))
+    if not found.cause and not found.conditions:
+        _extend(found, conditions.drafts_needed(factory, cases, trials.biased_exactly))
+
+
+def _of_samples(found: _Explanation, cases: Cases, trials: Trials, factory: CaseFactory) -> None:
+    if any(factory.varies(name) for case in cases for name in case.settings.active()):
+        _extend(found, conditions.settings_needed(factory, cases, by_sampling(trials, cases)))
+
+
+def _add_conditions(
+    found: _Explanation,
+    shown: Shown,
+    cases: Cases,
+    factory: CaseFactory,
+    without_settings: conditions.Fails,
+    exact: bool = False,
+) -> None:
+    if shown.failures:
+        _extend(found, conditions.batch_needed(cases, shown.fails))
+        _extend(found, conditions.settings_needed(factory, cases, without_settings))
+        _extend(found, conditions.length_needed(factory, cases, shown, exact))
+        _extend(found, conditions.drafts_needed(factory, cases, shown.fails))
+
+
+def _extend(found: _Explanation, needed: Iterable[str]) -> None:
+    for condition in needed:  # one by one, since the search may end at any trial
+        found.conditions.append(condition)
+
+
+def _is_small(cases: Cases) -> bool:
+    case = cases[0]
+    single = len(cases) == len(case.prompts) == 1
+    return single and case.target.vocabulary**case.max_new_tokens <= _ENUMERABLE
+
+
+def _wrong_logits(attempt: Attempt) -> int | None:
+    wrong = first_wrong_logits(attempt)
+    return wrong.index if wrong else None
+
+
+def _impossible(attempt: Attempt) -> int | None:
+    return attempt.impossible[0] if attempt.impossible else None
+
+
+def _wrong_ending(attempt: Attempt) -> int | None:
+    return len(attempt.output.tokens) if attempt.output.violations else None

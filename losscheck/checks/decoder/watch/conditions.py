@@ -1,0 +1,149 @@
+"""Varying one thing in the failing cases: a setting, the batch, the drafts or a length."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from losscheck.checks.decoder.calling import DecoderCase
+from losscheck.checks.decoder.cases import CaseFactory
+from losscheck.checks.decoder.target import without
+from losscheck.checks.decoder.watch.trials import Cases, Shown
+from losscheck.checks.harness.triggers import least_failing, with_setting
+from losscheck.serving.variations import AT_ONCE, LENGTHS
+from losscheck.settings import Settings
+
+Fails = Callable[[Cases], bool]
+
+_PAST_PROMPT, _PAST_OUTPUT = (size.words for size in LENGTHS)
+_SHORT = 16  # tokens. Below that a length says little: a fault may need some rounds to show
+_ROTATIONS = 8  # of a batch, from which a smaller one is cut
+
+
+def settings_needed(factory: CaseFactory, cases: Cases, fails: Fails) -> Iterator[str]:
+    """Each is taken from the same cases, so that a condition is one that nothing replaces."""
+    every = [each for case in cases for each in _settings_of(case)]
+    active = dict.fromkeys(
+        name
+        for settings in every
+        for name in settings.active()
+        if factory.varies(name) and not (name == "temperature" and settings.greedy)
+    )
+
+    def lacking(*names: str) -> Cases:
+        def change(settings: Settings) -> Settings:
+            for name in names:
+                keep = name == "temperature" and settings.greedy
+                settings = settings if keep else without(settings, name)
+            return settings
+
+        return [_with_settings(case, change) for case in cases]
+
+    if active and not fails(lacking(*active)):
+        needed = (name for name in active if len(active) == 1 or not fails(lacking(name)))
+        yield from map(with_setting, needed)
+
+
+def greedy_needed(factory: CaseFactory, cases: Cases, shown: Shown) -> Iterator[str]:
+    """top_k=1 gives the same tokens by the sampler's path, where a wrong one shows as plainly."""
+    if not (factory.varies("temperature") and factory.varies("top_k")):
+        return
+    if not all(each.greedy for case in cases for each in _settings_of(case)):
+        return
+
+    def sampled(top_k: int) -> Cases:
+        return [_with_settings(c, lambda s: replace(s, temperature=1.0, top_k=top_k)) for c in cases]
+
+    if not shown.fails(sampled(1)) and not shown.fails_or_is_biased(sampled(0)):
+        yield "with greedy requests"
+
+
+def drafts_needed(factory: CaseFactory, cases: Cases, fails: Fails) -> Iterator[str]:
+    def at_most(count: int) -> Cases:
+        return [replace(c, num_draft_tokens=min(c.num_draft_tokens, count)) for c in cases]
+
+    if factory.varies("num_draft_tokens"):
+        top = max(case.num_draft_tokens for case in cases)
+        if (least := least_failing(1, top, lambda count: fails(at_most(count)))) > 1:
+            yield f"with num_draft_tokens of {least} or more"
+
+
+def batch_needed(cases: Cases, fails: Fails) -> Iterator[str]:
+    def at_most(count: int) -> Cases:
+        return [
+            _with_rows(case, np.roll(np.arange(len(case.prompts)), -start)[:count].tolist())
+            for case in cases
+            for start in range(min(len(case.prompts), _ROTATIONS))
+        ]
+
+    top = max(len(case.prompts) for case in cases)
+    if (least := least_failing(1, top, lambda count: fails(at_most(count)))) == 1:
+        return
+    yield AT_ONCE.words(least)
+    even = [_with_prompts(case, max(map(len, case.prompts))) for case in cases]
+    if even != list(cases) and not fails(even):
+        yield "when the prompts of a batch differ in length"
+
+
+def length_needed(factory: CaseFactory, cases: Cases, shown: Shown, exact: bool) -> Iterator[str]:
+    """With `exact`, the fault shows as soon as it can. Else an edge is rounded down, to be safe."""
+    if not factory.subject.bound.keys().isdisjoint(("prompt", "max_new_tokens")):
+        return
+    prompt = max(len(each) for case in cases for each in case.prompts)
+    earliest = min(index for _, index in shown.failures)
+    if earliest < _SHORT:
+        edge = least_failing(_SHORT, prompt, lambda n: shown.fails(_cut(cases, prompt=n))) - 1
+        if edge < _SHORT:
+            return
+        total = max(len(p) + case.max_new_tokens for case in cases for p in case.prompts)
+        cases = _cut(cases, prompt=_SHORT, budget=min(total, edge + 4 * _SHORT) - _SHORT)
+        if (index := shown.first_in(cases)) is None:
+            yield _PAST_PROMPT(_safe(edge, exact) + 1)
+            return
+        prompt, earliest = _SHORT, index
+    while (edge := _safe(earliest, exact)) >= _SHORT:
+        if (index := shown.first_in(_cut(cases, budget=edge))) is None:
+            break
+        earliest = min(index, edge - 1)
+    else:
+        return
+    # The same positions, reached by the prompt.
+    total = max(len(p) + case.max_new_tokens for case in cases for p in case.prompts)
+    late = [_with_prompts(case, min(prompt + earliest, total - _SHORT)) for case in cases]
+    if shown.fails(_cut(late, budget=_SHORT)):
+        yield f"past {_safe(prompt + edge, exact):,} tokens of prompt and output"
+    else:
+        yield _PAST_OUTPUT(edge + 1)
+
+
+def _safe(edge: int, exact: bool) -> int:
+    return edge if exact or not edge else 1 << edge.bit_length() - 1
+
+
+def _cut(cases: Cases, prompt: int | None = None, budget: int | None = None) -> Cases:
+    return [
+        replace(
+            case,
+            prompts=tuple(each[:prompt] for each in case.prompts),
+            max_new_tokens=budget or case.max_new_tokens,
+        )
+        for case in cases
+    ]
+
+
+def _with_prompts(case: DecoderCase, length: int) -> DecoderCase:
+    """Each repeated or cut to `length`."""
+    prompts = tuple(tuple(np.resize(each, length).tolist()) for each in case.prompts)
+    return replace(case, prompts=prompts)
+
+
+def _settings_of(case: DecoderCase) -> list[Settings]:
+    return [case.settings]
+
+
+def _with_settings(case: DecoderCase, change: Callable[[Settings], Settings]) -> DecoderCase:
+    return replace(case, settings=change(case.settings))
+
+
+def _with_rows(case: DecoderCase, rows: list[int]) -> DecoderCase:
+    return replace(case, prompts=tuple(case.prompts[row] for row in rows))

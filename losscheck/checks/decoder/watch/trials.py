@@ -1,0 +1,143 @@
+"""Asking a failed subject again, to see whether the fault shows in other cases."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from losscheck.checks.decoder import long, short
+from losscheck.checks.decoder.calling import Decoder, DecoderCase
+from losscheck.checks.decoder.watch.attempts import Attempt, attempts
+from losscheck.checks.decoder.watch.blocks import shared_length
+from losscheck.checks.harness.triggers import ABSENT, SHOWN, any_fails, trial_run
+
+Cases = Sequence[DecoderCase]
+Symptom = Callable[[Attempt], int | None]
+"""The index of the first token that shows the fault, if one does."""
+
+_BUDGET = 50_000  # tokens, for all the trials of one finding
+_PROMPT_SHARE = 8  # a prompt's token costs no more than this part of a new one
+_FAILURES, _FAILURES_IF_LONG = 10, 3  # outputs that must show the fault before anything is varied
+_TO_FIND_THEM = 4000  # tokens
+# A fault is absent if it does not show in this many times the tokens that showed it ten times. One
+# that is five times as rare would then pass unseen once in 20,000 trials.
+_MARGIN = 5
+# A bias is absent if so many times the sample that showed it is clean, at the laxer level. One
+# that is a quarter of its size still shows.
+_SAMPLES, _SAMPLE_MARGIN = (512, 2048), 8
+_SAMPLED = ("distribution", "support")
+
+
+class Unsettled(Exception):
+    """The trials cannot tell, or cannot afford to."""
+
+
+@dataclass
+class Trials:
+    decoder: Decoder  # watched, and counted towards no verdict
+    baseline: Decoder | None
+    left: int = _BUDGET
+
+    def spend(self, tokens: int) -> None:
+        if tokens > self.left:
+            raise Unsettled
+        self.left -= tokens
+
+    def attempts(self, cases: Cases, tokens: int) -> Iterator[Attempt]:
+        """For about so many tokens. The cases take turns, each time with new prompts."""
+        for case in itertools.cycle(cases):
+            if tokens <= 0:
+                return
+            self.spend(cost_of(case))
+            tokens -= cost_of(case)
+            yield from attempts(self.decoder, renewed(case, self.decoder))
+
+    def differs_from_baseline(self, attempt: Attempt) -> int | None:
+        assert self.baseline is not None
+        ours, theirs = attempt.output.tokens, self.baseline.outputs(attempt.case)[0].tokens
+        return None if ours == theirs else shared_length(ours, theirs)
+
+    def biased(self, cases: Cases, samples: int, alpha: float) -> bool:
+        self.spend(samples)
+        run = trial_run(self.decoder.run, _SAMPLED, alpha, max_samples=samples)
+        decoder = Decoder(self.decoder.subject, run)
+        return any_fails(
+            long.judge_long(decoder, lambda rng: [renewed(c, decoder) for c in cases], samples)
+        )
+
+    def biased_exactly(self, cases: Cases) -> bool:
+        (case,) = cases
+        run = trial_run(self.decoder.run, _SAMPLED, method="auto", max_samples=64)
+        findings = list(short.judge_short(Decoder(self.decoder.subject, run), case))
+        if findings[0].method != "exact" and not any_fails(findings):
+            raise Unsettled
+        return any_fails(findings)
+
+
+@dataclass(frozen=True)
+class Shown:
+    """Outputs in which a fault has been seen again."""
+
+    trials: Trials
+    symptom: Symptom
+    every: list[Attempt]
+    failures: list[tuple[Attempt, int]]
+    evidence: int | None  # the tokens without it that show its absence; None if it is too rare
+
+    @classmethod
+    def of(cls, trials: Trials, cases: Cases, symptom: Symptom) -> "Shown":
+        every, failures, tokens = [], [], 0
+        long_ones = _FAILURES_IF_LONG * cost_of(cases[0])
+        for attempt in trials.attempts(cases, max(_TO_FIND_THEM, long_ones)):
+            every.append(attempt)
+            tokens += cost_of(attempt.case)
+            if (index := symptom(attempt)) is not None:
+                failures.append((attempt, index))
+            if len(failures) >= _FAILURES and tokens >= sum(map(cost_of, cases)):
+                return cls(trials, symptom, every, failures, _MARGIN * tokens)
+        always = len(failures) == len(every)
+        return cls(trials, symptom, every, failures, tokens if always else None)
+
+    def first_in(self, cases: Cases) -> int | None:
+        """The index of the wrong token in the first output that has one."""
+        if self.evidence is None:
+            raise Unsettled
+        indices = map(self.symptom, self.trials.attempts(cases, self.evidence))
+        return next((index for index in indices if index is not None), None)
+
+    def fails(self, cases: Cases) -> bool:
+        return self.first_in(cases) is not None
+
+    def fails_or_is_biased(self, cases: Cases) -> bool:
+        """Without a filter a wrong token may be possible, and yet too frequent."""
+        if self.fails(cases):
+            return True
+        sampled = [case for case in cases if not case.settings.greedy]
+        return bool(sampled) and self.trials.biased(sampled, _SAMPLES[0] * _SAMPLE_MARGIN, ABSENT)
+
+
+def by_sampling(trials: Trials, cases: Cases) -> Callable[[Cases], bool]:
+    """Whether other cases have the bias that these have."""
+    for samples in _SAMPLES:
+        if trials.biased(cases, samples, SHOWN):
+            return lambda others: trials.biased(others, samples * _SAMPLE_MARGIN, ABSENT)  # noqa: B023
+    raise Unsettled
+
+
+def cost_of(case: DecoderCase) -> int:
+    return sum(case.max_new_tokens + len(prompt) // _PROMPT_SHARE for prompt in case.prompts)
+
+
+def renewed(case: DecoderCase, decoder: Decoder) -> DecoderCase:
+    """With its prompts shuffled. One that ended as it began still does, for n-gram drafts."""
+    if "prompt" in decoder.subject.bound:
+        return case
+
+    def shuffled(prompt: tuple[int, ...], rng: np.random.Generator) -> tuple[int, ...]:
+        tokens = rng.permutation(prompt).tolist()
+        return (*tokens[:-3], *tokens[:3]) if len(tokens) > 6 else tuple(tokens)
+
+    prompts = tuple(shuffled(prompt, decoder.run.rng) for prompt in case.prompts)
+    return dataclasses.replace(case, prompts=prompts)
