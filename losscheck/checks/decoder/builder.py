@@ -17,6 +17,7 @@ from losscheck.checks.decoder.cases import (
     CaseFactory,
     echoing_prompt,
 )
+from losscheck.checks.decoder.watch.causes import with_causes
 from losscheck.checks.harness.calls import Declined
 from losscheck.checks.harness.parts import judge_each
 from losscheck.checks.harness.run import Run, Scenario
@@ -114,7 +115,7 @@ class Builder:
         def run(run: Run) -> Iterator[Finding]:
             decoder = Decoder(self.factory.subject, run)
             with one_thread() if on_toys else contextlib.nullcontext():
-                yield from judge(decoder)
+                yield from with_causes(judge(decoder), run, self.factory, self.baseline)
                 if named_draft and not decoder.draft_calls:
                     # It may draft only when the target is sure, or only well into the output.
                     with contextlib.suppress(Declined):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from losscheck.checks.decoder.watch.passes import Pass, WatchedModel
 from losscheck.checks.harness.calls import PROMISED_POSITIONS, Declined, Input, too_long
 from losscheck.checks.harness.outputs import CheckedOutput, Violation, brief
 from losscheck.checks.harness.run import Run
@@ -37,6 +38,7 @@ class DecoderCase:
     max_new_tokens: int
     num_draft_tokens: int
     settings: Settings = field(default_factory=Settings)
+    takes_draft_length: bool = True  # whether the subject is told of `num_draft_tokens`
 
     @property
     def prompt(self) -> tuple[int, ...]:
@@ -44,9 +46,10 @@ class DecoderCase:
 
     def describe(self) -> str:
         settings = "".join(f", {name}={value}" for name, value in self.settings.active().items())
+        drafts = f", num_draft_tokens={self.num_draft_tokens}" * self.takes_draft_length
         return (
-            f"toy models with V={self.target.vocabulary}, max_new_tokens={self.max_new_tokens}, "
-            f"num_draft_tokens={self.num_draft_tokens}{settings}"
+            f"toy models with V={self.target.vocabulary}, max_new_tokens={self.max_new_tokens}"
+            f"{drafts}{settings}"
         )
 
 
@@ -57,6 +60,7 @@ class Decoder:
     subject: Subject
     run: Run
     models: dict[tuple[str, Toy], Model] = field(default_factory=dict)
+    passes: list[Pass] | None = None  # if given, each target that is made adds its passes to it
 
     @property
     def capabilities(self) -> Capabilities:
@@ -97,6 +101,7 @@ class Decoder:
                     calls.notes[too_long("stops early")] = None
                     raise Declined(f"the subject stops at {PROMISED_POSITIONS} positions")
                 calls.reached(case.settings, len(prompt), judged)
+                calls.cases[id(case)] = case
                 yield case, each
 
     def _request(self, case: DecoderCase, prompt: Sequence[int], seed: Any) -> Request:
@@ -140,7 +145,9 @@ class _Toys:
     def _model(self, role: str) -> Model:
         models, key = self.decoder.models, (role, self.specs[role])
         if key not in models:
-            models[key] = Model(key[1], self.decoder.run.options.precision, self.device)
+            made = key[1], self.decoder.run.options.precision, self.device
+            passes = self.decoder.passes if role == "target" else None
+            models[key] = Model(*made) if passes is None else WatchedModel(*made, passes=passes)
         return models[key]
 
 
@@ -169,13 +176,8 @@ def judge_ending(
     settings, budget = case.settings, case.max_new_tokens
     kept, broken = overruns(tokens, settings, budget)
     echoed = tokens[: len(prompt)] == list(prompt)
-    causes = {
-        "stopping": "stops are tested only at the end of a block of accepted tokens.",
-        "length": "the prompt is returned too."
-        if echoed
-        else "a block is not capped by the budget.",
-    }
-    found = [(each.check, each.reason, causes.get(each.check)) for each in broken]
+    cause = "the prompt is returned too." if echoed else None
+    found = [(each.check, each.reason, cause if each.check == "length" else None) for each in broken]
     # A function keeps its stopping token and has no context to fill, so any early end is a fault.
     if not own_stops and (short := shortfall(kept, settings, budget)):
         stops = settings.eos_token_ids or settings.stop_sequences

@@ -137,6 +137,7 @@ class CaseFactory:
             bound.get("max_new_tokens", length),
             bound.get("num_draft_tokens", drafts),
             settings,
+            takes_draft_length="num_draft_tokens" in {*self.subject.names, *bound},
         )
 
     @property

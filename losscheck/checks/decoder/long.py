@@ -78,8 +78,7 @@ def judge_ragged(decoder: Decoder, cases: Cases, check: str, least: int) -> Iter
         message = "Rows are wrong even alone, so batching cannot be judged until that is mended."
         yield decoder.run.finding("batching", "inconclusive", message)
     else:
-        cause = "padding, positions or rollback: each row is right when it is decoded alone."
-        yield failed.model_copy(update={"check": "batching", "cause": cause})
+        yield failed.model_copy(update={"check": "batching"})
 
 
 def judge_ties(decoder: Decoder, cases: Cases) -> Iterator[Finding]:

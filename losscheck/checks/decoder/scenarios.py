@@ -25,6 +25,7 @@ from losscheck.checks.decoder.cases import (
     ragged_prompts,
     values_of,
 )
+from losscheck.checks.decoder.watch.depths import judge_depths
 from losscheck.checks.harness.run import Run, Scenario
 from losscheck.checks.harness.search import search
 from losscheck.report import Finding
@@ -50,6 +51,7 @@ class Scenarios(Builder):
         if self.baseline is None:
             yield from self._contexts()
             yield from self._endings()
+            yield from self._depths()
 
     def _rounds(self) -> Iterator[Scenario]:
         yield self._short("plain", 3, 3, 2)
@@ -272,6 +274,14 @@ class Scenarios(Builder):
                     for name in names
                 ],
             )
+
+    def _depths(self) -> Iterator[Scenario]:
+        judge = functools.partial(judge_depths, factory=self.factory)
+        if self.factory.samples:
+            sampled = functools.partial(judge, greedy=False)
+            yield self._scenario("every depth", ("support", "length"), sampled)
+        if self.factory.varies("temperature") or not self.factory.samples:
+            yield self._scenario("greedy at every depth", GREEDY, functools.partial(judge, greedy=True))
 
     def _ragged(self, name: str, check: str, values: Mapping[str, Any], scale: float) -> Scenario:
         stops = {"eos_token_ids": [2], "min_new_tokens": 4}

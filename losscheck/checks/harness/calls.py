@@ -50,6 +50,7 @@ class Calls:
     changed_input: str | None = None  # the first sign that the subject works in place
     drafted: bool | None = None  # None if the subject names no draft
     notes: dict[str, None] = field(default_factory=dict)
+    cases: dict[int, Any] = field(default_factory=dict)  # those answered, by id, to explain a fail
 
     def make(
         self, subject: Subject, arguments: Mapping[str, Any], describe: Callable[[], str], of: Input

@@ -30,6 +30,10 @@ def with_setting(name: str) -> str:
     return "with a temperature other than 1" if name == "temperature" else f"with {name}"
 
 
+def with_rows(count: int) -> str:
+    return f"with {count} or more requests at once"
+
+
 def least_failing(least: int, top: int, fails: Callable[[int], bool]) -> int:
     """By bisection, given that `top` fails. Most faults need no size, so `least` comes first."""
     if top <= least or fails(least):

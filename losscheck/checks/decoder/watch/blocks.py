@@ -31,6 +31,7 @@ class Block:
     depth: int  # the length of the longest draft, or of the longest path of a tree
     rejected: tuple[int, ...]  # the drafts that followed the accepted ones
     led_by_draft: bool  # whether the target's own token of the round before was not fed
+    turns: bool  # whether the token at `end` differs from the one before
 
     @property
     def accepted(self) -> int:
@@ -58,7 +59,8 @@ def blocks_of(passes: Sequence[Pass], prompt: Sequence[int], tokens: Sequence[in
         start = reach if led_by_draft else reach + 1
         rejected = max((node.tail for node in nodes if node.shared == end), key=len)
         depth = max(node.length for node in nodes) - start
-        blocks.append(Block(call, start, end, depth, rejected, led_by_draft))
+        turns = text[end : end + 1] != text[end - 1 : end]
+        blocks.append(Block(call, start, end, depth, rejected, led_by_draft, turns))
         reach = end
     return blocks if at_once else []
 

@@ -1,6 +1,7 @@
 """The cause of a decoder's fail: what watching its target shows, and what trials single out."""
 
 import contextlib
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,11 +21,10 @@ from losscheck.checks.decoder.watch.trials import (
 )
 from losscheck.checks.harness.calls import Declined
 from losscheck.checks.harness.run import Run
-from losscheck.checks.harness.triggers import trial_run, with_cause
+from losscheck.checks.harness.triggers import trial_run, with_cause, with_rows
 from losscheck.errors import SubjectError
 from losscheck.generators import preserved_generators, seed_generators
 from losscheck.report import Finding
-from losscheck.serving.variations import AT_ONCE
 from losscheck.subjects.function import Subject
 
 _OF_TOKENS, _OF_ENDINGS = ("distribution", "support", "greedy"), ("length", "stopping")
@@ -50,7 +50,7 @@ def with_causes(
     findings: Iterable[Finding], run: Run, factory: CaseFactory, baseline: Subject | None
 ) -> Iterator[Finding]:
     """Only a fail costs anything. No verdict changes, nor any later draw of the scenario."""
-    found: dict[bool, _Explanation] = {}
+    found: dict[str, _Explanation] = {}
     for finding in findings:
         ending = finding.check in _OF_ENDINGS
         # The rows of a batch that depend on each other are no fault of any one output.
@@ -59,9 +59,9 @@ def with_causes(
         if finding.verdict != "fail" or not explicable or not run.wants(finding.check):
             yield finding
             continue
-        if ending not in found or finding.check in _OF_ENDINGS:
-            found[ending] = _explained(finding, run, factory, baseline)
-        yield with_cause(finding, found[ending].cause, found[ending].conditions, found[ending].told)
+        if (kind := finding.check if ending else "tokens") not in found:
+            found[kind] = _explained(finding, run, factory, baseline)
+        yield with_cause(finding, found[kind].cause, found[kind].conditions, found[kind].told)
 
 
 def _explained(
@@ -77,7 +77,7 @@ def _explained(
         if cases := _failing_cases(finding, list(run.calls.cases.values())):
             _search(found, finding, cases, trials, factory)
     if finding.check == "batching" and baseline is None and not found.conditions:
-        found.cause, found.conditions = found.cause or _ALONE, [AT_ONCE.words(2)]
+        found.cause, found.conditions = found.cause or _ALONE, [with_rows(2)]
     return found
 
 
@@ -88,10 +88,14 @@ def _failing_cases(finding: Finding, answered: Sequence[DecoderCase]) -> Cases:
     prompt = tuple(finding.witness.prompt) if finding.witness else ()
     if own := [case for case in cases if prompt in case.prompts]:
         # Where cases share a prompt, the message names the one that failed.
-        named = [case for case in own if f"{case.describe()})" in finding.message.replace(".\n", ")")]
+        named = [case for case in own if _names(finding.message, case)]
         return [min(reversed(named or own), key=lambda case: len(case.prompts))]
     kinds = {(case.describe(), len(case.prompts)): case for case in cases}
     return list(kinds.values())[:_CASES]
+
+
+def _names(message: str, case: DecoderCase) -> bool:
+    return bool(re.search(re.escape(case.describe()) + r"(\)|\.(\s|$))", message))
 
 
 def _search(

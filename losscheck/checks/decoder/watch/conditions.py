@@ -9,13 +9,11 @@ from losscheck.checks.decoder.calling import DecoderCase
 from losscheck.checks.decoder.cases import CaseFactory
 from losscheck.checks.decoder.target import without
 from losscheck.checks.decoder.watch.trials import Cases, Shown
-from losscheck.checks.harness.triggers import least_failing, with_setting
-from losscheck.serving.variations import AT_ONCE, LENGTHS
+from losscheck.checks.harness.triggers import least_failing, with_rows, with_setting
 from losscheck.settings import Settings
 
 Fails = Callable[[Cases], bool]
 
-_PAST_PROMPT, _PAST_OUTPUT = (size.words for size in LENGTHS)
 _SHORT = 16  # tokens. Below that a length says little: a fault may need some rounds to show
 _ROTATIONS = 8  # of a batch, from which a smaller one is cut
 
@@ -71,7 +69,7 @@ def drafts_needed(factory: CaseFactory, cases: Cases, fails: Fails) -> Iterator[
 def batch_needed(cases: Cases, fails: Fails) -> Iterator[str]:
     def at_most(count: int) -> Cases:
         return [
-            _with_rows(case, np.roll(np.arange(len(case.prompts)), -start)[:count].tolist())
+            _of_rows(case, np.roll(np.arange(len(case.prompts)), -start)[:count].tolist())
             for case in cases
             for start in range(min(len(case.prompts), _ROTATIONS))
         ]
@@ -79,7 +77,7 @@ def batch_needed(cases: Cases, fails: Fails) -> Iterator[str]:
     top = max(len(case.prompts) for case in cases)
     if (least := least_failing(1, top, lambda count: fails(at_most(count)))) == 1:
         return
-    yield AT_ONCE.words(least)
+    yield with_rows(least)
     even = [_with_prompts(case, max(map(len, case.prompts))) for case in cases]
     if even != list(cases) and not fails(even):
         yield "when the prompts of a batch differ in length"
@@ -98,7 +96,7 @@ def length_needed(factory: CaseFactory, cases: Cases, shown: Shown, exact: bool)
         total = max(len(p) + case.max_new_tokens for case in cases for p in case.prompts)
         cases = _cut(cases, prompt=_SHORT, budget=min(total, edge + 4 * _SHORT) - _SHORT)
         if (index := shown.first_in(cases)) is None:
-            yield _PAST_PROMPT(_safe(edge, exact) + 1)
+            yield f"past {_safe(edge, exact):,} prompt tokens"
             return
         prompt, earliest = _SHORT, index
     while (edge := _safe(earliest, exact)) >= _SHORT:
@@ -113,7 +111,7 @@ def length_needed(factory: CaseFactory, cases: Cases, shown: Shown, exact: bool)
     if shown.fails(_cut(late, budget=_SHORT)):
         yield f"past {_safe(prompt + edge, exact):,} tokens of prompt and output"
     else:
-        yield _PAST_OUTPUT(edge + 1)
+        yield f"past {edge:,} new tokens"
 
 
 def _safe(edge: int, exact: bool) -> int:
@@ -145,5 +143,5 @@ def _with_settings(case: DecoderCase, change: Callable[[Settings], Settings]) ->
     return replace(case, settings=change(case.settings))
 
 
-def _with_rows(case: DecoderCase, rows: list[int]) -> DecoderCase:
+def _of_rows(case: DecoderCase, rows: list[int]) -> DecoderCase:
     return replace(case, prompts=tuple(case.prompts[row] for row in rows))

@@ -19,24 +19,25 @@ from losscheck.checks.harness.calls import Declined
 from losscheck.checks.harness.outputs import CheckedOutput
 from losscheck.report import Finding
 
-ENOUGH = 8  # a wrong row gives a wrong token about half the time, and so hides once in 250
+ENOUGH = 6  # a wrong row gives a wrong token half the time or more, and so hides once in 64
+_TELLING = 2  # bonus tokens unlike the token before. Only these tell the last row from its neighbour
 DEEPEST = 8
 _USUAL = 0.05  # a depth is the subject's own if it drafts so deep in this share of its rounds
-_MOST_ROUNDS = 5000  # eight drafts that are right half the time need 2,048 on average
+_MOST_ROUNDS = 5000  # eight drafts that are right half the time need 1,536 on average
+_SOON = 400  # rounds. A toy that should need no more is kept, and no other is tried
 _LENGTH = 96
 _TRIED_FOR_DRAFTS = 3  # toys, before the subject is taken to have no drafts
 _PEAKED = 1000.0  # the scale at which a sampled token shows a wrong row as a greedy one does
 
-# The vocabulary, the draft's noise, and the last token's fixed logit. In the toys with such a
-# logit one token is the best five times in six, which suits drafts that copy from the text.
+# The vocabulary, the draft's noise, the last token's fixed logit, and the seed. With such a logit
+# one token is the best nine times in ten, which suits drafts that copy from the text. An untrained
+# head repeats that token on some of the seeds.
 _TOYS = (
-    (4, GOOD, None),
-    (2, GOOD, -1.0),
-    (2, GOOD, None),
-    (2, GOOD, 1.0),
-    (16, BAD, None),
-    (16, GOOD, None),
-    (16, 0.1, None),
+    (4, GOOD, None, 0),
+    (2, GOOD, None, 0),
+    (16, BAD, None, 0),
+    (16, 0.1, None, 0),
+    *((2, GOOD, last, seed) for seed in range(16) for last in (-1.3, 1.3)),
 )
 
 UNSEEN = "its rounds went uncounted, because no call of the target was seen"
@@ -51,10 +52,12 @@ class Events:
     rejections: Counter[int]  # by depth, from 1
     full: int  # rounds that accepted every draft, and `deepest` or more
     bonus: int | None  # tokens that followed those; None if the subject takes none
+    telling: int  # of those, the ones unlike the token before
 
     def missing(self) -> dict[int, int]:
         """The count of each rare event, by the drafts that must be accepted to reach it."""
-        counts = [self.rejections[depth + 1] for depth in range(self.deepest)] + [self.full]
+        full = self.full if self.bonus is None or self.telling >= _TELLING else self.telling
+        counts = [self.rejections[depth + 1] for depth in range(self.deepest)] + [full]
         return {accepted: count for accepted, count in enumerate(counts) if count < ENOUGH}
 
     def name(self, accepted: int) -> str:
@@ -85,8 +88,9 @@ def events_of(outputs: Sequence[Sequence[Block]]) -> Events | None:
     depths = sorted((block.depth for block in blocks), reverse=True)
     deepest = min(DEEPEST, depths[int(_USUAL * len(depths))])
     rejections = Counter(block.accepted + 1 for block in blocks if block.rejected)
-    full = sum(not block.rejected and block.accepted >= deepest for block in blocks)
-    return Events(deepest, rejections, full, None if "full acceptance" in endings else full)
+    full = [block for block in blocks if not block.rejected and block.accepted >= deepest]
+    bonus = None if "full acceptance" in endings else len(full)
+    return Events(deepest, rejections, len(full), bonus, sum(block.turns for block in full))
 
 
 @dataclass
@@ -135,12 +139,12 @@ def judge_depths(decoder: Decoder, factory: CaseFactory, greedy: bool) -> Iterat
 
 
 def _case(factory: CaseFactory, index: int, greedy: bool, rng: Any) -> DecoderCase:
-    vocabulary, noise, last = _TOYS[index]
+    vocabulary, noise, last, seed = _TOYS[index]
     values, scale = ({"temperature": 0.0}, 1.0) if greedy else ({}, _PEAKED)
-    prompts = [echoing_prompt(rng, vocabulary, 10)]
+    prompts = [echoing_prompt(rng, vocabulary, int(rng.integers(4, 128)))]
     decoy = last and last * scale
     return factory.case(
-        vocabulary, _LENGTH, DEEPEST, noise, values, prompts, scale=scale, decoy=decoy
+        vocabulary, _LENGTH, DEEPEST, noise, values, prompts, scale=scale, decoy=decoy, seed=seed
     )
 
 
@@ -157,11 +161,11 @@ def _next_toy(by_toy: dict[int, list[list[Block]]], events: Events | None, left:
         return untried[0] if untried and len(by_toy) - len(untried) < _TRIED_FOR_DRAFTS else None
     if not (missing := events.missing()) or left <= 0:
         return None
-    if untried:
-        return untried[0]
     rarest = min(missing, key=missing.__getitem__)
-    chances = {index: _chance(each, rarest, events.deepest) for index, each in by_toy.items()}
+    chances = {i: _chance(each, rarest, events.deepest) for i, each in by_toy.items() if each}
     best = max(chances, key=chances.__getitem__)
+    if untried and chances[best] * _SOON < ENOUGH - missing[rarest]:
+        return untried[0]
     return best if chances[best] * left >= 1 else None
 
 
@@ -174,7 +178,11 @@ def _chance(outputs: Sequence[Sequence[Block]], accepted: int, deepest: int) -> 
     rates = [(kept[d] + 4 * usual) / (kept[d] + lost[d] + 4) for d in range(deepest)]
     deep = sum(block.depth >= min(accepted + 1, deepest) for block in blocks)
     chance = math.prod(rates[:accepted]) * (deep + 0.5) / (len(blocks) + 1)
-    return chance * (1 - rates[accepted]) if accepted < deepest else chance
+    if accepted < deepest:
+        return chance * (1 - rates[accepted])
+    full = [block for block in blocks if block.ending == "full acceptance"]
+    telling = (sum(block.turns for block in full) + 0.5) / (len(full) + 1)
+    return chance * min(1, telling * ENOUGH / _TELLING)
 
 
 def _with_events(finding: Finding, events: Events) -> Finding:
