@@ -156,7 +156,7 @@ def _distance(tokens: Sequence[int], right: Sequence[int]) -> int:
 
 def _mistake(attempt: Attempt, spot: _Spot, right: list[int], rejected: Sequence[int]) -> Mistake:
     each = attempt.passes[spot.call]
-    if rejected and spot.call and each.state and each.state[0] == _state_after(attempt, spot.call):
+    if rejected and each.state_before & attempt.passes[spot.call - 1].state_after:
         return Mistake("state", "the recurrent state was not rolled back")
     seen = each.seen(spot.row, spot.column, each.held(spot.row))
     position = int(each.positions[spot.row, spot.column])
@@ -167,14 +167,9 @@ def _mistake(attempt: Attempt, spot: _Spot, right: list[int], rejected: Sequence
     wrong = [entry.position - place for place, entry in enumerate(seen) if entry.position != place]
     if wrong and not each.opaque:
         return _shifted("the cache holds tokens whose positions are", wrong[0])
-    if each.window_lacks:
-        return Mistake("window", f"the window had lost {_count(each.window_lacks, 'token')}")
+    if lost := each.missing_from_window(spot.row):
+        return Mistake("window", f"the sliding window had lost {_count(lost, 'token')}")
     return Mistake("", "the target gave wrong logits for the right token at the right position")
-
-
-def _state_after(attempt: Attempt, call: int) -> int | None:
-    state = attempt.passes[call - 1].state
-    return state and state[1]
 
 
 def _shifted(what: str, offset: int) -> Mistake:

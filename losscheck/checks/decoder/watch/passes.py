@@ -5,6 +5,7 @@ reads it: each key is recognised by its bits, which tell the token and the posit
 """
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 from collections.abc import Mapping, Sequence
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor
 
 from losscheck.models import toy
-from losscheck.models.compat import cache_keyword
+from losscheck.models.compat import cache_keyword, layer_types, sliding_window, states_of
 from losscheck.models.toy import Array
 from losscheck.models.views import Model
 
@@ -39,8 +40,11 @@ class Pass:
     keys: Array | None = None  # [B, S]: a mark for each entry of the cache; None without one
     entries: Mapping[int, Entry] = field(default_factory=dict)  # what each mark stands for
     opaque: bool = False  # whether it had a cache that cannot be read
-    state: tuple[int, int] | None = None  # a hash of the recurrent state, before and after
-    window_lacks: int = 0  # the tokens that a sliding layer should have held, and did not
+    # Hashes of the recurrent layers' states.
+    state_before: frozenset[int] = frozenset()
+    state_after: frozenset[int] = frozenset()
+    window: Array | None = None  # [B, S]: the marks that a sliding layer held before the pass
+    window_size: int = 0
 
     @property
     def columns(self) -> range:
@@ -53,6 +57,14 @@ class Pass:
             return list(map(Entry, self.ids[row].tolist(), self.positions[row].tolist()))
         unknown = Entry(UNKNOWN, UNKNOWN)
         return [self.entries.get(mark, unknown) for mark in self.keys[row].tolist()]
+
+    def missing_from_window(self, row: int) -> int:
+        """How many of the cached tokens that a sliding layer should see were not in it."""
+        if self.window is None or self.opaque:
+            return 0
+        wanted = self.held(row)[: -self.ids.shape[1]][1 - self.window_size :]
+        marks = self.window[row, 1 - self.window_size :].tolist()
+        return len(set(wanted) - set(map(self.entries.get, marks)))
 
     def seen(self, row: int, column: int, held: Sequence[Entry]) -> Sequence[Entry]:
         """Those of `held` that one token attended to."""
@@ -93,32 +105,55 @@ class WatchedModel(Model):
         module = super().module
         names = list(inspect.signature(module.forward).parameters)
 
-        def hook(called: Any, args: Any, kwargs: Any, output: Any) -> None:
+        before: dict[str, Any] = {}
+
+        def hook(called: Any, args: Any, kwargs: Any, output: Any = None) -> None:
             if called is not module:  # a copy, which the subject may have made a draft of
                 return
+            given = dict(zip(names, args, strict=False)) | kwargs
+            cache = given.get(cache_keyword(), given.get("past_key_values"))
             # A call in a shape that is not understood goes unseen. It must not crash the subject.
             with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
-                self._keep_call(dict(zip(names, args, strict=False)) | kwargs, output)
+                if output is None:
+                    before.clear()
+                    before["state_before"] = _states(cache)
+                    before["window"] = _marks_in(module, cache, "sliding_attention")
+                else:
+                    cache = getattr(output, cache_keyword(), None) if cache is None else cache
+                    self._keep_call(given, output[0], cache, before)
 
+        if self.spec.family != "attention":
+            module.register_forward_pre_hook(hook, with_kwargs=True)
         module.register_forward_hook(hook, with_kwargs=True)
         return module
 
-    def _keep_call(self, given: Mapping[str, Any], output: Any) -> None:
-        ids = _array(given["input_ids"])
-        length = ids.shape[1]
-        cache = given.get(cache_keyword(), given.get("past_key_values"))
-        if cache is None:
-            cache = getattr(output, cache_keyword(), None)
-        total = length if cache is None else int(cache.get_seq_length())
+    def _keep_call(
+        self, given: Mapping[str, Any], logits: Tensor, cache: Any, before: Mapping[str, Any]
+    ) -> None:
+        ids, module = _array(given["input_ids"]), self.module
+        length, kinds = ids.shape[1], layer_types(module)
+        layer = kinds.index("full_attention") if "full_attention" in kinds else 0
+        total = length if cache is None else int(cache.get_seq_length(layer))
         positions = given.get("position_ids")
         positions = np.arange(total - length, total) if positions is None else positions
         visible = _visible(given.get("attention_mask"), length, total)
-        marks: tuple[Array, ...] = ()
-        if cache is not None and (keys := _whole_keys(cache, total)) is not None:
-            held = _marks(_array(keys))
-            marks = held[:, -length:], held
-        opaque = total > length and not marks
-        self._keep(ids, positions, output[0], visible, *marks, opaque=opaque)
+        keys = _marks_in(module, cache, "full_attention")
+        marks = () if keys is None else (keys[:, total - length : total], keys[:, :total])
+        self._keep(ids, positions, logits, visible, *marks)
+        if (window := _marks_in(module, cache, "sliding_attention")) is not None:
+            kept = min(length, window.shape[1])
+            self._note(window[:, -kept:], ids[:, -kept:], self.passes[-1].positions[:, -kept:])
+        self.passes[-1] = dataclasses.replace(
+            self.passes[-1],
+            opaque=total > length and keys is None,
+            state_after=_states(cache),
+            window_size=sliding_window(module) or 0,
+            **before,
+        )
+
+    def _note(self, marks: Array, ids: Array, positions: Array) -> None:
+        made = map(Entry, ids.ravel().tolist(), positions.ravel().tolist())
+        self._entries.update(zip(marks.ravel().tolist(), made, strict=True))
 
     def _keep(
         self,
@@ -128,18 +163,16 @@ class WatchedModel(Model):
         visible: Array | None,
         new: Array | None = None,
         keys: Array | None = None,
-        opaque: bool = False,
     ) -> None:
         ids = _array(ids)
         positions = np.broadcast_to(_array(positions), ids.shape)
         logits = _array(logits[:, -_COLUMNS:])
         if new is not None:
-            made = map(Entry, ids.ravel().tolist(), positions.ravel().tolist())
-            self._entries.update(zip(new.ravel().tolist(), made, strict=True))
+            self._note(new, ids, positions)
         if visible is not None:
             shape = (len(ids), 1, ids.shape[1], visible.shape[-1])
             visible = np.broadcast_to(visible, shape)[:, 0, -logits.shape[1] :].copy()
-        self.passes.append(Pass(ids, positions, logits, visible, keys, self._entries, opaque))
+        self.passes.append(Pass(ids, positions, logits, visible, keys, self._entries))
 
 
 def _array(values: Any) -> Array:
@@ -156,13 +189,24 @@ def _marks(keys: Array) -> Array:
     return flat.view(np.int32) @ _MIX[: flat.shape[-1]]
 
 
-def _whole_keys(cache: Any, total: int) -> Tensor | None:
-    """The keys of a layer that holds every position."""
-    for layer in cache.layers:
-        keys = getattr(layer, "keys", None)
-        if torch.is_tensor(keys) and keys.ndim == 4 and keys.shape[-2] >= total:
-            return keys[:, :, :total]
+def _marks_in(module: Any, cache: Any, kind: str) -> Array | None:
+    """Those of the first layer of this kind, if it holds any keys."""
+    for each, layer in zip(layer_types(module), getattr(cache, "layers", ()), strict=False):
+        if each == kind and layer.keys is not None and layer.keys.ndim == 4:
+            return _marks(_array(layer.keys))
     return None
+
+
+def _states(cache: Any) -> frozenset[int]:
+    layers = getattr(cache, "layers", ())
+    if not any(hasattr(layer, "recurrent_states") for layer in layers):
+        return frozenset()
+    return frozenset(
+        hash(_array(state).tobytes())
+        for layer, states in zip(layers, states_of(cache), strict=True)
+        for state in states
+        if hasattr(layer, "recurrent_states") and state is not None
+    )
 
 
 def _visible(mask: Any, length: int, total: int) -> Array | None:
