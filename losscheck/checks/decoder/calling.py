@@ -177,7 +177,9 @@ def judge_ending(
     kept, broken = overruns(tokens, settings, budget)
     echoed = tokens[: len(prompt)] == list(prompt)
     cause = "the prompt is returned too." if echoed else None
-    found = [(each.check, each.reason, cause if each.check == "length" else None) for each in broken]
+    found = [
+        (each.check, each.reason, cause if each.check == "length" else None) for each in broken
+    ]
     # A function keeps its stopping token and has no context to fill, so any early end is a fault.
     if not own_stops and (short := shortfall(kept, settings, budget)):
         stops = settings.eos_token_ids or settings.stop_sequences

@@ -281,7 +281,9 @@ class Scenarios(Builder):
             sampled = functools.partial(judge, greedy=False)
             yield self._scenario("every depth", ("support", "length"), sampled)
         if self.factory.varies("temperature") or not self.factory.samples:
-            yield self._scenario("greedy at every depth", GREEDY, functools.partial(judge, greedy=True))
+            yield self._scenario(
+                "greedy at every depth", GREEDY, functools.partial(judge, greedy=True)
+            )
 
     def _ragged(self, name: str, check: str, values: Mapping[str, Any], scale: float) -> Scenario:
         stops = {"eos_token_ids": [2], "min_new_tokens": 4}

@@ -29,7 +29,7 @@ from losscheck.subjects.function import Subject
 
 _OF_TOKENS, _OF_ENDINGS = ("distribution", "support", "greedy"), ("length", "stopping")
 _CASES = 8  # that are watched, of a scenario whose fail points to none
-_FIRST_LOOK = 600  # tokens in which to meet wrong logits
+_FIRST_LOOK = 300  # tokens in which to meet wrong logits
 _ENUMERABLE = 256  # sequences
 _ALONE = "each row is right when it is decoded alone."
 

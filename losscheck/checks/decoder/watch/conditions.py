@@ -50,7 +50,9 @@ def greedy_needed(factory: CaseFactory, cases: Cases, shown: Shown) -> Iterator[
         return
 
     def sampled(top_k: int) -> Cases:
-        return [_with_settings(c, lambda s: replace(s, temperature=1.0, top_k=top_k)) for c in cases]
+        return [
+            _with_settings(c, lambda s: replace(s, temperature=1.0, top_k=top_k)) for c in cases
+        ]
 
     if not shown.fails(sampled(1)) and not shown.fails_or_is_biased(sampled(0)):
         yield "with greedy requests"

@@ -210,7 +210,10 @@ def _too_many(
     tokens, extra = _tokens(seen), len(seen) - len(right)
     count = _count(extra, "token")
     # The surplus is one run of tokens. Where tokens repeat, it can be read at several places.
-    last, first = shared_length(tokens, right), len(right) - shared_length(tokens[::-1], right[::-1])
+    last, first = (
+        shared_length(tokens, right),
+        len(right) - shared_length(tokens[::-1], right[::-1]),
+    )
     runs = {place: tokens[place : place + extra] for place in range(first, last + 1)}
     cached = len(each.held(spot.row)) - each.ids.shape[1] if each.keys is not None else 0
     stale = list(rejected[:extra])

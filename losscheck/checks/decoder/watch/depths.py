@@ -20,7 +20,9 @@ from losscheck.checks.harness.outputs import CheckedOutput
 from losscheck.report import Finding
 
 ENOUGH = 6  # a wrong row gives a wrong token half the time or more, and so hides once in 64
-_TELLING = 2  # bonus tokens unlike the token before. Only these tell the last row from its neighbour
+_TELLING = (
+    2  # bonus tokens unlike the token before. Only these tell the last row from its neighbour
+)
 DEEPEST = 8
 _USUAL = 0.05  # a depth is the subject's own if it drafts so deep in this share of its rounds
 _MOST_ROUNDS = 5000  # eight drafts that are right half the time need 1,536 on average

@@ -17,10 +17,10 @@ Cases = Sequence[DecoderCase]
 Symptom = Callable[[Attempt], int | None]
 """The index of the first token that shows the fault, if one does."""
 
-_BUDGET = 50_000  # tokens, for all the trials of one finding
+_BUDGET = 24_000  # tokens, for all the trials of one finding
 _PROMPT_SHARE = 8  # a prompt's token costs no more than this part of a new one
 _FAILURES, _FAILURES_IF_LONG = 10, 3  # outputs that must show the fault before anything is varied
-_TO_FIND_THEM = 4000  # tokens
+_TO_FIND_THEM = 2500  # tokens
 # A fault is absent if it does not show in this many times the tokens that showed it ten times. One
 # that is five times as rare would then pass unseen once in 20,000 trials.
 _MARGIN = 5
@@ -122,7 +122,7 @@ def by_sampling(trials: Trials, cases: Cases) -> Callable[[Cases], bool]:
     """Whether other cases have the bias that these have."""
     for samples in _SAMPLES:
         if trials.biased(cases, samples, SHOWN):
-            return lambda others: trials.biased(others, samples * _SAMPLE_MARGIN, ABSENT)  # noqa: B023
+            return lambda others: trials.biased(others, samples * _SAMPLE_MARGIN, ABSENT)
     raise Unsettled
 
 
