@@ -168,7 +168,7 @@ CATALOGUE: Mapping[str, Fault] = {
         "Runs greedy decoding through the random ratio test",
         loops.ratio_test_when_greedy,
         "greedy[greedy]",
-        cause=None,
+        cause="drafts that the target rules out are accepted",
     ),
     "loops.temperature_ignored": Fault(
         "Ignores the temperature when verifying",
@@ -186,25 +186,25 @@ CATALOGUE: Mapping[str, Fault] = {
         "The penalties count rejected drafts",
         loops.counts_rejected_drafts,
         "distribution[frequency_penalty]",
-        cause=None,
+        cause="only with frequency_penalty",
     ),
     "loops.first_draft_unverified": Fault(
         "Never verifies the first draft token", loops.first_draft_unverified, _PLAIN, cause=_LEAK
     ),
     "loops.no_rollback": Fault(
-        "Rejected drafts stay in the cache", loops.no_rollback, _PLAIN, cause=None
+        "Rejected drafts stay in the cache", loops.no_rollback, _PLAIN, cause="the cache still held"
     ),
     "loops.one_position_a_step": Fault(
         "Positions advance wrongly after a step of several tokens",
         loops.one_position_a_step,
         "greedy[greedy]",
-        cause=None,
+        cause="too low",
     ),
     "loops.padding_counted": Fault(
         "Left-padded rows share a position",
         loops.padding_counted,
         "batching[greedy ragged batch]",
-        cause="right when it is decoded alone",
+        cause="too high; only with 2 or more requests at once",
     ),
     "loops.stop_at_end_of_block": Fault(
         "Tests only a block's last token for a stop",
@@ -222,43 +222,43 @@ CATALOGUE: Mapping[str, Fault] = {
         "Applies top_k=50 when none is asked for",
         loops.hidden_top_k,
         "distribution[wide vocabulary]",
-        cause=None,
+        cause="no token beyond the best 50",
     ),
     "loops.top_k_capped": Fault(
         "Cuts a top_k above 1,024 down to that",
         loops.top_k_capped,
         "distribution[wide filters]",
-        cause="a filter or a lower temperature that was not asked for",
+        cause="only with top_k",
     ),
     "loops.ring_of_coins": Fault(
         "The fifth draft reuses the coin of the first",
         loops.ring_of_coins,
         "distribution[six drafts]",
-        cause=None,
+        cause="only with num_draft_tokens of 5 or more",
     ),
     "loops.last_row_resamples_from_p": Fault(
         "Only the last row of a batch resamples from p",
         loops.last_row_resamples_from_p,
         "batching[each row]",
-        cause="right when it is decoded alone",
+        cause="or more requests at once",
     ),
     "loops.chunked_prefill": Fault(
         "A prefill in chunks of 64 loses a token at each seam",
         loops.chunked_prefill,
         "greedy[long prompts]",
-        cause=None,
+        cause="only past 64 prompt tokens",
     ),
     "loops.penalty_window": Fault(
         "The penalties see only the last 64 tokens of the output",
         loops.penalty_window,
         "greedy[long penalties]",
-        cause=None,
+        cause="only past 64 new tokens",
     ),
     "loops.stop_without_backtracking": Fault(
         "Misses a stop sequence that begins inside a failed match",
         loops.stop_without_backtracking,
         "stopping[overlapping stops]",
-        cause="only at the end of a block",
+        cause="only with stop_sequences",
     ),
     "loops.seed_ignored": Fault(
         "Ignores the request's seed",

@@ -1,7 +1,7 @@
 """Calling the subject with its target watched."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -71,6 +71,4 @@ def attempts(decoder: Decoder, case: DecoderCase) -> list[Attempt]:
 
 
 def rows_of(case: DecoderCase) -> list[DecoderCase]:
-    import dataclasses
-
-    return [dataclasses.replace(case, prompts=(prompt,)) for prompt in case.prompts]
+    return [replace(case, prompts=(prompt,)) for prompt in case.prompts]

@@ -1,6 +1,6 @@
 """The rounds of one output, read from the target's passes and from the output itself."""
 
-import os
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
@@ -70,7 +70,7 @@ def without_own_token(outputs: Sequence[Sequence[Block]]) -> set[Ending]:
     return {
         before.ending
         for blocks in outputs
-        for before, block in zip(blocks, blocks[1:], strict=False)
+        for before, block in itertools.pairwise(blocks)
         if block.led_by_draft
     }
 
@@ -86,7 +86,8 @@ def corrected(blocks: Sequence[Block], endings: set[Ending]) -> list[Block]:
 
 
 def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
-    return len(os.path.commonprefix([list(a), list(b)]))  # type: ignore[type-var]
+    differences = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
+    return next(differences, min(len(a), len(b)))
 
 
 def _nodes(each: Pass, text: Sequence[int], least: int) -> Iterator[_Node]:

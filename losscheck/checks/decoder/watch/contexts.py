@@ -1,5 +1,6 @@
 """The first logits that were wrong for an output, and what the model had been given instead."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -85,7 +86,7 @@ def had_right_logits(attempt: Attempt) -> bool:
 
 
 def _right_so_far(attempt: Attempt, text: Sequence[int]) -> tuple[int, _Spot | None]:
-    """The place of the first token whose logits no call gave, and where the last right ones were."""
+    """The place of the first token whose logits no call gave, and the last right ones' spot."""
     length, last = len(attempt.prompt), None
     if length == len(text):
         return length, None
@@ -149,7 +150,7 @@ def _columns(each: Pass, row: int, right: list[int]) -> Iterator[tuple[int, int]
 
 def _distance(tokens: Sequence[int], right: Sequence[int]) -> int:
     """No more than the number of edits between them, in linear time."""
-    ours, theirs = (Counter(zip(each, each[1:], strict=False)) for each in (tokens, right))
+    ours, theirs = (Counter(itertools.pairwise(each)) for each in (tokens, right))
     pairs = max((ours - theirs).total(), (theirs - ours).total())
     return max(abs(len(tokens) - len(right)), (pairs + 1) // 2)
 
