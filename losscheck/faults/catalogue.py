@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from losscheck.faults import loops, samplers, verifiers
+from losscheck.faults import loops, samplers, targets, verifiers
 
 
 @dataclass(frozen=True)
@@ -278,6 +278,52 @@ CATALOGUE: Mapping[str, Fault] = {
         "greedy[greedy ties]",
         "warning",
         cause="sampling at a tiny temperature",
+    ),
+    "targets.state_not_rolled_back": Fault(
+        "Rollback crops keys and values, and leaves the recurrent state",
+        targets.state_not_rolled_back,
+        "greedy[hybrid: long prompts]",
+        options={"families": ["hybrid"]},
+        cause=None,
+    ),
+    "targets.ring_overwritten": Fault(
+        "Rejected drafts overwrite the oldest slots of a sliding window",
+        targets.ring_overwritten,
+        "greedy[window: long prompts]",
+        options={"families": ["window"]},
+        cause=None,
+    ),
+    "targets.one_expert_for_blocks": Fault(
+        "A pass over several tokens routes each to one expert",
+        targets.one_expert_for_blocks,
+        "greedy[moe: long prompts]",
+        options={"families": ["moe"]},
+        cause=None,
+    ),
+    "targets.positions_wrap": Fault(
+        "Positions wrap at 4,096",
+        targets.positions_wrap,
+        "greedy[very long prompts]",
+        cause=None,
+    ),
+    "targets.late_rows_shifted": Fault(
+        "After 4,096 sampled tokens, drafts are verified against the wrong rows",
+        targets.late_rows_shifted,
+        "distribution[very long, sampled]",
+        cause=None,
+    ),
+    "targets.head_bonus_from_previous_row": Fault(
+        "After all 8 drafts of a head, the bonus token comes from the row before",
+        targets.head_bonus_from_previous_row,
+        "distribution[deep drafts]",
+        cause=None,
+    ),
+    "targets.cut_to_the_draft": Fault(
+        "The target's rows are cut to the draft's smaller vocabulary",
+        targets.cut_to_the_draft,
+        "greedy[smaller draft, greedy]",
+        options={"smaller_draft": True},
+        cause=None,
     ),
     "samplers.float16_noise": Fault(
         "float16 noise underflows to 0, and a masked token wins",

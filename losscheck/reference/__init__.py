@@ -4,6 +4,7 @@ from losscheck.reference import schedules
 from losscheck.reference.cache import CachedModel
 from losscheck.reference.decoders import decode, decode_batch, decode_lookup, decode_plain
 from losscheck.reference.drafters import Draft, LookupDrafter, ModelDrafter
+from losscheck.reference.heads import decode_head
 from losscheck.reference.loop import Steps, generate
 from losscheck.reference.outputs import Output, Result
 from losscheck.reference.sampling import draw, draw_many, sample
@@ -25,6 +26,7 @@ __all__ = [
     "Steps",
     "decode",
     "decode_batch",
+    "decode_head",
     "decode_lookup",
     "decode_plain",
     "draw",
