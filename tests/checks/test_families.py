@@ -62,7 +62,7 @@ def test_a_report_names_the_families_left_out_and_replays_those_chosen():
     only = "greedy[window: long prompts]"
     report = check_decoder(targets.ring_overwritten, families="window,attention", only=only)
     assert any(line.endswith("did not ask for: hybrid, moe") for line in report.untested)
-    assert "--families attention --families window" in report.findings[0].replay
+    assert "families=['attention', 'window']" in report.findings[0].replay
 
 
 def test_unsuitable_options_are_refused():
