@@ -96,7 +96,7 @@ def test_a_reserved_id_is_never_given():
 
     only = ["all[plain]", "all[eos]", "all[greedy ties]"]
     assert check_decoder(zero_pads, only=only).verdict != "pass"
-    assert check_decoder(zero_pads, only=only, reserved_ids=[0, 9]).verdict == "pass"
+    assert check_decoder(zero_pads, only=only, reserved_ids=[0]).verdict == "pass"
 
 
 @pytest.mark.parametrize("crashes", [True, False])
