@@ -1,39 +1,92 @@
 """llama.cpp's real server. engines/llamacpp.sh installs it and runs this.
 
-Only the plain server gets the default budget; reports/llamacpp.md has every run at its defaults.
+SmolLM2 is slow, so it is served only where the point is a real tokenizer or real rounding.
 """
 
 from pathlib import Path
 
 import pytest
 
-from engines.llamacpp_cases import MODEL, audited, diagnosed
+from engines import llamacpp_cases as smollm2
+from engines.results import (
+    SMALL,
+    SMALL_CONTEXT,
+    audited,
+    checked,
+    failed,
+    findings,
+    noted,
+    scenarios,
+)
+from engines.serving import llamacpp_command, serving
 from losscheck.subjects.local import default_prompts
 from losscheck.subjects.prompts import read_prompts
 
 PROMPTS = Path(__file__).parents[1] / "fixtures" / "prompts.txt"
 
+THREE_DRAFTS = ("-td", "1", "--spec-draft-p-min", "0", "--spec-draft-n-max", "3")
+DRAFT = ("--spec-type", "draft-simple", "-md", "{draft_gguf}", *THREE_DRAFTS)
+MTP = ("--spec-type", "draft-mtp", *THREE_DRAFTS)
+NGRAM = (
+    *("--spec-type", "ngram-simple"),
+    *("--spec-ngram-simple-size-n", "2", "--spec-ngram-simple-size-m", "4"),
+)
 
-def failed(report):
-    return {finding.check for finding in report.findings if finding.verdict == "fail"}
+
+def command(*flags, slots=4, context=SMALL_CONTEXT, **options):
+    return llamacpp_command("-np", str(slots), "-c", str(slots * context), *flags, **options)
 
 
-def test_the_plain_server_passes_and_its_defaults_are_reported():
-    report = audited("plain", strict=True)
+def test_the_whole_suite_passes():
+    report = checked(serve=command(context=8192))
     report.assert_passed()
-    assert any("hidden defaults (temperature 0.8, top_k 40" in note for note in report.notes)
+    assert noted(report, "The prefix cache served")
 
 
-def test_with_speculation_only_the_logprobs_fail():
-    report = audited("speculative", max_tokens=200)
-    assert failed(report) == {"logprobs"}, str(report)
-    assert any("placeholder" in (finding.cause or "") for finding in report.findings)
-    assert any(note.startswith("Speculation ran") for note in report.notes)
+@pytest.mark.parametrize("family", ["window", "hybrid", "moe"])
+def test_each_family_passes(family):
+    checked(serve=command(), family=family, max_tokens=SMALL).assert_passed()
+
+
+@pytest.mark.parametrize(
+    ("family", "serve"),
+    [
+        pytest.param("attention", command(*DRAFT), id="draft"),
+        pytest.param("window", command(*NGRAM), id="ngram"),
+        pytest.param("hybrid", command(*MTP, slots=1, model="{mtp_gguf}"), id="mtp"),
+    ],
+)
+def test_with_speculation_only_the_logprobs_fail(family, serve):
+    report = checked(serve=serve, family=family, max_tokens=SMALL)
+    assert failed(report) == {"logprobs"} and not findings(report, "error")
+    assert any("placeholder" in (finding.cause or "") for finding in findings(report, "fail"))
+    assert noted(report, "Speculation ran")
+
+
+def test_its_mtp_head_fails_with_several_slots():
+    report = checked(
+        serve=command(*MTP, model="{mtp_gguf}"), family="hybrid", only=scenarios("greedy")
+    )
+    assert failed(report) == {"greedy"}
+    assert "requests at once" in findings(report, "fail")[0].cause
+
+
+def test_a_default_audit_passes_with_its_serving_scenarios(probe):
+    with serving(command(), **probe.paths) as url:
+        report = audited(url, probe)
+    report.assert_passed()
+    assert noted(report, "The prefix cache served")
+
+
+def test_a_real_model_passes_and_the_defaults_are_reported():
+    report = smollm2.audited("plain", strict=True, stress=False)
+    report.assert_passed()
+    assert noted(report, "hidden defaults (temperature 0.8, top_k 40")
 
 
 def test_the_unpermuted_conversion_fails():
     # Its odds grow tenfold every 35 sampled tokens, so proof takes about 230: allow twice that.
-    report = audited("unpermuted", max_tokens=600, fill_budget=True)
+    report = smollm2.audited("unpermuted", max_tokens=600, fill_budget=True, stress=False)
     assert {"distribution", "greedy", "logprobs"} <= failed(report), str(report)
 
 
@@ -41,7 +94,7 @@ def test_q8_with_40_drafts_diverges_and_is_not_called_a_fault():
     # About one output in four diverges, and which ones do depends on the processor.
     prompts = [*default_prompts(), *read_prompts(PROMPTS)[:32]]
     for start in range(0, len(prompts), 4):
-        report = diagnosed(model=MODEL, prompts=prompts[start : start + 4])
+        report = smollm2.diagnosed(model=smollm2.MODEL, prompts=prompts[start : start + 4])
         assert not failed(report), str(report)
         if report.divergences:
             return
