@@ -7,7 +7,7 @@ ON_PATH := PATH="$(abspath $(BIN)):$$PATH"
 # reports/a-b.md is written by benchmarks/a_b.py. `make gpu-check` writes reports/gpu.md.
 BENCHMARKS := $(subst -,_,$(filter-out gpu,$(basename $(notdir $(wildcard reports/*.md)))))
 # The scripts in engines/, slowest first.
-ENGINES := llamacpp vllm transformers_releases
+ENGINES := vllm_server llamacpp vllm transformers_releases ollama mlx_lm transformers_serve
 
 .PHONY: setup demo lint test test-engines bench gpu-check
 
@@ -37,7 +37,7 @@ test-engines: $(READY)
 	$(MAKE) --jobs 2 --keep-going --output-sync=target $(addprefix test-engine-,$(ENGINES))
 
 test-engine-%: $(READY)
-	$(ON_PATH) bash engines/$*.sh
+	$(ON_PATH) OMP_NUM_THREADS=1 bash engines/$*.sh
 
 bench: $(addprefix bench-,$(BENCHMARKS))
 

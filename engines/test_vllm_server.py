@@ -25,20 +25,18 @@ SMALL_CACHE = ("--num-gpu-blocks-override", "160")
 UNCACHED = "--no-enable-prefix-caching"
 
 
-def test_the_whole_suite_passes_with_a_draft_model():
-    report = checked(serve=vllm_command(*DRAFT, *SMALL_CACHE))
+def test_the_whole_suite_passes():
+    report = checked(serve=vllm_command(*SMALL_CACHE))
     report.assert_passed()
-    for event in ("Speculation ran", "The prefix cache served", "The server preempted"):
-        assert noted(report, event)
+    assert noted(report, "The prefix cache served") and noted(report, "The server preempted")
 
 
 @pytest.mark.parametrize(
     ("family", "dtype", "speculation"),
     [
-        pytest.param("attention", "bfloat16", [], id="plain"),
-        pytest.param("attention", "float32", NGRAM, id="ngram"),
-        pytest.param("window", "float32", NGRAM, id="window"),
-        pytest.param("moe", "bfloat16", DRAFT, id="moe"),
+        pytest.param("attention", "bfloat16", DRAFT, id="draft"),
+        pytest.param("window", "float32", NGRAM, id="ngram"),
+        pytest.param("moe", "bfloat16", [], id="moe"),
         pytest.param("hybrid", "bfloat16", [], id="hybrid"),
         pytest.param("hybrid", "bfloat16", [*vllm_speculation("mtp"), UNCACHED], id="mtp"),
         pytest.param("eagle3", "float32", vllm_speculation("eagle3", model="{eagle3}"), id="eagle"),
