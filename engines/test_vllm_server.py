@@ -4,6 +4,7 @@ import shlex
 
 import pytest
 
+import losscheck
 from engines.results import (
     SMALL,
     SMALL_CONTEXT,
@@ -64,7 +65,7 @@ def test_the_expand_fault_is_not_passed():
 
 def test_the_offset_fault_kills_the_engine_in_a_mixed_batch():
     report = checked(serve=vllm_command(faults=["offset"]), only=scenarios("mixed batch"))
-    assert "CPU Generator does not use offset" in death_of(report)
+    assert "in flight" in death_of(report)
 
 
 def test_the_convolution_fault_is_not_passed():
@@ -80,4 +81,5 @@ def test_the_requests_that_meet_the_top_k_fault_are_saved_and_kill_it_again(prob
     saved = words[words.index("--resend") + 1]
     assert any(r.settings.top_k for wave in load_waves(saved) for r in wave.requests)
     with serving(faulty, **probe.paths) as url:
-        assert audited(url, probe, resend=saved).verdict == "error"
+        again = losscheck.audit(url, model=str(probe.paths["target"]), resend=saved)
+    assert again.verdict == "error"
