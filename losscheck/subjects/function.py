@@ -50,7 +50,9 @@ class Subject:
     @property
     def expression(self) -> str:
         """How Python code would name it, with the keywords that a partial has bound."""
-        name = self.label.rpartition(":")[2]
+        if not self.address and (variable := _variable_of(self.function)):
+            return variable
+        name = self.label.rpartition(":")[2].rpartition("<locals>.")[2]
         if self.address or not (bound := _bound_keywords(self.function)):
             return name
         plain = (int, float, str, list, dict, type(None))
@@ -202,6 +204,17 @@ def _import_file(path: Path) -> Any:
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def _variable_of(function: Any) -> str | None:
+    """The name under which the nearest caller outside losscheck holds it."""
+    for frame, _ in traceback.walk_stack(None):
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in ("losscheck", "multiprocessing"):
+            held = frame.f_globals | dict(frame.f_locals)
+            names = (name for name, value in held.items() if value is function)
+            return next((name for name in names if name.isidentifier()), None)
+    return None
 
 
 def _innermost(function: Any) -> Any:

@@ -27,6 +27,8 @@ class Replay:
         command = None
         if (address := subject.address) and in_files and "shard" not in given:
             command = ["check", address]
+        if command is None and options.baseline is not None:
+            given["baseline"] = Subject(options.baseline).expression
         last = {"against": against.address or f"FILE.py:{against.label}"} if against else {}
         function = "check_tree_verifier" if kind == "tree" else f"check_{kind}"
         subjects = ", ".join(each.expression for each in (subject, against) if each)

@@ -26,8 +26,9 @@ from losscheck.checks.harness.outputs import (
 )
 from losscheck.checks.harness.run import LEAST_TOKENS, Run
 from losscheck.checks.harness.sampling import order_details, settle
+from losscheck.checks.harness.triggers import ABSENT, SHOWN
 from losscheck.report import Finding, Witness
-from losscheck.stats.counts import cell_p_value, cell_tails
+from losscheck.stats.counts import cell_p_value, cell_tails, fit_p_value
 from losscheck.stats.ruler import Ruler
 from losscheck.stats.sequential import Decision, Tally
 
@@ -219,7 +220,30 @@ def _binned(
 
 
 def explain_tallies(decision: Decision) -> dict[str, Any]:
-    """The fields of a finding that name the cell which is furthest off."""
+    """The fields of a finding that say where it is furthest off."""
+    fields = _furthest_cell(decision)
+    if row := _only_row(decision.looks[-1].tallies):
+        fields["cause"] = f"only {row} of a batch."
+    return fields
+
+
+def _only_row(tallies: Sequence[Tally]) -> str | None:
+    """The end of a batch that is off, if the other rows have as many samples and are not."""
+    groups = [row_group(row, 3) for row in range(3)]
+    own = {group: [t for t in tallies if t.samples and group in t.name] for group in groups}
+    if not all(own.values()):
+        return None
+    p_values = {
+        group: len(each) * min(fit_p_value(t.counts, t.probabilities, t.tolerance) for t in each)
+        for group, each in own.items()
+    }
+    sizes = {group: sum(t.samples for t in each) for group, each in own.items()}
+    off = min(groups, key=p_values.__getitem__)
+    alone = all(p_values[g] > ABSENT and sizes[g] >= 0.9 * sizes[off] for g in groups if g != off)
+    return off if alone and p_values[off] <= SHOWN else None
+
+
+def _furthest_cell(decision: Decision) -> dict[str, Any]:
     # Not always the tally with the least p-value, whose bias may be spread thin over its cells.
     tally = min(
         (each for each in decision.looks[-1].tallies if each.samples),

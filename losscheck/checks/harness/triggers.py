@@ -1,16 +1,59 @@
 """After a fail: the conditions without which it goes away, in the words used for servers."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from losscheck.checks.harness.calls import Calls
+from losscheck.checks.harness.calls import Calls, Declined
 from losscheck.checks.harness.run import Run, Scenario
+from losscheck.errors import SubjectError
+from losscheck.generators import preserved_generators
 from losscheck.report import Finding
 
 # The fault is proven already. One that a change has only made fainter must still show, so a trial
 # that is to prove its absence fails far more readily than one that is to show it again.
 SHOWN, ABSENT = 1e-6, 1e-3
+# A bias is absent if so many times the sample that showed it is clean, at the laxer level. One
+# that is a quarter of its size still shows.
+SAMPLE_MARGIN = 8
+
+
+class Unsettled(Exception):
+    """The trials cannot tell, or cannot afford to."""
+
+
+@contextlib.contextmanager
+def searching() -> Iterator[None]:
+    """A trial with no answer ends the search. No later draw of the scenario is changed."""
+    with preserved_generators(), contextlib.suppress(Unsettled, Declined, SubjectError):
+        yield
+
+
+def with_trials(
+    findings: Iterable[Finding], run: Run, needed: Callable[[Finding], Iterable[str]]
+) -> Iterator[Finding]:
+    """A failed distribution gets the conditions that `needed` finds for it."""
+    for finding in findings:
+        conditions: list[str] = []
+        if (finding.check, finding.verdict) == ("distribution", "fail") and run.wants(
+            finding.check
+        ):
+            with searching():
+                conditions.extend(needed(finding))
+        yield with_cause(finding, finding.cause, conditions)
+
+
+def is_gone(failed: Finding, run: Run, judge: Callable[[Run], Iterable[Finding]]) -> bool:
+    """Whether the input that `judge` tries lacks the bias that `failed` shows."""
+    findings = list(judge(trial_run(run, run.scenario.checks, ABSENT)))
+    if any_fails(findings):
+        return False
+    ours: Any = findings[0].details.get("samples", 0)
+    theirs: Any = failed.details.get("samples")
+    if findings[0].method == "exact" or (theirs and ours >= SAMPLE_MARGIN * theirs):
+        return True
+    raise Unsettled
 
 
 def trial_run(run: Run, checks: tuple[str, ...], alpha: float = SHOWN, **options: Any) -> Run:

@@ -17,6 +17,7 @@ from losscheck.checks.harness.pool import run_check
 from losscheck.checks.harness.run import Run, Scenario
 from losscheck.checks.harness.search import search
 from losscheck.checks.sampler import judging
+from losscheck.checks.sampler.causes import judge_and_shrink
 from losscheck.checks.sampler.judging import BY_ROW, Sampler
 from losscheck.keywords import Progress, given, names_its_keywords
 from losscheck.models.real_rows import real_rows
@@ -212,9 +213,8 @@ class _Scenarios:
         def run(run: Run) -> Iterable[Finding]:
             rows = logits()
             what = f"logits {rows[0].round(3).tolist()}" if rows.size <= 8 else f"{len(rows)} rows"
-            return judge(
-                Sampler(self.subject, run, rows, self._settings(values or {}), what, seeded)
-            )
+            sampler = Sampler(self.subject, run, rows, self._settings(values or {}), what, seeded)
+            return judge_and_shrink(sampler, judge, self.free)
 
         return Scenario(name, checks, run)
 

@@ -18,6 +18,7 @@ from losscheck.checks.harness.search import search
 from losscheck.checks.verifier import cases, judging
 from losscheck.checks.verifier.calling import Verifier
 from losscheck.checks.verifier.cases import VerifierCase, by_position, chain, synthetic
+from losscheck.checks.verifier.causes import judge_and_shrink
 from losscheck.models.real_rows import NAMES
 from losscheck.report import Finding
 from losscheck.subjects.function import Subject
@@ -135,7 +136,7 @@ class Scenarios:
         return search(run, strategies.distribution_pairs(), judge, examples=10)
 
     def _small(self, name: str, case: Callable[[], VerifierCase]) -> Scenario:
-        return self._scenario(name, _SAMPLED, case, judging.judge_small)
+        return self._scenario(name, _SAMPLED, case, judge_and_shrink)
 
     def _large(self, name: str, case: Callable[[], VerifierCase]) -> Scenario:
         checks = ("greedy", "length") if self.options.greedy else _SAMPLED

@@ -1,6 +1,5 @@
 """The cause of a decoder's fail: what watching its target shows, and what trials single out."""
 
-import contextlib
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,15 +14,12 @@ from losscheck.checks.decoder.watch.trials import (
     Cases,
     Shown,
     Trials,
-    Unsettled,
     by_sampling,
     cost_of,
 )
-from losscheck.checks.harness.calls import Declined
 from losscheck.checks.harness.run import Run
-from losscheck.checks.harness.triggers import trial_run, with_cause, with_rows
-from losscheck.errors import SubjectError
-from losscheck.generators import preserved_generators, seed_generators
+from losscheck.checks.harness.triggers import searching, trial_run, with_cause, with_rows
+from losscheck.generators import seed_generators
 from losscheck.report import Finding
 from losscheck.subjects.function import Subject
 
@@ -71,8 +67,7 @@ def _explained(
     decoder = Decoder(factory.subject, aside, passes=[])
     trials = Trials(decoder, baseline and Decoder(baseline, aside.uncounted()))
     found = _Explanation(finding.cause)
-    # A trial that the subject does not answer ends the search. What was found until then stands.
-    with preserved_generators(), contextlib.suppress(Unsettled, Declined, SubjectError):
+    with searching():
         seed_generators(aside.seed())
         if cases := _failing_cases(finding, list(run.calls.cases.values())):
             _search(found, finding, cases, trials, factory)
@@ -155,9 +150,9 @@ def _of_tokens(found: _Explanation, shown: Shown, cases: Cases, factory: CaseFac
 def _of_endings(found: _Explanation, shown: Shown, cases: Cases, factory: CaseFactory) -> None:
     if shown.failures:
         found.cause = choices.wrong_ending(shown.every)
-        _extend(found, conditions.batch_needed(cases, shown.fails))
+        found.conditions.extend(conditions.batch_needed(cases, shown.fails))
         if not found.cause:
-            _extend(found, conditions.settings_needed(factory, cases, shown.fails))
+            found.conditions.extend(conditions.settings_needed(factory, cases, shown.fails))
 
 
 def _of_short_outputs(
@@ -166,14 +161,16 @@ def _of_short_outputs(
     if finding.method == "sample" or not (finding.method or trials.biased_exactly(cases)):
         _of_samples(found, cases, trials, factory)
         return
-    _extend(found, conditions.settings_needed(factory, cases, trials.biased_exactly))
+    found.conditions.extend(conditions.settings_needed(factory, cases, trials.biased_exactly))
     if not found.cause and not found.conditions:
-        _extend(found, conditions.drafts_needed(factory, cases, trials.biased_exactly))
+        found.conditions.extend(conditions.drafts_needed(factory, cases, trials.biased_exactly))
 
 
 def _of_samples(found: _Explanation, cases: Cases, trials: Trials, factory: CaseFactory) -> None:
     if any(factory.varies(name) for case in cases for name in case.settings.active()):
-        _extend(found, conditions.settings_needed(factory, cases, by_sampling(trials, cases)))
+        found.conditions.extend(
+            conditions.settings_needed(factory, cases, by_sampling(trials, cases))
+        )
 
 
 def _add_conditions(
@@ -185,15 +182,10 @@ def _add_conditions(
     exact: bool = False,
 ) -> None:
     if shown.failures:
-        _extend(found, conditions.batch_needed(cases, shown.fails))
-        _extend(found, conditions.settings_needed(factory, cases, without_settings))
-        _extend(found, conditions.length_needed(factory, cases, shown, exact))
-        _extend(found, conditions.drafts_needed(factory, cases, shown.fails))
-
-
-def _extend(found: _Explanation, needed: Iterable[str]) -> None:
-    for condition in needed:  # one by one, since the search may end at any trial
-        found.conditions.append(condition)
+        found.conditions.extend(conditions.batch_needed(cases, shown.fails))
+        found.conditions.extend(conditions.settings_needed(factory, cases, without_settings))
+        found.conditions.extend(conditions.length_needed(factory, cases, shown, exact))
+        found.conditions.extend(conditions.drafts_needed(factory, cases, shown.fails))
 
 
 def _is_small(cases: Cases) -> bool:

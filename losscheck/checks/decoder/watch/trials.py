@@ -11,7 +11,14 @@ from losscheck.checks.decoder import long, short
 from losscheck.checks.decoder.calling import Decoder, DecoderCase
 from losscheck.checks.decoder.watch.attempts import Attempt, attempts
 from losscheck.checks.decoder.watch.blocks import shared_length
-from losscheck.checks.harness.triggers import ABSENT, SHOWN, any_fails, trial_run
+from losscheck.checks.harness.triggers import (
+    ABSENT,
+    SAMPLE_MARGIN,
+    SHOWN,
+    Unsettled,
+    any_fails,
+    trial_run,
+)
 
 Cases = Sequence[DecoderCase]
 Symptom = Callable[[Attempt], int | None]
@@ -24,14 +31,8 @@ _TO_FIND_THEM = 2500  # tokens
 # A fault is absent if it does not show in this many times the tokens that showed it ten times. One
 # that is five times as rare would then pass unseen once in 20,000 trials.
 _MARGIN = 5
-# A bias is absent if so many times the sample that showed it is clean, at the laxer level. One
-# that is a quarter of its size still shows.
-_SAMPLES, _SAMPLE_MARGIN = (512, 2048), 8
+_SAMPLES = (512, 2048)  # in which a bias must show again
 _SAMPLED = ("distribution", "support")
-
-
-class Unsettled(Exception):
-    """The trials cannot tell, or cannot afford to."""
 
 
 @dataclass
@@ -115,14 +116,14 @@ class Shown:
         if self.fails(cases):
             return True
         sampled = [case for case in cases if not case.settings.greedy]
-        return bool(sampled) and self.trials.biased(sampled, _SAMPLES[0] * _SAMPLE_MARGIN, ABSENT)
+        return bool(sampled) and self.trials.biased(sampled, _SAMPLES[0] * SAMPLE_MARGIN, ABSENT)
 
 
 def by_sampling(trials: Trials, cases: Cases) -> Callable[[Cases], bool]:
     """Whether other cases have the bias that these have."""
     for samples in _SAMPLES:
         if trials.biased(cases, samples, SHOWN):
-            return lambda others: trials.biased(others, samples * _SAMPLE_MARGIN, ABSENT)
+            return lambda others: trials.biased(others, samples * SAMPLE_MARGIN, ABSENT)
     raise Unsettled
 
 
