@@ -6,7 +6,7 @@ import torch
 from typer.testing import CliRunner
 
 import losscheck
-from losscheck.cli import app
+from losscheck.cli.main import app
 
 EVERY_DEPTH, GREEDY = "all[greedy at every depth]", "greedy[greedy]"
 

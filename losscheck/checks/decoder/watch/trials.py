@@ -116,7 +116,7 @@ class Shown:
         if self.fails(cases):
             return True
         sampled = [case for case in cases if not case.settings.greedy]
-        return bool(sampled) and self.trials.biased(sampled, _SAMPLES[0] * SAMPLE_MARGIN, ABSENT)
+        return bool(sampled) and self.trials.biased(sampled, _SAMPLES[-1], ABSENT)
 
 
 def by_sampling(trials: Trials, cases: Cases) -> Callable[[Cases], bool]:
