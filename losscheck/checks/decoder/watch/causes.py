@@ -24,7 +24,7 @@ from losscheck.report import Finding
 from losscheck.subjects.function import Subject
 
 _OF_TOKENS, _OF_ENDINGS = ("distribution", "support", "greedy"), ("length", "stopping")
-_CASES = 8  # that are watched, of a scenario whose fail points to none
+_CASES = 12  # that are watched, of a scenario whose fail points to none
 _FIRST_LOOK = 300  # tokens in which to meet wrong logits
 _ENUMERABLE = 256  # sequences
 _ALONE = "each row is right when it is decoded alone."
@@ -81,12 +81,15 @@ def _failing_cases(finding: Finding, answered: Sequence[DecoderCase]) -> Cases:
     batches = finding.check == "batching"
     cases = [case for case in answered if len(case.prompts) > batches]
     prompt = tuple(finding.witness.prompt) if finding.witness else ()
-    if own := [case for case in cases if prompt in case.prompts]:
-        # Where cases share a prompt, the message names the one that failed.
-        named = [case for case in own if _names(finding.message, case)]
-        return [min(reversed(named or own), key=lambda case: len(case.prompts))]
-    kinds = {(case.describe(), len(case.prompts)): case for case in cases}
-    return list(kinds.values())[:_CASES]
+    kinds = list({(case.describe(), len(case.prompts)): case for case in cases}.values())
+    spread = kinds[:: len(kinds) // _CASES + 1]
+    if not (own := [case for case in cases if prompt in case.prompts]):
+        return spread
+    # Where cases share a prompt, the message names the one that failed.
+    named = [case for case in own if _names(finding.message, case)]
+    witness = min(reversed(named or own), key=lambda case: len(case.prompts))
+    # One budget or one stop cannot tell the mistakes in ending apart.
+    return [witness, *spread] if finding.check in _OF_ENDINGS else [witness]
 
 
 def _names(message: str, case: DecoderCase) -> bool:
