@@ -135,7 +135,8 @@ def _read_texts(fields: Fields, foreign: bool) -> None:
 def without_context(fields: Fields) -> Fields:
     """Where there is no prompt, the masked tokens in front are the prompt."""
     ids, mask = fields.get("token_ids"), fields.get("mask")
-    if not (isinstance(ids, list) and mask) or mask[0] or "prompt_token_ids" in fields:
+    has_prompt = not fields.keys().isdisjoint(("prompt_token_ids", "prompt", "messages"))
+    if not (isinstance(ids, list) and mask) or mask[0] or has_prompt:
         return fields
     start = mask.index(1) if 1 in mask else len(mask) - 1
     lists = {name: fields.get(name) for name in (*PER_TOKEN, "temperatures")}
