@@ -88,7 +88,8 @@ def main():
         f"Honest synthetic rollouts of {LENGTH:,} tokens in verl's shape, with ids, a mask and two "
         "columns of logprobs, and no model. Tensors go to `check_rollouts`, and files to `audit`. "
         "Each figure is one run in a forked process, after the imports. Memory is the growth of "
-        "its peak resident size, so it leaves out the caller's tensors.",
+        "its peak resident size, so it leaves out the caller's tensors, and any freed memory that "
+        "the process reuses.",
         table(["From", "Tokens", "Verdict", "CPU seconds", "MB"], rows),
     )
 
