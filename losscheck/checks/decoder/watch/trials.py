@@ -31,6 +31,7 @@ _TO_FIND_THEM = 2500  # tokens
 # A fault is absent if it does not show in this many times the tokens that showed it ten times. One
 # that is five times as rare would then pass unseen once in 20,000 trials.
 _MARGIN = 5
+_MARGIN_IF_ALWAYS = 2  # if every output showed it, most of them many times over
 _SAMPLES = (512, 2048)  # in which a bias must show again
 _SAMPLED = ("distribution", "support")
 
@@ -97,7 +98,8 @@ class Shown:
             if (index := symptom(attempt)) is not None:
                 failures.append((attempt, index))
             if len(failures) >= _FAILURES and tokens >= sum(map(cost_of, cases)):
-                return cls(trials, symptom, every, failures, _MARGIN * tokens)
+                margin = _MARGIN if len(failures) < len(every) else _MARGIN_IF_ALWAYS
+                return cls(trials, symptom, every, failures, margin * tokens)
         always = len(failures) == len(every)
         return cls(trials, symptom, every, failures, tokens if always else None)
 
