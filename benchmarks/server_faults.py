@@ -1,80 +1,67 @@
-"""Every planted fault of a server: whether `check` and `audit` catch it, and with what trigger."""
+"""Every planted fault of a server: whether `check` and `audit` catch it.
+
+With `--triggers`, each fail's trigger is sought too, which takes about four times as long.
+"""
 
 import sys
 import tempfile
-import time
+from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
 import losscheck
 from benchmarks.common import table, write_report
+from losscheck.auditing import stress
 from losscheck.faults.servers import SERVER_FAULTS, ServerFault
 from losscheck.probes import Probe, write_probe
 from losscheck.report import Finding, Report
+from losscheck.serving import running
 
 METHOD = """\
 Each fault overrides one step of the reference engine, which serves a probe with its draft in
-float32. `check` sends only the scenario that must catch the fault, at its default size. Its saved
-trigger is then sent with `--resend` to a newly started engine. `audit` runs at its defaults, with
-the probe's target as its model, and stops at its first fail. It sends no grammar."""
+float32. `check` sends only the scenario that must catch the fault, at its default size. `audit`
+runs at its defaults, with the probe's target as its model, and stops at its first fail. It sends
+no grammar. The faults are our own, so this is a regression suite."""
 
 
 def found(report: Report, verdict: str) -> list[Finding]:
     return [each for each in report.findings if each.verdict == verdict]
 
 
-def triggers(findings: list[Finding]) -> str:
-    return "; ".join(next(filter(None, (each.details.get("triggers") for each in findings)), []))
-
-
-def by_check(fault: ServerFault, probe: Probe) -> list[str]:
-    with fault.serve(probe) as url:
-        report = losscheck.check_server(url, probe=probe.directory, only=fault.caught_by)
+def told(report: Report, fault: ServerFault) -> str:
     if not (findings := found(report, fault.verdict)):
-        return [f"**missed** ({report.verdict})", "", ""]
-    named, again = triggers(findings), ""
-    if named != "; ".join(fault.triggers):
-        named += " **(not as expected)**"
-    if path := findings[0].details.get("resend"):
-        with fault.serve(probe) as url:
-            again = losscheck.check_server(url, probe=probe.directory, resend=path).verdict
-        Path(path).unlink()
-    return [f"{fault.verdict}: `{findings[0].label}`", named, again]
+        return f"**missed** ({report.verdict})"
+    triggers = next(filter(None, (each.details.get("triggers") for each in findings)), [])
+    return "; ".join([f"{fault.verdict}: `{findings[0].label}`", *(f"only {t}" for t in triggers)])
 
 
-def by_audit(fault: ServerFault, probe: Probe) -> list[str]:
+def measure(fault: ServerFault, probe: Probe) -> list[str]:
     with fault.serve(probe) as url:
-        report = losscheck.audit(url, model=probe.paths["target"])
-    if not (findings := found(report, fault.verdict)):
-        return [f"**missed** ({report.verdict})", ""]
-    return [f"{fault.verdict}: `{findings[0].label}`", triggers(findings)]
+        checked = losscheck.check_server(url, probe=probe.directory, only=fault.caught_by)
+    with fault.serve(probe) as url:
+        audited = losscheck.audit(url, model=probe.copies())
+    return [told(checked, fault), told(audited, fault)]
 
 
 def main() -> None:
-    rows = []
-    with tempfile.TemporaryDirectory() as folder:
+    rows, searching = [], "--triggers" in sys.argv
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        stack.enter_context(mock.patch("tempfile.tempdir", folder))
+        for module in () if searching else (running, stress):
+            stack.enter_context(mock.patch.object(module, "explain_fails"))
         for name, fault in SERVER_FAULTS.items():
-            started, probe = time.process_time(), write_probe(Path(folder, name), fault.family)
-            row = [f"`{name}`", fault.mechanism, *by_check(fault, probe), *by_audit(fault, probe)]
-            rows.append([*row, f"{time.process_time() - started:.0f}"])
-            print(rows[-1], file=sys.stderr)
-    report(rows)
-
-
-def report(rows: list[list[str]]) -> None:
-    checked, audited = (sum("missed" not in row[column] for row in rows) for column in (2, 5))
-    columns = [
-        "Fault",
-        "Mechanism",
-        "check",
-        "Shows only",
-        "Resent",
-        "audit",
-        "Shows only",
-        "CPU s",
-    ]
-    summary = f"Of {len(rows)} faults, `check` caught {checked} and `audit` {audited}."
+            probe = write_probe(Path(folder, name), fault.family)
+            rows.append([f"`{name}`", fault.mechanism, *measure(fault, probe)])
+            print(rows[-1], file=sys.stderr, flush=True)
+    checked, audited = (sum("missed" not in row[column] for row in rows) for column in (2, 3))
     write_report(
-        "server-faults", "Planted faults of servers", METHOD, summary, table(columns, rows)
+        "server-faults",
+        "Planted faults of servers",
+        METHOD,
+        f"Of {len(rows)} faults, `check` caught {checked} and `audit` {audited}.",
+        table(["Fault", "Mechanism", "check", "audit"], rows),
+        command="python -m benchmarks.server_faults" + " --triggers" * searching,
     )
 
 

@@ -18,7 +18,7 @@ ENGINE = (
     "{target} --draft {draft} --port {port}"
 )
 SCENARIOS = ("greedy", "plain", "mixed batch", "shared prefixes", "prompt lengths", "pressure")
-# Finding a trigger takes many times as long as the catch. benchmarks/server_faults.py finds all.
+# Finding a trigger takes many times as long as the catch. `server_faults --triggers` seeks all.
 SEARCHED = ("eight_rows_of_tables", "cached_prompt_logprobs_unwritten", "choices_share_a_tail")
 
 

@@ -28,9 +28,8 @@ _OTHER_ROWS: Sequence[Mapping[str, Any]] = (
     {"temperature": 0, "repetition_penalty": 1.6},
     {"frequency_penalty": 0.7, "top_k": 3},
 )
-MOST_AT_ONCE = (
-    48  # half as many again as a usual batch, so that rows wait and then take freed places
-)
+# Half as many again as a usual batch, so that rows wait and then take freed places.
+MOST_AT_ONCE = 48
 _LONGEST_PROMPT, _MEAN_OUTPUT = 150, 32
 _LATEST = 0.05  # seconds that a request may come late: several steps of a small model
 _CANCELLED = 8  # one in so many
