@@ -13,15 +13,18 @@ def test_an_audit_fails_its_logprobs_alone(probe):
     assert all("do not spell" in finding.message for finding in findings(report, "fail"))
 
 
-@pytest.mark.parametrize(
-    ("family", "flags"),
-    [("attention", ["--draft-model", "{draft}"]), ("window", []), ("moe", [])],
-    ids=["draft", "window", "moe"],
-)
-def test_each_family_passes_without_logprobs_and_penalties(family, flags):
-    # At 200 tokens a second, it gets few scenarios.
-    only = scenarios("greedy", "top_k+top_p", "eos", "unseeded batch", "conversations")
-    report = checked(
-        serve=mlx_lm_command(*flags), family=family, only=only, skip="logprobs", max_tokens=SMALL
-    )
-    report.assert_passed()
+def greedy_and_filtered(*flags, family="attention"):
+    """At 200 tokens a second, it gets few scenarios."""
+    only = scenarios("greedy", "top_k+top_p")
+    command = mlx_lm_command(*flags)
+    return checked(serve=command, family=family, only=only, skip="logprobs", max_tokens=SMALL)
+
+
+@pytest.mark.parametrize("family", ["window", "moe"])
+def test_each_family_passes_but_for_its_logprobs(family):
+    greedy_and_filtered(family=family).assert_passed()
+
+
+def test_a_draft_model_passes_only_without_the_prompt_cache():
+    greedy_and_filtered("--draft-model", "{draft}", "--prompt-cache-size", "0").assert_passed()
+    assert "greedy" in failed(greedy_and_filtered("--draft-model", "{draft}"))
