@@ -192,7 +192,8 @@ def _marks_in(module: Any, cache: Any, kind: str) -> Array | None:
     """Those of the first layer of this kind, if it holds any keys."""
     for each, layer in zip(layer_types(module), getattr(cache, "layers", ()), strict=False):
         if each == kind and layer.keys is not None and layer.keys.ndim == 4:
-            return _marks(_array(layer.keys))
+            # With the values, since the keys of a probe's first layer depend on position alone.
+            return _marks(np.concatenate([_array(layer.keys), _array(layer.values)], -1))
     return None
 
 
