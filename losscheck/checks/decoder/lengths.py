@@ -71,10 +71,10 @@ class Lengths(Builder):
         scale: float,
     ) -> Scenario:
         def judge(decoder: Decoder) -> Iterable[Finding]:
-            toy = {"scale": scale, "sharpness": 4.0}
+            toy: dict[str, Any] = {"scale": scale, "sharpness": 4.0}
             if decoder.run.options.precision != torch.float32:  # both would amplify its rounding
                 toy = {"scale": 1.0 if checks == SAMPLED else scale}
-            make = functools.partial(self._case, values=values, **toy)
+            make: Any = functools.partial(self._case, values=values, **toy)
             rounds: Iterator[Shapes] = itertools.repeat(shapes)
             if _rereads(decoder, make(np.random.default_rng(0), (480, 30))):
                 # Its cost grows with the cube of the length. Short outputs make up the sample.
@@ -138,6 +138,7 @@ class Lengths(Builder):
         # some of the toys that favour one. At depth 8, 3,000 tokens hold about 6 whole drafts
         # by the first alone.
         def cases(values: Mapping[str, Any], scale: float, rng: np.random.Generator) -> Any:
+            toys: Iterable[dict[str, Any]]
             toys = ({"seed": seed, "decoy": -scale if seed % 2 else None} for seed in range(12))
             return [
                 factory.case(2, 256, 8, GOOD, values, [echoing_prompt(rng, 2)], scale=scale, **toy)
