@@ -7,7 +7,7 @@ ON_PATH := PATH="$(abspath $(BIN)):$$PATH"
 # reports/a-b.md is written by benchmarks/a_b.py. `make gpu-check` writes reports/gpu.md.
 BENCHMARKS := $(subst -,_,$(filter-out gpu,$(basename $(notdir $(wildcard reports/*.md)))))
 # The scripts in engines/, slowest first.
-ENGINES := vllm_server llamacpp vllm transformers_releases ollama mlx_lm transformers_serve
+ENGINES := vllm_server llamacpp vllm transformers_releases ollama frameworks mlx_lm transformers_serve
 
 .PHONY: setup demo lint test test-engines bench gpu-check
 

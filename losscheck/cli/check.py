@@ -77,6 +77,9 @@ def check(
     smaller_draft: Annotated[
         bool, Option("--smaller-draft", help="Decoders: also try a draft that lacks some tokens.")
     ] = False,
+    settings: Annotated[
+        str | None, option("A,B", "Decoders that name `requests`: the settings that they support.")
+    ] = None,
     greedy: Annotated[bool, Option("--greedy", help="Verifiers: judge against argmax.")] = False,
     unbatched: Annotated[
         bool, Option("--unbatched", help="Verifiers: pass one row, with no batch dimension.")

@@ -76,6 +76,7 @@ class Checker:
         families: str | Sequence[str] | None = None,
         reserved_ids: Sequence[int] | None = None,
         smaller_draft: bool | None = None,
+        settings: Sequence[str] | None = None,
         batched: bool | None = None,
         children: str | None = None,
         against: Callable[..., Any] | None = None,

@@ -63,7 +63,7 @@ def parametrize_with_checks(
     prompt: str | Sequence[str] | None = None,
     prompts: Sequence[str] | str | PathLike[str] | None = None,
     chat: bool | None = None,
-    settings: Mapping[str, Any] | None = None,
+    settings: Mapping[str, Any] | Sequence[str] | None = None,  # or a decoder's, by name
     max_new_tokens: int | None = None,
     max_tokens: int | None = None,
     fill_budget: bool | None = None,

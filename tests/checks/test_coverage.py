@@ -17,7 +17,6 @@ from losscheck.plugin.merged import merge_records
 from losscheck.plugin.records import SavedResult
 from losscheck.report import describe_reach
 from losscheck.settings import Settings
-from losscheck.transcript import Generation
 from tests.checks import subjects
 
 FEW = [f"all[{name}]" for name in ("plain", "top_k", "two tokens", "seeds", "extremes", "greedy")]
@@ -117,15 +116,6 @@ def test_a_pytest_run_states_the_reach_of_each_subject():
     records = [(str(i), SavedResult(report.to_dict())) for i, report in enumerate(reports)]
     first, second = describe_reach(merge_records(records, set(), False, "").coverage).splitlines()
     assert first.endswith("settings: none.") and second.endswith("settings: top_k.")
-
-
-def test_logprobs_that_go_unjudged_get_a_note():
-    def decode(target_fn, draft_fn, prompt, max_new_tokens):
-        tokens = subjects.decode(target_fn, draft_fn, prompt, max_new_tokens)
-        return Generation(token_ids=tokens, logprobs=[-1.0] * len(tokens))
-
-    assert "logprobs" in check_decoder(decode, only="all[repeats]").notes[0]
-    assert not check_decoder(subjects.decode, only="all[repeats]").notes
 
 
 def two_drafts(target_fn, draft_fn, prompt, max_new_tokens, eos_token_ids, redraws):

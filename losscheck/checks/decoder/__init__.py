@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from losscheck.checks.decoder.calling import ARGUMENTS, TARGETS, Decoder
+from losscheck.checks.decoder.calling import TARGETS, Decoder
 from losscheck.checks.decoder.cases import CaseFactory
 from losscheck.checks.decoder.families import left_out, scenarios_of
 from losscheck.checks.harness.plan import CheckPlan, fixed_settings, read_options
@@ -15,7 +15,7 @@ from losscheck.errors import SubjectError
 from losscheck.keywords import Progress, given, names_its_keywords
 from losscheck.report import Finding, Report
 from losscheck.settings import SETTING_NAMES
-from losscheck.subjects.function import bind
+from losscheck.subjects.decoder import INPUTS, bind_decoder
 
 
 @names_its_keywords
@@ -28,6 +28,7 @@ def check_decoder(
     families: str | Sequence[str] = ("attention",),
     reserved_ids: Sequence[int] = (),
     smaller_draft: bool = False,
+    settings: Sequence[str] | None = None,
     seed: int = 0,
     alpha: float = 1e-6,
     tolerance: float | None = None,
@@ -49,16 +50,19 @@ def check_decoder(
     `f` names the models and settings that it wants, and returns the new token ids. `order` names
     the engine whose order of settings must fit. With `greedy`, `f` never samples. With `baseline`,
     it is judged against that plain decoder. `families` chooses the toy targets. No prompt or model
-    gives `reserved_ids`. `smaller_draft` also tries a draft that lacks some tokens.
+    gives `reserved_ids`. `smaller_draft` also tries a draft that lacks some tokens. If `f` names
+    `requests`, `settings` lists those that it supports, and `seed` if it reads that; by default, all.
     """
     return run_check(plan, **given(locals()))
 
 
 def plan(f: Callable[..., Any], **keywords: Any) -> CheckPlan:
     of_toys = ("families", "reserved_ids", "smaller_draft")
-    options = read_options("decoder", keywords, ("order", "greedy", "baseline", *of_toys))
-    subject = bind(f, ARGUMENTS)
-    baseline = options.baseline and bind(options.baseline, ARGUMENTS)
+    options = read_options(
+        "decoder", keywords, ("order", "greedy", "baseline", "settings", *of_toys)
+    )
+    subject = bind_decoder(f, options.settings)
+    baseline = options.baseline and bind_decoder(options.baseline)
     factory = CaseFactory(
         subject, fixed_settings(subject, options.greedy), tuple(options.reserved_ids)
     )
@@ -68,7 +72,8 @@ def plan(f: Callable[..., Any], **keywords: Any) -> CheckPlan:
     unnamed = [
         name for name in SETTING_NAMES if not factory.varies(name) and name not in factory.fixed
     ]
-    untested = [f"settings that the subject does not name: {', '.join(unnamed)}"] if unnamed else []
+    lacks = "support" if factory.capabilities.mixed_batches else "name"
+    untested = [f"settings that the subject does not {lacks}: {', '.join(unnamed)}"] * bool(unnamed)
     if baseline:
         untested.append(
             "impossible tokens, and all but gross faults in long sampled outputs, which need the "
@@ -76,20 +81,27 @@ def plan(f: Callable[..., Any], **keywords: Any) -> CheckPlan:
         )
     if not factory.capabilities.batches:
         untested.append("batches, because the subject does not name `prompts`")
+    elif not factory.capabilities.mixed_batches:
+        untested.append(
+            "mixed settings, budgets and seeds in one batch, because the subject names `prompts` "
+            "and not `requests`"
+        )
+    elif baseline and factory.samples:
+        untested.append("mixed settings in sampled rows, which need the target's distribution")
     untested += left_out(subject, options.families)
     return CheckPlan("decoder", subject, options, list(scenarios), untested)
 
 
 def _lack(factory: CaseFactory, has_baseline: bool) -> str | None:
     subject = factory.subject
-    known = subject.names | subject.bound.keys()
+    known = subject.takes | subject.bound.keys()
     if subject.names.isdisjoint(TARGETS) and not has_baseline:
         return (
             f"names none of {', '.join(TARGETS)}, so there is no target to judge it against. To "
             "check a decoder over your own model, pass its plain decoder as baseline="
         )
-    if known.isdisjoint(("prompt", "prompts")) or "max_new_tokens" not in known:
-        return "must name `prompt` (or `prompts`) and `max_new_tokens`"
+    if known.isdisjoint(INPUTS) or "max_new_tokens" not in known:
+        return "must name `prompt` (or `prompts`) and `max_new_tokens`, or `requests`"
     if subject.bound.get("seed") is not None and factory.samples:
         return "has its seed bound, so it gives one output and no distribution; leave `seed` free"
     return None

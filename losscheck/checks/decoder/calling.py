@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -25,9 +25,7 @@ from losscheck.transcript import Generation
 __all__ = ["ARGUMENTS", "DRAFTS", "FRESH", "TARGETS", "Decoder", "DecoderCase", "judge_ending"]
 
 FRESH: Any = object()  # stands for a seed that the scenario has not used
-_LOGPROBS_UNREAD = (
-    "The subject returns logprobs, which this check does not judge. `losscheck audit` does."
-)
+RowFields = Mapping[str, Any]  # the fields of a case in which one of its rows differs
 
 
 @dataclass(frozen=True)
@@ -38,11 +36,26 @@ class DecoderCase:
     max_new_tokens: int
     num_draft_tokens: int
     settings: Settings = field(default_factory=Settings)
+    rows: tuple[RowFields, ...] = ()  # one for each prompt, in a mixed batch
+    seed: Any = FRESH
+    arrival: int = 0
+    top_logprobs: int | None = None
     takes_draft_length: bool = True  # whether the subject is told of `num_draft_tokens`
 
     @property
     def prompt(self) -> tuple[int, ...]:
         return self.prompts[0]
+
+    @property
+    def budget(self) -> int:
+        """Of all its rows together."""
+        own = sum(row.get("max_new_tokens", self.max_new_tokens) for row in self.rows)
+        return own or self.max_new_tokens * len(self.prompts)
+
+    def row(self, index: int) -> "DecoderCase":
+        """That row by itself."""
+        own = self.rows[index] if self.rows else {}
+        return replace(self, prompts=(self.prompts[index],), rows=(), **own)
 
     def describe(self) -> str:
         settings = "".join(f", {name}={value}" for name, value in self.settings.active().items())
@@ -87,7 +100,11 @@ class Decoder:
     ) -> Iterator[tuple[DecoderCase, Generation]]:
         """Neighbours on the same models go to one source in bulk. A case's prompts run together."""
         for (*models, width), group in itertools.groupby(cases, _models_and_width):
-            asked = [(case, prompt) for case in group for prompt in case.prompts]
+            asked = [
+                (case.row(index) if case.rows else case, prompt)
+                for case in group
+                for index, prompt in enumerate(case.prompts)
+            ]
             requests = (self._request(case, prompt, seed) for case, prompt in asked)
             source = self._open(*models)
             generations = list(source.generate(requests, concurrency=width))
@@ -105,19 +122,27 @@ class Decoder:
                 yield case, each
 
     def _request(self, case: DecoderCase, prompt: Sequence[int], seed: Any) -> Request:
-        seed = self.run.seed() if seed is FRESH else seed
-        return Request(list(prompt), case.settings, case.max_new_tokens, seed=seed)
+        seed = case.seed if seed is FRESH else seed
+        return Request(
+            list(prompt),
+            case.settings,
+            case.max_new_tokens,
+            seed=self.run.seed() if seed is FRESH else seed,
+            top_logprobs=case.top_logprobs,
+            arrival=case.arrival,
+        )
 
     def _open(self, target: Toy, draft: Toy, num_draft_tokens: int) -> DecoderFunction:
         def call(arguments: Mapping[str, Any], first: Request, described: Callable[[], str]) -> Any:
-            prompts = arguments.get("prompts") or [first.prompt_token_ids]
-            longest, budget = max(map(len, prompts)), first.max_new_tokens
-            kind = (target.vocabulary, num_draft_tokens, longest, budget, repr(first.settings))
+            rows = arguments.get("requests") or [first]
+            prompts = arguments.get("prompts") or [row.prompt_token_ids for row in rows]
+            longest, budget = max(map(len, prompts)), max(row.max_new_tokens for row in rows)
+            mix = frozenset(
+                (repr(row.settings), row.max_new_tokens, row.seed is None) for row in rows
+            )
+            kind = (target.vocabulary, num_draft_tokens, longest, mix)
             given = Input(kind, len(prompts), longest + budget)
-            result = self.run.calls.make(self.subject, arguments, described, given)
-            if _holds_logprobs(result):
-                self.run.calls.notes[_LOGPROBS_UNREAD] = None
-            return result
+            return self.run.calls.make(self.subject, arguments, described, given)
 
         toys = _Toys(self, {"target": target, "draft": draft})
         return DecoderFunction(self.subject, toys, num_draft_tokens, call)
@@ -156,13 +181,6 @@ def _stopped_at_the_promise(case: DecoderCase, prompt: int, output: int) -> bool
     if prompt + case.max_new_tokens <= PROMISED_POSITIONS or output == case.max_new_tokens:
         return False
     return PROMISED_POSITIONS - 16 <= prompt + output <= max(prompt, PROMISED_POSITIONS) + 1
-
-
-def _holds_logprobs(result: Any) -> bool:
-    return any(
-        isinstance(row, Generation) and (row.logprobs or row.top_logprobs or row.prompt_logprobs)
-        for row in (result if isinstance(result, list | tuple) else [result])
-    )
 
 
 def _models_and_width(case: DecoderCase) -> tuple[Any, ...]:

@@ -5,10 +5,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from losscheck.checks.decoder import logprobs
 from losscheck.checks.decoder.builder import GREEDY, SAMPLED, Builder
 from losscheck.checks.decoder.calling import TARGETS, DecoderCase
 from losscheck.checks.decoder.cases import BAD, GOOD, CaseFactory, echoing_prompt
 from losscheck.checks.decoder.lengths import Lengths
+from losscheck.checks.decoder.mixed import MixedScenarios
 from losscheck.checks.decoder.scenarios import Scenarios
 from losscheck.checks.harness.run import Scenario
 from losscheck.errors import UsageError
@@ -20,9 +22,12 @@ from losscheck.subjects.function import Subject
 # state; and without the attention toy, the first also gets a few that try everything else.
 _OF_STATE = (
     *("plain", "long", "peaked", "greedy", "long prompts"),
-    *("greedy ragged batch", "ragged batch, peaked"),
+    *("greedy ragged batch", "ragged batch, peaked", "greedy mixed settings"),
 )
-_OF_THE_REST = ("all settings", "greedy with settings", "budgets", "stops", "same seed")
+_OF_THE_REST = (
+    *("all settings", "greedy with settings", "budgets", "stops", "same seed"),
+    *("mixed settings", "seeds in a batch", "returned"),
+)
 # These views cache keys and values, and nothing else.
 _NOT_RECURRENT = tuple(
     role + view
@@ -36,16 +41,23 @@ def scenarios_of(
 ) -> Iterator[Scenario]:
     _require_suitable(factory.subject, families)
     if "attention" in families:
-        yield from Scenarios(factory, baseline)
+        yield from _on_one_family(factory, baseline)
         yield from Lengths(factory, baseline)
     for family in (each for each in families if each != "attention"):
         first = "attention" not in families and family == families[0]
         names = (*_OF_STATE, *(_OF_THE_REST if first else ()))
-        for scenario in Scenarios(dataclasses.replace(factory, family=family), baseline):
+        for scenario in _on_one_family(dataclasses.replace(factory, family=family), baseline):
             if scenario.name in names:
                 yield dataclasses.replace(scenario, name=f"{family}: {scenario.name}")
     if smaller_draft:
         yield from _SmallerDraft(dataclasses.replace(factory, family=families[0]), baseline)
+
+
+def _on_one_family(factory: CaseFactory, baseline: Subject | None) -> Iterator[Scenario]:
+    yield from Scenarios(factory, baseline)
+    if factory.capabilities.mixed_batches:
+        yield from MixedScenarios(factory, baseline)
+    yield logprobs.scenario(factory)
 
 
 def left_out(subject: Subject, families: Sequence[str]) -> list[str]:

@@ -34,6 +34,9 @@ from losscheck.settings import distinct_orders
 Cases = Callable[[np.random.Generator], Sequence[DecoderCase]]
 """One round of a scenario. Each round has new prompts."""
 
+Fails = Callable[[Cases, int], bool]
+"""Whether other cases fail too, in at most so many tokens."""
+
 _LATE = 64  # tokens from this position on are also tested apart, for faults that build up
 _FAR = (512, 2048, 4096)  # and so are those with more context than each of these
 _LOGITS_AT_ONCE = 2**16  # the many temporary copies of so few stay in the processor's cache
@@ -42,7 +45,7 @@ _LOGITS_AT_ONCE = 2**16  # the many temporary copies of so few stay in the proce
 def judge_long(decoder: Decoder, cases: Cases, least: int = 0) -> Iterator[Finding]:
     run = decoder.run
     first = cases(run.rng)
-    one_round = sum(case.max_new_tokens * len(case.prompts) for case in first)
+    one_round = sum(case.budget for case in first)
     stream = _stream(decoder, first, cases)
     if "greedy" in run.scenario.checks:
         return judge_greedy(run, stream, one_round)
@@ -51,23 +54,31 @@ def judge_long(decoder: Decoder, cases: Cases, least: int = 0) -> Iterator[Findi
     return judge_tokens(run, dataclasses.replace(stream, least_samples=least))
 
 
-def judge_ragged(decoder: Decoder, cases: Cases, check: str, least: int) -> Iterator[Finding]:
+def judge_ragged(
+    decoder: Decoder,
+    cases: Cases,
+    check: str,
+    least: int,
+    explain: Callable[[Fails], str | None] = lambda fails: None,
+) -> Iterator[Finding]:
     """Judge ragged batches as `check` would. It is a fault of batching if rows alone are right."""
 
-    def judged(each: Cases) -> list[Finding]:
-        run = decoder.run
+    def judged(each: Cases, most: int | None = None) -> list[Finding]:
+        run, most = decoder.run, most or decoder.run.options.max_samples
         inner = dataclasses.replace(
             run,
             scenario=dataclasses.replace(
                 run.scenario, checks=(check, "support", "length", "stopping")
             ),
-            options=dataclasses.replace(run.options, only=None, skip=None, shard=None),
+            options=dataclasses.replace(
+                run.options, only=None, skip=None, shard=None, max_samples=most
+            ),
             alpha=run.alpha / 2,
         )
         return list(judge_long(dataclasses.replace(decoder, run=inner), each, least))
 
     def alone(rng: np.random.Generator) -> list[DecoderCase]:
-        return [dataclasses.replace(c, prompts=(p,)) for c in cases(rng) for p in c.prompts]
+        return [case.row(index) for case in cases(rng) for index in range(len(case.prompts))]
 
     together = judged(cases)
     failed = next((finding for finding in together if finding.verdict == "fail"), None)
@@ -78,7 +89,8 @@ def judge_ragged(decoder: Decoder, cases: Cases, check: str, least: int) -> Iter
         message = "Rows are wrong even alone, so batching cannot be judged until that is mended."
         yield decoder.run.finding("batching", "inconclusive", message)
     else:
-        yield failed.model_copy(update={"check": "batching"})
+        cause = explain(lambda *other: any(each.verdict == "fail" for each in judged(*other)))
+        yield failed.model_copy(update={"check": "batching", "cause": cause or failed.cause})
 
 
 def judge_ties(decoder: Decoder, cases: Cases) -> Iterator[Finding]:
@@ -130,12 +142,13 @@ def _stream(decoder: Decoder, first: Sequence[DecoderCase], cases: Cases) -> Str
         violations: list[Violation] = []
         while tokens > 0 or not rounds.telling:
             case = next(upcoming)
-            tokens -= case.max_new_tokens * len(case.prompts)
+            tokens -= case.budget
             for row, output in enumerate(rounds.outputs(case)):
                 violations += output.violations
                 if output.tokens:
-                    key = repr((case.target, case.draft, case.settings))
-                    alike[key].append(_Made(case, row, output.tokens))
+                    own, place = (case.row(row), 0) if case.rows else (case, row)
+                    key = repr((own.target, own.draft, own.settings))
+                    alike[key].append(_Made(own, place, output.tokens, bool(case.rows)))
         parts = (part for made in alike.values() for part in _cut_up(made))
         return [d for part in parts for d in _draws(decoder, part, list(orders))], violations
 
@@ -146,12 +159,16 @@ class _Made(NamedTuple):
     case: DecoderCase
     row: int
     tokens: Sequence[int]
+    mixed: bool  # it is one row of a mixed batch
 
     @property
     def prompt(self) -> Sequence[int]:
         return self.case.prompts[self.row]
 
     def group_at(self, position: int) -> str:
+        if self.mixed:
+            unseeded = "unseeded " * (self.case.seed is None)
+            return f"in {unseeded}rows with {self.case.settings.active() or 'no settings'}"
         if (rows := len(self.case.prompts)) > 1:
             return row_group(self.row, rows)
         if passed := [limit for limit in _FAR if len(self.prompt) + position > limit]:
@@ -176,6 +193,9 @@ def _draws(decoder: Decoder, made: Sequence[_Made], orders: Sequence[str]) -> It
     distributions = rows_along(
         case.target, [in_order(case.settings, o) for o in orders], outputs, error
     )
+    if case.settings.greedy and "distribution" in run.scenario.checks:
+        # Beside sampled rows, these must be possible, and are no evidence on the distribution.
+        distributions = [dataclasses.replace(d, slack=d.slack + 1) for d in distributions]
     contexts = {
         name: Contexts(distribution, q)
         for name, distribution in zip(orders, distributions, strict=True)

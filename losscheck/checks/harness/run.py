@@ -4,7 +4,7 @@ import copy
 import hashlib
 import re
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
@@ -38,6 +38,7 @@ class RunOptions(Options):
     families: Sequence[str] = ("attention",)
     reserved_ids: Sequence[int] = ()
     smaller_draft: bool = False
+    settings: Sequence[str] | None = None  # those that a subject with `requests` supports
     batched: bool = True
     children: str | None = None
     timeout: float | None = None  # seconds, for one call of the subject
@@ -52,6 +53,8 @@ class RunOptions(Options):
         if self.shard is not None and not (most and 0 <= self.shard[0] < self.shard[1] <= most):
             raise UsageError("shard=(i, n) needs max_samples, and 0 <= i < n <= max_samples")
         require_valid_workers(self.workers, self.timeout)
+        if self.settings is not None:
+            object.__setattr__(self, "settings", _names_of_settings(self.settings))
         spelled = {re.sub(r"\W", "", name): name for name in ("auto", *ORDERS)}
         order = spelled.get(re.sub(r"[\W_]", "", str(self.order)).lower())
         object.__setattr__(self, "order", order or self.order)
@@ -99,6 +102,13 @@ def _reserved_ids(given: Any) -> tuple[int, ...]:
     if not all(each.isdecimal() and int(each) < MOST_RESERVED for each in ids):
         raise UsageError(f"reserved_ids must be ids from 0 to {MOST_RESERVED - 1}, not {given!r}")
     return tuple(sorted(set(map(int, ids))))
+
+
+def _names_of_settings(given: Any) -> list[str]:
+    """From a list of names, or from one text with commas between them."""
+    if isinstance(given, Mapping) or not isinstance(given, Iterable):
+        raise UsageError(f"settings must be a list of names, such as ['top_k'], not {given!r}")
+    return given.replace(",", " ").split() if isinstance(given, str) else list(given)
 
 
 def require_valid_workers(workers: Any, timeout: Any) -> None:
