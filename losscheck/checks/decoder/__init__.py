@@ -51,7 +51,7 @@ def check_decoder(
     the engine whose order of settings must fit. With `greedy`, `f` never samples. With `baseline`,
     it is judged against that plain decoder. `families` chooses the toy targets. No prompt or model
     gives `reserved_ids`. `smaller_draft` also tries a draft that lacks some tokens. If `f` names
-    `requests`, `settings` lists those that it supports, and `seed` if it reads that; by default, all.
+    `requests`, `settings` lists those that it supports, `seed` among them; by default, all.
     """
     return run_check(plan, **given(locals()))
 
