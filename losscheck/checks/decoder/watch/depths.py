@@ -144,6 +144,9 @@ def _case(factory: CaseFactory, index: int, greedy: bool, rng: Any) -> DecoderCa
     vocabulary, noise, last, seed = _TOYS[index]
     values, scale = ({"temperature": 0.0}, 1.0) if greedy else ({}, _PEAKED)
     prompts = [echoing_prompt(rng, vocabulary, int(rng.integers(4, 128)))]
+    if last is not None:  # a draft that copies from the prompt then gets the usual token too
+        usual = int(last > 0)
+        prompts = [(1 - usual, *[usual] * len(prompts[0]))]
     decoy = last and last * scale
     return factory.case(
         vocabulary, _LENGTH, DEEPEST, noise, values, prompts, scale=scale, decoy=decoy, seed=seed
