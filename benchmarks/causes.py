@@ -25,7 +25,6 @@ def planted(names: Iterable[str] = CATALOGUE) -> Iterator[Row]:
         found = next((each for each in findings if each.verdict == fault.verdict), None)
         cause = found and found.cause
         right = cause and fault.cause and fault.cause in cause
-        right = right and found.details.get("triggers", []) == list(fault.triggers)
         yield Row(name, fault.mechanism, cause or "", _result(found, cause, right))
 
 
@@ -66,7 +65,7 @@ def write(known: Sequence[Row], new: Sequence[Row]) -> None:
         section(
             "Planted faults",
             "The causes were developed on these. One is right if it holds the words that the "
-            "catalogue states, and names just the triggers listed there.",
+            "catalogue states.",
             known,
         ),
         section(

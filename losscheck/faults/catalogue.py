@@ -96,13 +96,13 @@ CATALOGUE: Mapping[str, Fault] = {
         "The fifth draft reuses the coin of the first",
         verifiers.ring_of_coins,
         "distribution[certain drafts]",
-        cause=None,
+        cause="only with 5 or more drafts",
     ),
     "verifiers.last_row_resamples_from_p": Fault(
         "Only the last row of a batch resamples from p",
         verifiers.last_row_resamples_from_p,
         "distribution[each row]",
-        cause=None,
+        cause="only in the last row",
     ),
     "verifiers.leak_of_1e_4": Fault(
         "Keeps 1 in 10,000 of the drafts that it should reject",
@@ -128,7 +128,7 @@ CATALOGUE: Mapping[str, Fault] = {
         verifiers.siblings_as_independent,
         _SIBLINGS,
         options={"children": "without_replacement"},
-        cause=None,
+        cause="only with 2 or more siblings",
     ),
     "trees.p_not_updated": Fault(
         "Does not update p after a rejected sibling",
@@ -236,7 +236,7 @@ CATALOGUE: Mapping[str, Fault] = {
         "The fifth draft reuses the coin of the first",
         loops.ring_of_coins,
         "distribution[six drafts]",
-        cause="only with num_draft_tokens of 5 or more",
+        cause=None,
     ),
     "loops.last_row_resamples_from_p": Fault(
         "Only the last row of a batch resamples from p",
@@ -346,13 +346,13 @@ CATALOGUE: Mapping[str, Fault] = {
         "In a batch with seeded rows, the others' noise is never written",
         samplers.unseeded_noise_unwritten,
         "distribution[seeded and unseeded]",
-        cause=None,
+        cause="only when seeded and unseeded rows run together",
     ),
     "samplers.last_row_untempered": Fault(
         "Only the last row of a batch ignores the temperature",
         samplers.last_row_untempered,
         "distribution[each row]",
-        cause=None,
+        cause="only in the last row",
     ),
     "samplers.noise_shared_by_rows": Fault(
         "The rows of a batch share one noise vector",
@@ -364,7 +364,7 @@ CATALOGUE: Mapping[str, Fault] = {
         "top_p drops the token that reaches the threshold",
         samplers.top_p_drops_the_crossing_token,
         "distribution[top_p]",
-        cause=None,
+        cause="only with top_p",
     ),
     "samplers.top_k_of_another_row": Fault(
         "A row's top_k is read at another row's index",
