@@ -293,20 +293,20 @@ CATALOGUE: Mapping[str, Fault] = {
         targets.ring_overwritten,
         "greedy[window: long prompts]",
         options={"families": ["window"]},
-        cause=None,
+        cause="the sliding window had lost",
     ),
     "targets.one_expert_for_blocks": Fault(
         "A pass over several tokens routes each to one expert",
         targets.one_expert_for_blocks,
         "greedy[moe: long prompts]",
         options={"families": ["moe"]},
-        cause=None,
+        cause="wrong logits for the right token at the right position",
     ),
     "targets.positions_wrap": Fault(
         "Positions wrap at 4,096",
         targets.positions_wrap,
         "greedy[very long prompts]",
-        cause=None,
+        cause="positions are 4,096 too low",
     ),
     "targets.late_rows_shifted": Fault(
         "After 4,096 sampled tokens, drafts are verified against the wrong rows",

@@ -137,7 +137,7 @@ def _no_tie(
     # The output so far becomes prompt, which these settings treat otherwise.
     on_output = settings.presence_penalty or settings.frequency_penalty or settings.min_new_tokens
     held = not subject.bound.keys().isdisjoint((*FILTERS, "prompt"))
-    if on_output or held or "temperature" not in subject.takes or None in (token, best):
+    if on_output or held or "temperature" not in subject.takes or token is None or best is None:
         return False
     cold = dataclasses.replace(settings, temperature=_COLD, top_k=0, top_p=1.0, min_p=0.0)
     one = dataclasses.replace(case, prompts=(context,), max_new_tokens=1, settings=cold)
