@@ -6,6 +6,7 @@ from dataclasses import replace
 from losscheck.judges.counting import counted
 from losscheck.judges.endings import Limits, judge_endings
 from losscheck.judges.greedy.alone import judge_greedy
+from losscheck.judges.greedy.hidden_stops import ends_on_an_unseen_token, judge_hidden_stops
 from losscheck.judges.judge import SampledJudge
 from losscheck.judges.losses import LossAwareJudge, is_greedy, judgeable
 from losscheck.judges.options import Options
@@ -49,7 +50,9 @@ def judge(
     pool: LossAwareJudge | None = None,
 ) -> Results:
     """The findings and counts of these exchanges. Their sampled tokens count for `pool` too."""
-    replies = [_unless_cut(each) for each in exchanges if not each.request.cancel]
+    replies = [
+        _with_eos(subject, _unless_cut(each)) for each in exchanges if not each.request.cancel
+    ]
     taken = [each for each in replies if not each.generation.refused]
     readings = list(_readings(subject, taken))
     sampled = (
@@ -80,6 +83,7 @@ def _judged(
     sampled.conclude(results)
     answered = [line for line in lines if not line.failure]
     greedy = [judgeable(line) for line in answered if is_greedy(line)]
+    results.findings += judge_hidden_stops(greedy, subject.model, subject.precision)
     if greedy := [line for line in greedy if line.token_ids]:
         results.findings += judge_greedy(
             greedy,
@@ -95,6 +99,15 @@ def _judged(
 def _limits(subject: ServerUnderTest) -> Limits:
     limits = Limits.of(subject.model, subject.server.capabilities.context_length)
     return replace(limits, stops_at_eos=bool(subject.eos_switch))
+
+
+def _with_eos(subject: ServerUnderTest, exchange: Exchange) -> Exchange:
+    """A probe has one special token. So an output that stops on nothing else has drawn that."""
+    line, ends = exchange.generation, subject.model.eos_token_ids
+    only_end = subject.eos_switch and {*exchange.request.settings.eos_token_ids} <= {*ends}
+    if only_end and ends_on_an_unseen_token(line, subject.model):
+        return Exchange(exchange.request, line.plus(ends[0]))
+    return exchange
 
 
 def _unless_cut(exchange: Exchange) -> Exchange:

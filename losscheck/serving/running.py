@@ -9,8 +9,9 @@ from losscheck.judges.losses import LossAwareJudge
 from losscheck.judges.results import Results
 from losscheck.keywords import Progress
 from losscheck.report import Finding, worst
-from losscheck.report.coverage import Coverage
+from losscheck.report.coverage import Coverage, shortfalls
 from losscheck.serving import observed
+from losscheck.serving.failures import lasting_failure
 from losscheck.serving.judging import OWN_SHARE, judge, named, sampled_judge
 from losscheck.serving.shrinking import Trigger, explained, find_trigger, kind_of
 from losscheck.serving.subject import ServerUnderTest
@@ -115,6 +116,8 @@ def _run(run: _Run, scenario: ServerScenario) -> None:
         exchanges, waves = exchanges + again.exchanges, waves + again.waves
         judged = judge(subject, name, exchanges, run.campaign.share)
     findings = named([*own, *judged.findings], name)
+    if not shortfalls(judged.coverage):
+        findings += named(lasting_failure(subject, exchanges, scenario.checks[0]), name)
     results.findings += [
         each for each in findings if each.verdict == "error" or run.campaign.wants(each.check, name)
     ]
@@ -123,7 +126,10 @@ def _run(run: _Run, scenario: ServerScenario) -> None:
     reach = {"rows_at_once": min(at_once, slots), "check": scenario.checks[0]}
     results.coverage += [each.model_copy(update=reach) for each in judged.coverage if exchanges]
     results.untested += [f"[{name}]: {why}" for why in (*load.untested, *judged.untested)]
-    if judged.coverage[0].answered:
+    counts = judged.coverage[0]
+    if lost := counts.sent - counts.answered:
+        results.notes.append(f"{lost:,} of {counts.sent:,} requests in [{name}] got no answer.")
+    if counts.answered:
         # What only the scenario itself can find would not show in a trial, or in a saved file.
         judges_saw = any(each.verdict == "fail" for each in judged.findings)
         run.sent[name] = waves if judges_saw else []

@@ -14,7 +14,7 @@ from losscheck.subjects.dialects import Body, Form, NoSuchField
 from losscheck.subjects.http import Client, Failed, Refused
 from losscheck.subjects.in_flight import InFlight
 from losscheck.subjects.recognition import dig, identify, with_details
-from losscheck.subjects.refusals import BAD_REQUEST, accepted_form, refused_field
+from losscheck.subjects.refusals import BAD_REQUEST, CONTEXT_LENGTH, accepted_form, refused_field
 from losscheck.subjects.replies import error_in, is_reply, parse_reply
 from losscheck.subjects.served_model import ServedModel
 from losscheck.subjects.source import Capabilities, Counts, Request
@@ -24,6 +24,7 @@ from losscheck.transcript import Generation
 from losscheck.transcript.records import describe_problem
 
 _MOST_FAILURES_IN_A_ROW = 5  # beyond this the server is down, not tripping on some outputs
+_LEAST_LIMIT = 64  # tokens; no server's context is smaller
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +66,7 @@ class Server:
         self._model = ServedModel(self.tokenizer, pair.eos_token_ids if pair else ())
         self._open, self._closing = 0, Condition()
         self._settled = False
+        self._longest_prompt = self._longest_sequence = 0  # of the requests that it has answered
         self._watch = Watch(self)
         self._drafted: int | None = None
 
@@ -182,7 +184,27 @@ class Server:
             if isinstance(error, Refused):
                 sent = self._model.as_sent(request, self.form, self.options.chat)
                 refused = refused_field(sent, self.form, error.reason)
+                if refused is None and self._is_too_long(request):
+                    refused = CONTEXT_LENGTH
             return [self._unanswered(request, str(error), refused)] * request.n
+
+    def _is_too_long(self, request: Request) -> bool:
+        """Whether a refusal in unknown words is for a limit that the server does not state.
+
+        It is if nothing as long has been answered, and the same request is answered when short.
+        """
+        ids = request.prompt_token_ids or []
+        sequence = len(ids) + request.max_new_tokens
+        fits = len(ids) <= self._longest_prompt and sequence <= self._longest_sequence
+        if fits or sequence < _LEAST_LIMIT or not ids or self.identity.context_length:
+            return False
+        tokens = max(request.settings.min_new_tokens, 1)
+        short = replace(request, prompt_token_ids=ids[-2:], prompt=None, max_new_tokens=tokens)
+        try:
+            self._ask(short, self.form)
+        except (NoSuchField, Refused, Failed):
+            return False
+        return True
 
     def _unanswered(self, request: Request, why: str, refused: str | None = None) -> Generation:
         return Generation(
@@ -205,6 +227,10 @@ class Server:
             raise Failed(f"{self.name} sent a reply of no known shape: {problem}") from None
         if len(parsed) == 1 < request.n and not request.cancel:  # it ignores the field
             raise NoSuchField("n")
+        with self._closing:
+            read = len(request.prompt_token_ids or ())
+            self._longest_prompt = max(self._longest_prompt, read)
+            self._longest_sequence = max(self._longest_sequence, read + request.max_new_tokens)
         known = {
             "prompt": parsed[0].prompt or (None if self.options.chat else request.prompt),
             "redraws": 0 if self.replays_seeds and request.seed is not None else redraws,
