@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from losscheck.auditing.options import AuditOptions
 from losscheck.judges.greedy.alone import judge_greedy
-from losscheck.judges.greedy.hidden_stops import judge_hidden_stops
 from losscheck.judges.greedy.own_choices import judge_own_choices
 from losscheck.judges.results import Results
 from losscheck.judges.rounding import Precision
@@ -24,8 +23,6 @@ def check_greedy(lines: Sequence[Generation], options: AuditOptions, results: Re
         progress=options.progress,
     )
     results.extend(judgement)
-    precision = Precision.of(options.dtype, options.logit_tolerance)
-    results.findings += judge_hidden_stops(lines, options.target, precision)
 
 
 def _by_own_logprobs(lines: Sequence[Generation], options: AuditOptions, results: Results) -> None:

@@ -21,9 +21,11 @@ from losscheck.auditing.stress import SHARE, announce, send_stress
 from losscheck.auditing.trainer import ONLY_THE_COLUMNS, audit_columns
 from losscheck.errors import UsageError
 from losscheck.judges.endings import Limits, judge_endings
+from losscheck.judges.hidden_stops import judge_hidden_stops
 from losscheck.judges.losses import is_greedy, judgeable
 from losscheck.judges.results import Results
 from losscheck.judges.rotary import reference_for
+from losscheck.judges.rounding import Precision
 from losscheck.keywords import Progress, given, names_its_keywords
 from losscheck.models.loading import is_causal_model
 from losscheck.report import CHECK_NAMES, Report
@@ -177,6 +179,9 @@ def judge_whole_outputs(
     """Every check but those on single sampled tokens and logprobs."""
     _judge_greedy_lines(lines, baseline, options, results)
     results.findings += judge_endings(ended, Limits.of(options.target, context))
+    if options.target and results.sound:
+        precision = Precision.of(options.dtype, options.logit_tolerance)
+        results.findings += judge_hidden_stops(lines, options.target, precision)
     _note_other_prompts(lines, results)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from losscheck.judges.counting import counted
 from losscheck.judges.endings import Limits, judge_endings
 from losscheck.judges.greedy.alone import judge_greedy
-from losscheck.judges.greedy.hidden_stops import ends_on_an_unseen_token, judge_hidden_stops
+from losscheck.judges.hidden_stops import ends_on_an_unseen_token, judge_hidden_stops
 from losscheck.judges.judge import SampledJudge
 from losscheck.judges.losses import LossAwareJudge, is_greedy, judgeable
 from losscheck.judges.options import Options
@@ -83,7 +83,6 @@ def _judged(
     sampled.conclude(results)
     answered = [line for line in lines if not line.failure]
     greedy = [judgeable(line) for line in answered if is_greedy(line)]
-    results.findings += judge_hidden_stops(greedy, subject.model, subject.precision)
     if greedy := [line for line in greedy if line.token_ids]:
         results.findings += judge_greedy(
             greedy,
@@ -93,6 +92,7 @@ def _judged(
             alpha=alpha * _GREEDY_SHARE,
         ).findings
     results.findings += judge_endings(answered, _limits(subject))
+    results.findings += judge_hidden_stops(answered, subject.model, subject.precision)
     return results
 
 

@@ -189,7 +189,7 @@ def _drop_marked_padding(fields: dict[str, Any]) -> None:
 
 def _validated(fields: dict[str, Any]) -> Generation:
     """Another program's line may use the name of a field that we added for something else."""
-    if "token_ids" in fields or "text" in fields:
+    if fields.get("token_ids") or fields.get("text"):
         fields.pop("failure", None)
     try:
         return Generation.model_validate(fields, strict=True)
