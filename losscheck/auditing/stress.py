@@ -13,6 +13,7 @@ from losscheck.judges.rounding import Precision
 from losscheck.keywords import command_line
 from losscheck.models.compat import context_length
 from losscheck.models.devices import dtype_name, resolve_dtype
+from losscheck.report.coverage import shortfalls
 from losscheck.serving import abilities, batches, caching, delivery, lengths, settings
 from losscheck.serving.judging import ANY_RESOLUTION
 from losscheck.serving.running import Campaign, explain_fails, run_scenarios
@@ -104,6 +105,8 @@ def send_stress(
         _not_sent("a fault was already found", results)
         sent = {name: [wave] for name, wave in light.sent.items() if wave.requests}
         explain_fails(subject, campaign, sent, results.findings)
+    elif any(finding.verdict == "error" for finding in shortfalls(results.coverage)):
+        _not_sent("the server already fails light requests", results)
     elif 2 * sum(line.output_is_exact for line in light.drawn) < len(light.drawn):
         _not_sent("the server does not list the ids of its tokens", results)
     elif subject.context < LEAST_CONTEXT:

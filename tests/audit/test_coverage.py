@@ -60,8 +60,9 @@ class Picky(StandIn):
 def test_a_server_that_fails_one_kind_of_request_gets_an_error(fails, label):
     stand_in = Picky()
     stand_in.fails = fails
-    report = run(stand_in, max_tokens=600)
+    report = run(stand_in, max_tokens=600, stress=True)
     assert report.verdict == "error"
+    assert any("already fails light requests" in line for line in report.untested)
     assert label in labels(report, "error")
     assert "device-side assert" in said(report)
 
