@@ -317,8 +317,8 @@ CATALOGUE: Mapping[str, Fault] = {
     "targets.head_bonus_from_previous_row": Fault(
         "After all 8 drafts of a head, the bonus token comes from the row before",
         targets.head_bonus_from_previous_row,
-        "distribution[deep drafts]",
-        cause=None,
+        "greedy[greedy]",
+        cause="only the bonus token, after a full acceptance, is wrong",
     ),
     "targets.cut_to_the_draft": Fault(
         "The target's rows are cut to the draft's smaller vocabulary",
