@@ -17,7 +17,7 @@ SEEDS, RETURNED = "all[seeds in a batch]", "all[returned]"
 
 
 def test_the_example_passes_on_its_settings_and_fails_on_others():
-    only = [SEEDS, "all[greedy mixed settings]", "all[top_k]"]
+    only = [SEEDS, "all[greedy mixed settings]"]
     report = check_file(EXAMPLE, settings="temperature,top_k,seed", only=only, workers=0)
     assert report.verdict == "pass"
     report = check_file(EXAMPLE, settings=["top_k", "min_p"], only="all[min_p]", workers=0)

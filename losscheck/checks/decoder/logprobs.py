@@ -34,6 +34,10 @@ _VOCABULARY = 16
 _REPORTED = ("logprobs", "top_logprobs", "ranks", "prompt_logprobs")
 _ASKED = (5, 0, None, 2, 9)  # the alternatives that the requests of a batch ask for, in turn
 _GREEDY = {"temperature": 0.0}
+_STOPS: list[Mapping[str, Any]] = [
+    {"eos_token_ids": [2, 5, 7]},
+    {"stop_sequences": [[3], [1], [4, 9]]},
+]
 
 
 def scenario(factory: CaseFactory) -> Scenario:
@@ -72,16 +76,15 @@ def _cases(factory: CaseFactory, rng: np.random.Generator) -> list[DecoderCase]:
         return factory.case(_VOCABULARY, length, drafts, noise, values, prompts)
 
     everything = values_of(MILD, factory.settings)
-    stops = [{"eos_token_ids": [2, 5, 7]}, {"stop_sequences": [[3], [1], [4, 9]]}]
     varied = [*(MILD[name] for name in factory.settings), everything, everything | _GREEDY]
     cases = [case(32, 3, GOOD, {}), case(32, 3, GOOD, _GREEDY), case(160, 5, GOOD, {})]
     cases += [case(24, drafts, noise, {}) for drafts in (1, 8) for noise in (IDENTICAL, BAD)]
     cases += [case(24, 3, GOOD, values) for values in varied]
     cases += [case(budget, 4, IDENTICAL, {}) for budget in range(1, 7)]
-    cases += [case(16, 4, IDENTICAL, values) for values in stops * 4]
+    cases += [case(16, 4, IDENTICAL, values) for values in _STOPS * 4]
     if factory.capabilities.batches:
         prompts = tuple(ragged_prompts(rng, _VOCABULARY, 5))
-        cases += [replace(case(24, 3, GOOD, values), prompts=prompts) for values in ({}, stops[0])]
+        cases += [replace(case(24, 3, GOOD, values), prompts=prompts) for values in ({}, _STOPS[0])]
     if not factory.capabilities.mixed_batches:
         return [replace(each, top_logprobs=each.target.vocabulary) for each in cases]
     rows = [

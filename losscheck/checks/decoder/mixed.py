@@ -112,11 +112,10 @@ def mixed_batch(
     prompts[-1] = prompts[int(rng.integers(size))]  # one prompt may come with two sets of settings
     case = factory.case(_VOCABULARY, max(_BUDGETS), drafts, noise, {}, prompts)
     arrivals = np.sort(rng.integers(-_LATEST, _LATEST + 1, size)).clip(min=0)
+    chosen = np.resize(rng.permutation(len(kinds)), size).tolist()
     rows = [
         {**kinds[kind], "arrival": int(arrival - arrivals[0])}
-        for kind, arrival in zip(
-            np.resize(rng.permutation(len(kinds)), size), arrivals, strict=True
-        )
+        for kind, arrival in zip(chosen, arrivals, strict=True)
     ]
     if "max_new_tokens" in factory.subject.carried:
         rows = [row | {"max_new_tokens": int(rng.choice(_BUDGETS))} for row in rows]

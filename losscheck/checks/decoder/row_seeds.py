@@ -38,8 +38,8 @@ def judge(decoder: Decoder, case: DecoderCase, greedy: Settings) -> Iterator[Fin
     for trial in range(_TRIALS):
         for change, cause, before, after in _pairs(decoder, case, greedy, trial):
             if before != after:
-                told = f"A seeded request gave {brief(before)}, and {brief(after)} {change}."
-                found.setdefault((change, cause), []).append(told)
+                line = f"A seeded request gave {brief(before)}, and {brief(after)} {change}."
+                found.setdefault((change, cause), []).append(line)
     for (_, cause), told in sorted(found.items(), key=lambda item: item[0][1] is None):
         if len(told) >= _PROOF:
             message = f"{told[0]} That happened in {len(told)} of {_TRIALS} trials."
@@ -95,7 +95,7 @@ def _beside_a_seed(decoder: Decoder, case: DecoderCase) -> Finding | None:
         run.untested.append(str(declined))
         return None
     rows: list[RowFields] = [{"seed": run.seed()}, {"seed": None}, {"seed": run.seed()}]
-    first, *others = (_outputs(decoder, case, rows)[1] for _ in range(3))
+    first, *others = (tuple(_outputs(decoder, case, rows)[1]) for _ in range(3))
     if any(first != each for each in others) or chance_of(decoder, case, first) ** 2 > run.alpha:
         return None
     message = f"Between two seeded requests, one with no seed gave {brief(first)} three times."
