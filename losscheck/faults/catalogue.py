@@ -230,7 +230,7 @@ CATALOGUE: Mapping[str, Fault] = {
         "Cuts a top_k above 1,024 down to that",
         loops.top_k_capped,
         "distribution[wide filters]",
-        cause="only with top_k",
+        cause="a filter",
     ),
     "loops.ring_of_coins": Fault(
         "The fifth draft reuses the coin of the first",

@@ -199,6 +199,8 @@ def _import_file(path: Path) -> Any:
         if Path(module.__file__ or "").resolve() == path:
             return module
     name = _LOADED + path.stem
+    if name in sys.modules:  # a subject keeps its address when its baseline's file is loaded
+        sys.modules[f"{name}_before"] = sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     sys.modules[name] = module = importlib.util.module_from_spec(spec)

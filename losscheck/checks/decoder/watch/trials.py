@@ -26,6 +26,7 @@ Symptom = Callable[[Attempt], int | None]
 
 _BUDGET = 24_000  # tokens, for all the trials of one finding
 _PROMPT_SHARE = 8  # a prompt's token costs no more than this part of a new one
+_WIDE = 512  # a row of so many tokens takes about as long to judge as to draw
 _FAILURES, _FAILURES_IF_LONG = 10, 3  # outputs that must show the fault before anything is varied
 _TO_FIND_THEM = 2500  # tokens
 # A fault is absent if it does not show in this many times the tokens that showed it ten times. One
@@ -62,7 +63,7 @@ class Trials:
         return None if ours == theirs else shared_length(ours, theirs)
 
     def biased(self, cases: Cases, samples: int, alpha: float) -> bool:
-        self.spend(samples)
+        self.spend(samples * (1 + cases[0].target.vocabulary // _WIDE))
         run = trial_run(self.decoder.run, _SAMPLED, alpha, max_samples=samples)
         decoder = Decoder(self.decoder.subject, run)
         return any_fails(
