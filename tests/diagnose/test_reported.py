@@ -147,3 +147,12 @@ def test_a_candidate_that_passes_over_its_own_best_is_not_put_down_to_rounding(j
 def test_a_fault_in_a_file_with_no_temperature_asks_whether_it_was_sampled(judge):
     (found,) = judge(line(1, 3.0), bare(2), model=None).report["divergences"]
     assert found["next_step"].startswith("First check that the candidate was asked for temp")
+
+
+@pytest.mark.parametrize(
+    ("text", "verdict"),
+    [("a tin", "pass"), (" a tin</s>", "pass"), ("a t", "pass"), ("the rain", "inconclusive")],
+)
+def test_equal_ids_do_not_hide_texts_that_differ(judge, text, verdict):
+    report = judge(line(1, 5, text="a tin"), line(1, 5, text=text), model=None).report
+    assert report["verdict"] == verdict

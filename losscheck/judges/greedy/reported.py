@@ -22,6 +22,7 @@ from losscheck.judges.results import Results
 from losscheck.judges.rounding import FAULT_FACTOR, Precision, cause_of
 from losscheck.report import Divergence, Finding, Side, Table
 from losscheck.report.divergence import Cause
+from losscheck.subjects.spelling import fit_of_names
 from losscheck.subjects.token_ids import FIRST_STAND_IN, with_ids
 from losscheck.transcript import Generation
 
@@ -97,11 +98,20 @@ def _identified(pair: Pair) -> Pair:
     return with_ids(pair[0], None), with_ids(pair[1], None)
 
 
+def _same_ids_other_text(pair: Pair) -> bool:
+    """Then one side's ids do not spell its text, which shows even with no tokenizer."""
+    first, second = (generation.text for generation in pair)
+    if not (first and second) or pair[0].token_ids != pair[1].token_ids:
+        return False
+    return fit_of_names([first], second).kind == "other"
+
+
 def _divergence(
     number: int, pair: Pair, names: Sequence[str], bounds: _Bounds, endings: PairedEndings
 ) -> Divergence | None:
     by_ids = all(generation.output_is_exact for generation in pair) and _ids_compare(pair)
     units: Sequence[Sequence[Hashable]]
+    by_ids = by_ids and not _same_ids_other_text(pair)
     if by_ids:
         units, pieces = [g.token_ids or [] for g in pair], [_pieces(g) for g in pair]
     elif all(g.text is not None or g.reasoning for g in pair):
