@@ -73,8 +73,10 @@ def test_both_fail(both, given, settings, check):
     ],
 )
 def test_a_gap_in_its_own_list_gets_one_verdict(both, gap, options, verdict):
-    reports = both(line(2, gap), baseline=line(1, gap), **options)
-    assert [report.verdict for report in reports] == [verdict, verdict]
+    audited, diagnosed = both(line(2, gap), baseline=line(1, gap), **options)
+    token = next(finding for finding in audited.findings if finding.label == "greedy")
+    assert (token.verdict, diagnosed.verdict) == (verdict, verdict)
+    assert audited.verdict == ("fail" if verdict == "fail" else "inconclusive")  # of one token
 
 
 def greedy_verdict(report):
