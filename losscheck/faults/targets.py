@@ -76,7 +76,8 @@ def _cut_to_the_draft(**arguments: Any) -> list[int]:
         logits[..., lacking] = -torch.inf
         return loop.target_rows(logits, *rest)
 
-    return reference.decode(**arguments | {"steps": Steps(target_rows=target_rows)})
+    arguments["steps"] = Steps(target_rows=target_rows)
+    return reference.decode(**arguments)
 
 
 state_not_rolled_back = partial(reference.decode, steps=Steps(cached=_StateNotRolledBack))

@@ -162,7 +162,7 @@ def _in_parts(query: Array, key: Array, value: Array, hidden: Array | None) -> A
     for start in range(0, query.shape[-2], _QUERIES):
         rows, end, mask = slice(start, start + _QUERIES), key.shape[-2], None
         if hidden is not None:
-            end -= int(hidden[..., rows, :].reshape(-1, end).all(0)[::-1].argmin())
+            end -= int(np.flip(hidden[..., rows, :].reshape(-1, end).all(0)).argmin())
             mask = hidden[..., rows, :end]
         parts.append(_attend(query[:, :, rows], key[:, :, :end], value[:, :, :end], mask))
     return np.concatenate(parts, -2)

@@ -109,7 +109,7 @@ def _checkpoint(toy: FamilyToy) -> Checkpoint:
     head, other = mixes[:, :size] @ probe.weights[_HEAD][letters] / _SPREAD
     bias = np.eye(circuits.WIDTH)[circuits.CONSTANT] / circuits.LEVEL
     own = {_EMBEDDING: embedding[: toy.vocabulary], _HEAD: toy.output_layer(head, other, bias)}
-    config = probe.config | {"vocab_size": toy.vocabulary, "bos_token_id": None}
+    config: dict[str, Any] = probe.config | {"vocab_size": toy.vocabulary, "bos_token_id": None}
     return Checkpoint(config | {"eos_token_id": None}, probe.weights | stored(own, config))
 
 
