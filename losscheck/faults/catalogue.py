@@ -236,7 +236,7 @@ CATALOGUE: Mapping[str, Fault] = {
         "The fifth draft reuses the coin of the first",
         loops.ring_of_coins,
         "distribution[six drafts]",
-        cause=None,
+        cause="only with num_draft_tokens of 5 or more",
     ),
     "loops.last_row_resamples_from_p": Fault(
         "Only the last row of a batch resamples from p",

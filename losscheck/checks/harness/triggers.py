@@ -59,7 +59,12 @@ def is_gone(failed: Finding, run: Run, judge: Callable[[Run], Iterable[Finding]]
 def trial_run(run: Run, checks: tuple[str, ...], alpha: float = SHOWN, **options: Any) -> Run:
     """For calls that count towards no verdict. They have a random stream of their own."""
     seed = int(run.options.seed) + 1
-    changed = {"only": None, "skip": None, "max_samples": None, "seed": seed} | options
+    changed: dict[str, Any] = {
+        "only": None,
+        "skip": None,
+        "max_samples": None,
+        "seed": seed,
+    } | options
     scenario = Scenario(run.scenario.name, checks, run.scenario.run)
     inner = dataclasses.replace(run.options, **changed)
     return Run(scenario, inner, alpha, run.device, Calls(run.calls.watch))

@@ -65,7 +65,7 @@ def _explained(
 ) -> _Explanation:
     aside = trial_run(run, run.scenario.checks, shard=None)
     decoder = Decoder(factory.subject, aside, passes=[])
-    trials = Trials(decoder, baseline and Decoder(baseline, aside.uncounted()))
+    trials = Trials(decoder, Decoder(baseline, aside.uncounted()) if baseline else None)
     found = _Explanation(finding.cause)
     with searching():
         seed_generators(aside.seed())

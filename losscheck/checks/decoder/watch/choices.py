@@ -97,7 +97,7 @@ def _with_blocks(attempts: Sequence[Attempt]) -> Iterator[tuple[Attempt, list[Bl
 def _roles(blocks: Sequence[Block], prompt: int) -> dict[int, str]:
     """By the index in the output. A later round overrules the one before."""
     own = {"rejection": "replacement", "full acceptance": "bonus", "plain": "plain"}
-    roles = {}
+    roles: dict[int, str] = {}
     for block in blocks:
         roles |= dict.fromkeys(range(block.start - prompt, block.end - prompt), "accepted")
         roles[block.end - prompt] = own[block.ending]
