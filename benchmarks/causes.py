@@ -64,8 +64,8 @@ def write(known: Sequence[Row], new: Sequence[Row]) -> None:
         '"only with top_k", counts as right if the fault does need it.',
         section(
             "Planted faults",
-            f"{len(known)} of the catalogue's {len(CATALOGUE)} were run. The causes were developed on "
-            "these. One is right if it holds the words that the catalogue states.",
+            f"{len(known)} of the catalogue's {len(CATALOGUE)} were run. The causes were "
+            "developed on these. One is right if it holds the words that the catalogue states.",
             known,
         ),
         section(
