@@ -17,7 +17,7 @@ def serving_commands(probe: Probe) -> dict[str, str]:
 
     vllm = f"vllm serve {path['target']} --host 127.0.0.1"
     sglang = f"python -m sglang.launch_server --model-path {path['target']}"
-    llama = f"llama-server -m {path['target_gguf']} -c {probe.context_length}"
+    llama = f"llama-server -m {path['target_gguf']} -c {probe.context_length} --cache-ram 1"
     mlx = f"mlx_lm.server --model {path['target']}"
     commands = {
         "vLLM": vllm,
@@ -36,7 +36,7 @@ def serving_commands(probe: Probe) -> dict[str, str]:
             "vLLM, with the MTP head": speculation("mtp"),
             "SGLang, with the MTP head": f"{sglang} --speculative-algorithm NEXTN",
             "llama.cpp, with the MTP head": f"llama-server -m {path['mtp_gguf']} "
-            f"-c {probe.context_length} --spec-type draft-mtp",
+            f"-c {probe.context_length} --cache-ram 1 --spec-type draft-mtp",
         }
         del commands["mlx-lm"], commands["mlx-lm, with the draft"]  # it lacks qwen3_5_text
     if probe.family == "eagle3":

@@ -28,6 +28,10 @@ sys.stdin.read()
 os.killpg(int(sys.argv[1]), signal.SIGKILL)
 """
 
+# llama.cpp keeps the states of past prompts, up to 8 GiB, and searches and logs them all at each
+# request. A probe's are so small that it would keep thousands, and slow down fivefold.
+_ENVIRONMENT = {"LLAMA_ARG_CACHE_RAM": "1"}
+
 
 @dataclass(frozen=True)
 class Launched:
@@ -85,7 +89,12 @@ def _start(words: list[str], log: Path) -> subprocess.Popen[bytes]:
     try:
         with log.open("ab") as sink:
             return subprocess.Popen(
-                words, stdin=subprocess.DEVNULL, stdout=sink, stderr=sink, start_new_session=True
+                words,
+                env={**_ENVIRONMENT, **os.environ},
+                stdin=subprocess.DEVNULL,
+                stdout=sink,
+                stderr=sink,
+                start_new_session=True,
             )
     except OSError as error:
         hint = " No shell runs it: set a variable with `env NAME=VALUE ...`." * ("=" in words[0])
