@@ -30,6 +30,7 @@ _WIDE = {"top_k": 14, "top_p": 0.98, "min_p": 0.01}
 _BIASES = (2.0, -2.0, 1.0)
 _PROMPT = 6  # so short that a repetition penalty has new tokens left to favour
 _OUTPUT = 20
+_ENOUGH_TO_SAMPLE = 300  # with fewer tokens, only greedy ones can prove that a penalty is lost
 
 
 def strong(load: Workload, names: Sequence[str], turn: int = 0) -> dict[str, Any]:
@@ -49,16 +50,18 @@ def _send(load: Workload, names: Sequence[str]) -> None:
     """A seed or a greedy row takes some engines to another sampler, so one wave has neither."""
     tokens = load.length(8, _OUTPUT)
     moves_the_best = "temperature" not in names and not set(names) <= set(FILTERS)
+    few = moves_the_best and load.left.tokens < _ENOUGH_TO_SAMPLE
+    one_in = 1 if few else 2 if moves_the_best else 8  # seeded requests is greedy
 
     def requests(seeded: bool) -> Iterator[Request]:
         for number in count():
             values = strong(load, names, seeded)
-            if seeded and number % (2 if moves_the_best else 8) == 0:
-                values["temperature"] = 0
+            if seeded and number % one_in == 0:
+                values = strong(load, names) | {"temperature": 0}
             switch = load.subject.eos_switch if "min_new_tokens" in names else ()
             yield load.request([*load.prompt(_PROMPT), *switch], tokens, seeded=seeded, **values)
 
-    load.send(requests(seeded=False), share=0.5)
+    load.send(requests(seeded=False), share=0.25 if few else 0.5)
     load.send(requests(seeded=True))
 
 

@@ -54,6 +54,7 @@ FULL = Request(
     cache=True,
     delay=0.5,
     cancel=True,
+    arrival=2,
 )
 
 

@@ -54,7 +54,7 @@ def test_no_stress_sends_only_light_traffic_and_says_what_it_left_out(probe, cap
 
 @pytest.mark.parametrize(
     ("name", "trigger"),
-    [("penalties_never_applied", "repetition_penalty"), ("first_chunk_lost", "prompt tokens")],
+    [("penalties_never_applied", "_penalty"), ("first_chunk_lost", "prompt tokens")],
 )
 def test_a_fault_that_light_traffic_misses_is_caught_and_can_be_resent(probe, name, trigger):
     with SERVER_FAULTS[name].serve(probe) as url:
