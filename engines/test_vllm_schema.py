@@ -64,6 +64,7 @@ def test_a_reply_means_the_same_after_vllm_has_written_it(route, prompt_logprobs
     written = response(**reply)
     assert not written.model_extra and not written.choices[0].model_extra
     (read,) = parse_reply(written.model_dump(mode="json"), body)
-    assert [read] == parse_reply(reply, body)
+    assert read.settings["order"] == "vllm"  # it is known by a field that only vLLM writes
+    assert [read] == parse_reply(reply | {"kv_transfer_params": None}, body)
     assert len(read.token_ids) == len(read.top_logprobs) == 4
     assert bool(read.prompt_ranks) == (prompt_logprobs and route == dialects.COMPLETIONS)
