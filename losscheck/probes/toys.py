@@ -124,7 +124,7 @@ def _probe(family: str) -> Checkpoint:
             if name.startswith(f"{layer}."):
                 weights[name.replace(layer, f"model.layers.{index}")] = weight
     config = probe.config | {"num_hidden_layers": len(working)}
-    if kinds := config.get("layer_types"):
+    if kinds := probe.config.get("layer_types"):
         config["layer_types"] = [kinds[int(name.rpartition(".")[2])] for name in working]
     return Checkpoint(config, weights)
 
