@@ -101,7 +101,9 @@ def test_q8_with_40_drafts_diverges_and_is_not_called_a_fault():
     prompts = [*default_prompts(), *read_prompts(PROMPTS)[:32]]
     for start in range(0, len(prompts), 4):
         report = smollm2.diagnosed(model=smollm2.MODEL, prompts=prompts[start : start + 4])
-        assert not failed(report), str(report)
+        # Its logprobs under speculation are a real fault, which has a test of its own.
+        assert failed(report) <= {"logprobs"}, str(report)
+        assert all(each.cause != "fault" for each in report.divergences)
         if report.divergences:
             return
     pytest.fail(f"none of {len(prompts)} outputs diverged")
