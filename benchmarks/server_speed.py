@@ -65,7 +65,10 @@ def measure(command: str) -> list[str]:
 
 def main() -> None:
     load = os.getloadavg()[0]
-    rows = [[name, *measure(command)] for name, command in ENGINES.items()]
+    rows = []
+    for name, command in ENGINES.items():
+        rows.append([name, *measure(command)])
+        print(rows[-1], flush=True)
     columns = ["Engine", "Verdict", "Tokens judged", "Seconds", "Judging", "Temperature 3% off"]
     write_report(
         "server-speed",
