@@ -46,6 +46,9 @@ def check(
     list_scenarios: Annotated[
         bool, Option("--list", help="Print the scenarios, as values for --only, and run none.")
     ] = False,
+    fail_fast: Annotated[
+        bool, Option("--fail-fast", help="Stop after the first scenario that fails.")
+    ] = False,
     method: Annotated[str | None, option("NAME", "auto (the default), exact or sample.")] = None,
     dtype: Annotated[
         str | None, option("T", "The precision to run in: float32, float16 or bfloat16.")
@@ -135,10 +138,11 @@ def check(
     its URL and --probe, or let --serve write the probe and start the server.
     """
     given = as_keywords(
-        locals(), "subject", "list_scenarios", "unbatched", "greedy", "smaller_draft"
+        locals(), "subject", "list_scenarios", "unbatched", "greedy", "smaller_draft", "fail_fast"
     )
     given |= {"greedy": True} if greedy else {}
     given |= {"smaller_draft": True} if smaller_draft else {}
+    given |= {"fail_fast": True} if fail_fast else {}
     given |= {"batched": False} if unbatched else {}
     if subject is None and serve is None:
         raise UsageError(f"give {_ADDRESS}, a server's URL, or --serve COMMAND")

@@ -107,6 +107,14 @@ def test_bad_options_are_refused(honest, probe, options, cause):
         losscheck.check_server(honest, **{"probe": probe.directory} | options)
 
 
+def test_fail_fast_sends_nothing_after_the_scenario_that_fails(probe):
+    with SERVER_FAULTS["penalties_never_applied"].serve(probe) as url:
+        report = check(url, probe, "presence_penalty", "budgets", fail_fast=True)
+    assert report.verdict == "fail"
+    assert [each.scenario for each in report.coverage] == ["presence_penalty"]
+    assert "[budgets]: a fault was already found" in report.untested
+
+
 def test_the_command_line_prints_a_replay_that_fails_again(probe, tmp_path):
     saved = tmp_path / "report.json"
     with SERVER_FAULTS["penalties_never_applied"].serve(probe) as url:

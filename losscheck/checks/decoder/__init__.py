@@ -39,6 +39,7 @@ def check_decoder(
     only: str | Sequence[str] | None = None,
     skip: str | Sequence[str] | None = None,
     strict: bool = False,
+    fail_fast: bool = False,
     max_samples: int | None = None,
     shard: tuple[int, int] | None = None,
     timeout: float | None = None,

@@ -26,14 +26,21 @@ class Outline:
     central: Sequence[str]  # of each selected scenario that judges the choice of tokens, its check
     review: Callable[[Sequence[Finding]], list[Finding]]
     replay: Replay
+    fail_fast: bool = False
+
+    def ends_at(self, outcomes: Mapping[str, Outcome]) -> bool:
+        """Whether the run stops early. Only a fail does that, since nothing outranks one."""
+        found = (finding for each in outcomes.values() for finding in each.findings)
+        return self.fail_fast and any(finding.verdict == "fail" for finding in found)
 
 
 def report_of(outline: Outline, outcomes: Mapping[str, Outcome], seconds: float) -> Report:
     """A scenario with no outcome was planned, and did not run."""
-    blank = outline.blank
+    blank, stopped = outline.blank, outline.ends_at(outcomes)
     every = {
         name: outcomes.get(name) or Outcome(Coverage(scenario=name, check=check, planned=1))
         for name, check in outline.scenarios.items()
+        if name in outcomes or not stopped
     }
     found = [finding for each in every.values() for finding in each.findings]
     coverage = [each.coverage for each in every.values() if each.coverage]
@@ -47,8 +54,10 @@ def report_of(outline: Outline, outcomes: Mapping[str, Outcome], seconds: float)
     if not blank.options["shard"]:  # the shards' counts are judged once they are added up
         findings = with_shortfalls(findings, coverage)
     untested = [f"{name}: {reason}" for name, each in every.items() for reason in each.untested]
+    total = outline.left_out + len(outline.scenarios)
+    if unrun := len(outline.scenarios) - len(every):
+        untested.append(f"{unrun} of {total} scenarios, since the run stopped at its first fail")
     if outline.left_out:
-        total = outline.left_out + len(every)
         untested.append(f"{outline.left_out} of {total} scenarios, left out by only or skip")
     notes = dict.fromkeys(note for each in every.values() for note in each.notes)
     versions = {name: v for each in every.values() for name, v in each.environment.items()}

@@ -27,7 +27,7 @@ __all__ = ["CheckPlan", "Plan", "carry_out", "fixed_settings", "read_options", "
 
 _EVERY_KIND = (
     *(item.name for item in dataclasses.fields(Options)),
-    *("max_samples", "shard", "timeout", "workers"),
+    *("max_samples", "shard", "fail_fast", "timeout", "workers"),
 )
 
 
@@ -88,7 +88,7 @@ class CheckPlan:
         central = [c for s in selected if (c := s.checks[0]) in CENTRAL and checks[s.name] == c]
         replay = Replay.of(self.kind, self.subject, options, self.against)
         left_out = len(self.scenarios) - len(selected)
-        return Outline(blank, checks, left_out, central, self.review, replay)
+        return Outline(blank, checks, left_out, central, self.review, replay, options.fail_fast)
 
 
 def read_options(kind: str, keywords: Mapping[str, Any], extra: Collection[str]) -> RunOptions:
@@ -117,6 +117,8 @@ def carry_out(plan: CheckPlan) -> Report:
                 if plan.options.progress:
                     plan.options.progress("Scenarios", len(outcomes), len(selected))
                 outcomes[scenario.name] = outcome_of(plan.run_of(scenario))
+                if outline.ends_at(outcomes):
+                    break
     except KeyboardInterrupt as interrupt:
         raise Interrupted(
             report_of(outline, outcomes, time.perf_counter() - started)

@@ -136,6 +136,8 @@ class _Pool:
             wait([worker.connection for worker in busy], _TICK)
             for worker in busy:
                 self._look_at(worker)
+            if self.outline and self.outline.ends_at(self.outcomes):
+                break
             self._fill()
             if (now := self._progress()) != shown or now[0] != "Scenarios":
                 progress(*(shown := now))

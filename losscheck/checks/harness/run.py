@@ -41,6 +41,7 @@ class RunOptions(Options):
     settings: Sequence[str] | None = None  # those that a subject with `requests` supports
     batched: bool = True
     children: str | None = None
+    fail_fast: bool = False  # start no scenario after one has failed
     timeout: float | None = None  # seconds, for one call of the subject
     workers: int | None = None  # processes; 0 is this one
     progress: Progress | None = None
@@ -52,6 +53,8 @@ class RunOptions(Options):
             raise UsageError(f"max_samples must be a whole number above 0, not {most!r}")
         if self.shard is not None and not (most and 0 <= self.shard[0] < self.shard[1] <= most):
             raise UsageError("shard=(i, n) needs max_samples, and 0 <= i < n <= max_samples")
+        if self.shard is not None and self.fail_fast:
+            raise UsageError("shards are judged once they are added up, so none can fail fast")
         require_valid_workers(self.workers, self.timeout)
         if self.settings is not None:
             object.__setattr__(self, "settings", _names_of_settings(self.settings))
@@ -75,7 +78,7 @@ class RunOptions(Options):
 
     def to_dict(self) -> dict[str, Any]:
         values = super().to_dict()
-        del values["progress"], values["workers"]  # they change nothing in a report
+        del values["progress"], values["workers"], values["fail_fast"]  # they change no finding
         return values | {
             "shard": self.shard and list(self.shard),
             "families": list(self.families),

@@ -64,6 +64,7 @@ def check_sampler(
     only: str | Sequence[str] | None = None,
     skip: str | Sequence[str] | None = None,
     strict: bool = False,
+    fail_fast: bool = False,
     max_samples: int | None = None,
     shard: tuple[int, int] | None = None,
     timeout: float | None = None,

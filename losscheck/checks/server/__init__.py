@@ -36,6 +36,7 @@ def check_server(
     seed: int = 0,
     alpha: float = 1e-6,
     strict: bool = False,
+    fail_fast: bool = False,
     progress: Progress | None = None,
 ) -> Report:
     """Check the server at `url`, which holds the probe in the folder `probe`.

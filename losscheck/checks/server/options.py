@@ -41,6 +41,7 @@ class ServerCheckOptions:
     seed: int = 0
     alpha: float = 1e-6
     strict: bool = False
+    fail_fast: bool = False
     progress: Progress = lambda *_: None
 
     def __post_init__(self) -> None:

@@ -112,6 +112,7 @@ def _campaign(server: Server, options: ServerCheckOptions) -> Campaign:
         spare=_SPARE,
         resend=lambda path: _command(server, options, resend=path, only=None, skip=None),
         resolution=options.resolution or (None if whole else ANY_RESOLUTION),
+        stop_at_a_fail=options.fail_fast,
         wants=options.common.selects,
         progress=options.progress,
     )
