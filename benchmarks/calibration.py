@@ -1,7 +1,6 @@
-"""How often a correct subject is failed, and the level of each statistic far into the tail."""
+"""The level of each statistic, far into the tail."""
 
 import itertools
-from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -10,52 +9,12 @@ from numpy.typing import NDArray
 from scipy import special, stats
 
 from benchmarks.common import table, write_report
-from losscheck import reference
-from losscheck.checks.kinds import check, scenario_labels
 from losscheck.stats import counts, distance, pairs
 from losscheck.stats.sequential import RISK
-from losscheck.subjects.function import load_function
 
-ALPHA = 0.01
 LEVELS = (1e-3, 1e-6, 1e-9)
 PROPOSALS = 12_000
 Weighed = tuple[NDArray, NDArray]  # p-values, and the probability that each stands for
-
-
-def false_fails() -> str:
-    decoder = load_function("examples/views/ids_to_logits.py:decode")
-    small = ("plain", "two tokens", "peaked", "zeros", "ragged", "eight drafts", "ragged batch")
-    plan = [
-        (reference.verify, (*small, "1,025 tokens"), 900),
-        (reference.verify, ("independence",), 50),
-        (reference.verify_block, ("plain", "five drafts"), 300),
-        (reference.verify_tree_with_replacement, ("two levels", "deep"), 200),
-        (reference.sample, ("plain", "temperature+top_p", "top_k+top_p", "many rows"), 510),
-        (decoder, ("residual", "successive calls"), 40),
-    ]
-    rows, total = [], Counter[str]()
-    for subject, scenarios, runs in plan:
-        whole = ALPHA * len(scenario_labels(subject))
-        verdicts = Counter(
-            check(subject, only=f"all[{name}]", method="sample", alpha=whole, seed=seed).verdict
-            for seed, name in zip(range(runs), itertools.cycle(scenarios))
-        )
-        total += verdicts
-        outcomes = (verdicts[verdict] for verdict in ("pass", "inconclusive", "fail"))
-        rows.append([f"`{subject.__name__}`", "; ".join(scenarios), runs, *outcomes])
-    runs, fails = total.total(), total["fail"]
-    upper = stats.beta.ppf(0.95, fails + 1, runs - fails)
-    return "\n\n".join(
-        [
-            "## False fails",
-            "Each run samples one scenario, under a seed of its own, and spends the whole of "
-            f"alpha = {ALPHA} on it. A full report divides alpha among its scenarios, so by the "
-            "union bound it is held to the same rate.",
-            table(["Subject", "Scenarios", "Runs", "Pass", "Inconclusive", "Fail"], rows),
-            f"**{fails} false fails in {runs:,} runs** ({total['error']} errors). The rate is "
-            f"below {upper:.4f} with 95% confidence.",
-        ]
-    )
 
 
 def importance_sample(
@@ -183,7 +142,6 @@ def tail_levels() -> str:
     too_low = np.abs(k / size - 0.45) + distance.upper_margin(size, size, RISK) < 0.05
     return "\n\n".join(
         [
-            "## Levels in the tail",
             "The true chance of rejecting, divided by the nominal level: 1 or less is valid. "
             f"Importance sampling uses {PROPOSALS:,} overdispersed draws a row.",
             table(
@@ -197,7 +155,7 @@ def tail_levels() -> str:
 
 
 def main() -> None:
-    write_report("calibration", "Calibration", false_fails(), tail_levels())
+    write_report("calibration", "Levels of the statistics, far into the tail", tail_levels())
 
 
 if __name__ == "__main__":
