@@ -12,7 +12,7 @@ from losscheck.settings import Settings
 from losscheck.subjects.dialects import MOST_ALTERNATIVES
 from losscheck.subjects.http import Failed, Refused
 from losscheck.subjects.server import Server
-from losscheck.subjects.source import Request, Source
+from losscheck.subjects.source import ALTERNATIVES, Request, Source
 from losscheck.subjects.sources import is_served
 from losscheck.subjects.token_ids import FIRST_STAND_IN
 from losscheck.transcript import Generation
@@ -132,7 +132,9 @@ def _request_for(line: Generation) -> Request:
     settings = Settings.from_mapping(line.settings)
     stop = tuple(line.settings.get("stop", ()))
     text = _text_of(line)
-    return Request(line.prompt_token_ids, settings, budget, text, top_logprobs=5, stop=stop)
+    return Request(
+        line.prompt_token_ids, settings, budget, text, top_logprobs=ALTERNATIVES, stop=stop
+    )
 
 
 def _text_of(line: Generation) -> str | None:

@@ -7,10 +7,9 @@ from losscheck.judges.logprobs.paths import compare_logprobs, same_tokens
 from losscheck.judges.logprobs.structure import entry_at
 from losscheck.report import Finding
 from losscheck.settings import Settings
-from losscheck.subjects.source import Request, Source
+from losscheck.subjects.source import ALTERNATIVES, Request, Source
 from losscheck.transcript import Generation
 
-_ALTERNATIVES = 5
 _TRIAL_TOKENS = 12
 _PREFILLS = (2, 5, 9)  # how many of a trial's tokens are sent again as part of the prompt
 
@@ -39,7 +38,7 @@ def compare_paths(
 
     asked = {
         "max_new_tokens": _TRIAL_TOKENS,
-        "top_logprobs": _ALTERNATIVES,
+        "top_logprobs": ALTERNATIVES,
         "prompt_logprobs": False,
     }
     sampled = [replace(each, settings=Settings(), **asked) for each in requests]  # type: ignore[arg-type]

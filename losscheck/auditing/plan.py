@@ -14,7 +14,7 @@ from losscheck.models.loading import ModelCopies, encode_prompt, require_fit
 from losscheck.settings import Settings
 from losscheck.subjects.dialects import MOST_ALTERNATIVES
 from losscheck.subjects.prompts import built_in_prompts
-from losscheck.subjects.source import Request, Source
+from losscheck.subjects.source import ALTERNATIVES, SEEDS, Request, Source
 from losscheck.subjects.sources import is_served
 
 # Half of the tokens are unfiltered, since a filter hides the tail and a pass must cover it. Each
@@ -32,9 +32,6 @@ _ROUND: Sequence[Mapping[str, Any]] = (
 )
 # With only a server's own logprobs to go by, "raw" and "processed" must mean the same.
 _ROUND_WITHOUT_MODEL: Sequence[Mapping[str, Any]] = ({}, {"temperature": 0}, {}, {}, {}, {})
-
-# llama.cpp takes a seed below 2**32 - 1, and some servers a signed 32-bit one.
-_SEEDS = 2**31 - 1
 
 # Long enough for many rounds of speculation, and short enough to meet many prompts.
 _NEW_TOKENS = 48
@@ -71,8 +68,8 @@ class AuditPlan:
 
     def seeds(self, purpose: str) -> Iterator[int]:
         """Seeds that never repeat, and are the same for the same `seed` and purpose."""
-        start = random.Random(f"{self.seed} {purpose}").randrange(_SEEDS)
-        return ((start + 1_000_003 * step) % _SEEDS for step in count())
+        start = random.Random(f"{self.seed} {purpose}").randrange(SEEDS)
+        return ((start + 1_000_003 * step) % SEEDS for step in count())
 
     def scenarios(self, ignored: Collection[str] = ()) -> list[Mapping[str, Any]]:
         """The settings of one round. An unfiltered request stands in for a setting `ignored`."""
@@ -121,7 +118,7 @@ def make_plan(options: AuditOptions, source: Source) -> AuditPlan:
         fixed=options.settings,
         seed=options.seed,
         max_new_tokens=new_tokens,
-        top_logprobs=5 if model else MOST_ALTERNATIVES,
+        top_logprobs=ALTERNATIVES if model else MOST_ALTERNATIVES,
         has_model=model is not None,
         eos_token_ids=model.eos_token_ids if model and not server else (),  # a server has its own
     )

@@ -8,12 +8,14 @@ from pathlib import Path
 
 from losscheck.auditing.options import AuditOptions
 from losscheck.auditing.recording import recording
-from losscheck.auditing.stress import resend_command
 from losscheck.errors import SubjectError, UsageError
 from losscheck.judges.results import Results
+from losscheck.keywords import command_line
+from losscheck.models.devices import dtype_name, resolve_dtype
 from losscheck.models.loading import require_fit
 from losscheck.serving.observed import note_speculation
 from losscheck.subjects.recording import outputs_of
+from losscheck.subjects.server import Server
 from losscheck.subjects.source import Source
 from losscheck.subjects.sources import Saved, is_saved, is_served
 from losscheck.subjects.waves import Wave, load_waves
@@ -83,3 +85,16 @@ def saving_what_is_lost(
         if flight.lost and (broken or flight.gone or not results.sound):
             message = flight.save(partial(resend_command, server, options), options.folder)
             results.add("distribution", "error", message, scenario="server")
+
+
+def resend_command(server: Server, options: AuditOptions, path: str) -> str:
+    flags = {
+        "resend": path,
+        "model": options.model if isinstance(options.model, str | Path) else None,
+        "dtype": options.dtype and dtype_name(resolve_dtype(options.dtype)),
+        "logit_tolerance": options.logit_tolerance,
+        "chat": options.chat,
+        "served_model": options.server.model,
+        "api_key_env": options.server.key_variable,
+    }
+    return command_line(["audit", server.name], flags)

@@ -3,24 +3,22 @@
 import logging
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from losscheck.auditing.live import Light
 from losscheck.auditing.options import AuditOptions
+from losscheck.auditing.resend import resend_command
 from losscheck.judges.results import Results
 from losscheck.judges.rounding import Precision
-from losscheck.keywords import command_line
 from losscheck.models.compat import context_length
-from losscheck.models.devices import dtype_name, resolve_dtype
 from losscheck.report.coverage import shortfalls
 from losscheck.serving import abilities, batches, caching, delivery, lengths, settings
 from losscheck.serving.judging import ANY_RESOLUTION
 from losscheck.serving.running import Campaign, explain_fails, run_scenarios
 from losscheck.serving.subject import ServerUnderTest, limits_of
-from losscheck.serving.workload import ALTERNATIVES, LEAST_CONTEXT, Budget, ServerScenario
+from losscheck.serving.workload import LEAST_CONTEXT, Budget, ServerScenario
 from losscheck.subjects.server import Server, ServerOptions
-from losscheck.subjects.source import Source
+from losscheck.subjects.source import ALTERNATIVES, Source
 
 PROMPT_TOKENS = 10  # for each new token of the budget
 SPARE = 4  # budgets that following up a hint, or finding a trigger, may take
@@ -29,18 +27,17 @@ _LEAST_SCALE = 0.2  # below it a scenario has too few tokens to show even a gros
 _ROOM_FOR_TEXT, _TEMPLATE_TOKENS = 0.75, 64
 
 
-def _short(tokens: int) -> Budget:
-    return Budget(tokens, 2 * tokens)
-
-
 # At the default budget, from light to heavy. Most rows are greedy or narrowly filtered, since one
 # wrong token there is proof, where an unfiltered row needs dozens.
 _SCENARIOS = (
-    ServerScenario("budgets", lengths.budgets, _short(180)),
-    *(settings.with_settings([name], _short(96)) for name in (*settings.PENALTIES, "min_p")),
-    settings.left_out("temperature", _short(280)),
-    *(settings.left_out(name, _short(72)) for name in (*settings.FILTERS, *settings.PENALTIES)),
-    ServerScenario("streaming", delivery.streaming, _short(160)),
+    ServerScenario("budgets", lengths.budgets, Budget.short(180)),
+    *(settings.with_settings([name], Budget.short(96)) for name in (*settings.PENALTIES, "min_p")),
+    settings.left_out("temperature", Budget.short(280)),
+    *(
+        settings.left_out(name, Budget.short(72))
+        for name in (*settings.FILTERS, *settings.PENALTIES)
+    ),
+    ServerScenario("streaming", delivery.streaming, Budget.short(160)),
     ServerScenario("several choices", delivery.choices, Budget(180, 400)),
     ServerScenario("mixed batch", batches.mixed_batch, Budget(640, 2400)),
     ServerScenario("unseeded batch", batches.unseeded_batch, Budget(380, 1200)),
@@ -164,16 +161,3 @@ def _most_at_once(options: AuditOptions) -> int | None:
     """The user's limit. A width other than the default, in `server`, is one too."""
     width = options.server.concurrency
     return options.concurrency or (None if width == ServerOptions.concurrency else width)
-
-
-def resend_command(server: Server, options: AuditOptions, path: str) -> str:
-    flags = {
-        "resend": path,
-        "model": options.model if isinstance(options.model, str | Path) else None,
-        "dtype": options.dtype and dtype_name(resolve_dtype(options.dtype)),
-        "logit_tolerance": options.logit_tolerance,
-        "chat": options.chat,
-        "served_model": options.server.model,
-        "api_key_env": options.server.key_variable,
-    }
-    return command_line(["audit", server.name], flags)

@@ -20,7 +20,7 @@ _PASSED = {"length": "stay within their budget", "stopping": "run past none of t
 _MOST_RESERVED = 16
 # A context that is not stated is taken to be a multiple of one of these, as 2,048 and 8,000 are.
 _CONTEXT_STEPS = (256, 500)
-_PART_OF_A_CHARACTER = "\ufffd"
+PART_OF_A_CHARACTER = "\ufffd"
 _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 
 
@@ -56,9 +56,7 @@ LocatedEnding = tuple[int, Generation, WrongEnding]
 """The number of a generation, that generation, and how it ends wrongly."""
 
 
-def judge_endings(
-    generations: Iterable[Generation], limits: Limits, scenario: str = ""
-) -> list[Finding]:
+def judge_endings(generations: Iterable[Generation], limits: Limits) -> list[Finding]:
     """The findings on one subject's outputs, which are read once. Failed requests are skipped."""
     suspects, lengths = [], set()
     judged: Counter[str] = Counter()
@@ -74,11 +72,11 @@ def judge_endings(
             suspects.append((index, generation))
     limits = _with_lengths(limits, lengths)
     found = [(i, one, wrong) for i, one in suspects for wrong in violations_of(one, limits)]
-    findings = ending_findings(found, scenario)
+    findings = ending_findings(found, "")
     for check, wording in _PASSED.items():
         if judged[check] and all(finding.check != check for finding in findings):
             said = f"All {judged[check]:,} outputs that could be judged {wording}."
-            findings.append(Finding(check=check, scenario=scenario, verdict="pass", message=said))
+            findings.append(Finding(check=check, verdict="pass", message=said))
     return findings
 
 
@@ -256,7 +254,7 @@ def _fills(length: int, context: int | None) -> bool:
 
 def _ids_cover_the_text(generation: Generation, limits: Limits) -> bool:
     """Ids that are read from logprobs lack each token that had no entry."""
-    text = (generation.text or "").replace(_PART_OF_A_CHARACTER, "").strip()
+    text = (generation.text or "").replace(PART_OF_A_CHARACTER, "").strip()
     spell = _speller(generation, limits, special=True) if text else None
     return spell is None or len(spell(len(generation.token_ids or ()))) >= len(text)
 
@@ -289,7 +287,7 @@ def _tokens_to_reach(stop: str, spell: Callable[[int], str], start: int, count: 
     first = bisect_left(range(count), True, key=lambda end: stop in spell(end)[start:])
     # Engines hold text back while it ends in the middle of a character.
     ends = range(first, min(first + _LONGEST_CHARACTER, count))
-    return next((end for end in ends if not spell(end).endswith(_PART_OF_A_CHARACTER)), ends.stop)
+    return next((end for end in ends if not spell(end).endswith(PART_OF_A_CHARACTER)), ends.stop)
 
 
 def _speller(

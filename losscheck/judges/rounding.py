@@ -30,6 +30,8 @@ Basis = Literal["model", "second server", "own logprobs"]
 # their best. Engines that compute in float32 often keep a float16 cache.
 _UNMEASURED = {torch.float32: 0.02, torch.float16: 0.07, torch.bfloat16: 0.5}
 
+LOWEST = -80.0  # a float32 probability underflows below this logprob; engines report anything
+
 # Two float32 engines differ by about 1e-4 in a logit, and llama.cpp, whose cache is float16 even
 # then, by 4e-3.
 FLOAT32_MARGIN = 0.01

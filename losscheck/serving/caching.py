@@ -5,8 +5,8 @@ from dataclasses import replace
 from itertools import count, cycle
 from typing import Any
 
-from losscheck.serving.workload import ALTERNATIVES, Budget, Workload
-from losscheck.subjects.source import Request
+from losscheck.serving.workload import Budget, Workload
+from losscheck.subjects.source import ALTERNATIVES, Request
 
 _AT_ONCE = 8
 _BLOCKS = (128, 64, 32, 16, 4)  # the largest that the budget covers is used

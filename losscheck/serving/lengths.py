@@ -11,7 +11,7 @@ from losscheck.subjects.source import Request
 _AT_ONCE = 4
 _OUTPUT = 32
 _LAST = 8  # tokens, at most, in an output that ends at the limit
-_LONGEST_BLOCK = 17  # a token, and 16 drafts
+LONGEST_BLOCK = 17  # a token, and 16 drafts
 _MODES: Sequence[Mapping[str, Any]] = ({"temperature": 0}, {})
 
 
@@ -25,7 +25,7 @@ def prompt_lengths(load: Workload) -> None:
     load.ask_for_logprobs()
     tokens = load.length(24, _OUTPUT)
     powers = _powers(load, tokens + 1)
-    longest = min(load.subject.context - tokens - _LONGEST_BLOCK, load.left.prompt_tokens // 2)
+    longest = min(load.subject.context - tokens - LONGEST_BLOCK, load.left.prompt_tokens // 2)
     lengths = [longest, 1, 2, *(power + side for side in (1, -1, 0) for power in powers)]
     pairs = product(_MODES, lengths)
     load.send((load.request(length, tokens, **mode) for mode, length in pairs), _AT_ONCE)
@@ -67,7 +67,7 @@ def context_limit(load: Workload) -> None:
             tokens = load.rng.randint(_LAST - 3, _LAST)
             yield request(tokens, n) if number % 8 else request(tokens, temperature=0)
 
-    load.send([request(_LONGEST_BLOCK + 3, temperature=0)], 1)
+    load.send([request(LONGEST_BLOCK + 3, temperature=0)], 1)
     prompts = max(load.left.prompt_tokens // subject.context, 1)
     n = max(1, min(load.left.tokens // (_LAST * prompts), subject.server.capabilities.slots or 32))
     takes_n = load.send(islice(requests(n), 1), 1)
@@ -76,5 +76,5 @@ def context_limit(load: Workload) -> None:
 
 def budgets(load: Workload) -> None:
     """Budgets that end at every offset of a block."""
-    sizes = cycle(product((*_MODES, {"temperature": 0.5}), range(1, _LONGEST_BLOCK + 2)))
+    sizes = cycle(product((*_MODES, {"temperature": 0.5}), range(1, LONGEST_BLOCK + 2)))
     load.send(load.request(8, tokens, **mode) for mode, tokens in sizes)

@@ -8,8 +8,8 @@ from losscheck.serving.judging import judge
 from losscheck.serving.sizes import SHORT_PROMPT
 from losscheck.serving.subject import ServerUnderTest
 from losscheck.serving.variations import Traffic, requests_in
-from losscheck.serving.workload import SEEDS, Budget, Workload
-from losscheck.subjects.source import Request
+from losscheck.serving.workload import Budget, Workload
+from losscheck.subjects.source import SEEDS, Request
 from losscheck.subjects.waves import Wave
 
 TRIES = 3
@@ -93,9 +93,8 @@ def _renewed(traffic: Traffic, load: Workload) -> Iterator[Wave]:
     marks = {*load.subject.start, *load.subject.eos_switch}
     used = sorted({*load.subject.material} - marks)
     renamed = dict(zip(used, load.rng.sample(used, len(used)), strict=True))
-    earlier: list[
-        tuple[list[int], list[int]]
-    ] = []  # an old prompt, and all that its new one led to
+    # Each old prompt, and all that its new one led to.
+    earlier: list[tuple[list[int], list[int]]] = []
     same: dict[tuple[int, ...], list[int]] = {}
 
     def prompt(request: Request) -> list[int]:

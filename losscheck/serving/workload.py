@@ -10,13 +10,11 @@ from losscheck.models.loading import encode_prompt
 from losscheck.report import Finding
 from losscheck.serving.subject import ServerUnderTest
 from losscheck.settings import Settings
-from losscheck.subjects.source import Request
+from losscheck.subjects.source import ALTERNATIVES, SEEDS, Request
 from losscheck.subjects.waves import Wave
 from losscheck.transcript import Generation
 
-SEEDS = 2**31 - 1  # llama.cpp takes a seed below 2**32 - 1, and some servers a signed 32-bit one
 AT_ONCE = 32
-ALTERNATIVES = 5  # the top logprobs that a request asks for
 LEAST_CONTEXT = 64  # below it, the scenarios' shortest requests do not fit
 CHECKS = ("distribution", "support", "greedy", "length", "stopping", "logprobs", "ranks")
 _PIECE = 12  # the most tokens that a prompt takes from one place in the material
@@ -32,6 +30,11 @@ class Budget:
     def of(cls, requests: Iterable[Request]) -> "Budget":
         costs = [(r.n * r.max_new_tokens, len(r.prompt_token_ids or ())) for r in requests]
         return cls(sum(new for new, _ in costs), sum(read for _, read in costs))
+
+    @classmethod
+    def short(cls, tokens: int) -> "Budget":
+        """For prompts that are no longer than their outputs."""
+        return cls(tokens, 2 * tokens)
 
     def __add__(self, other: "Budget") -> "Budget":
         return Budget(self.tokens + other.tokens, self.prompt_tokens + other.prompt_tokens)

@@ -10,9 +10,8 @@ from torch import Tensor
 from losscheck import reference
 from losscheck.reference.loop import target_rows
 from losscheck.settings import Settings
+from losscheck.subjects.dialects import MOST_ALTERNATIVES
 from losscheck.transcript import Generation
-
-_ALTERNATIVES = 20  # as many as most servers give
 
 
 def _decoder(*, speculates: bool) -> Callable[..., list[Generation]]:
@@ -22,7 +21,7 @@ def _decoder(*, speculates: bool) -> Callable[..., list[Generation]]:
         lists: dict[tuple[int, int], dict[int, float]] = {}
 
         def keep_lists(logits: Tensor, outputs: Sequence[reference.Output], *rest: Any) -> Tensor:
-            top = logits.float().log_softmax(-1).topk(min(_ALTERNATIVES, logits.shape[-1]))
+            top = logits.float().log_softmax(-1).topk(min(MOST_ALTERNATIVES, logits.shape[-1]))
             ids, values = top.indices.tolist(), top.values.tolist()
             for row, output in enumerate(outputs):
                 for offset in range(logits.shape[1]):  # a later round rewrites the rows rejected

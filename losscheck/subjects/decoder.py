@@ -81,7 +81,6 @@ def capabilities_of(subject: Subject) -> Capabilities:
         seeds="seed" in subject.takes,
         batches=not subject.names.isdisjoint(("prompts", "requests")),
         mixed_batches="requests" in subject.names,
-        enumerable=True,
     )
 
 

@@ -7,6 +7,9 @@ from typing import Any, Protocol
 from losscheck.settings import SETTING_NAMES, Settings
 from losscheck.transcript import Generation
 
+SEEDS = 2**31 - 1  # llama.cpp takes a seed below 2**32 - 1, and some servers a signed 32-bit one
+ALTERNATIVES = 5  # the top logprobs that a request asks for: the most that every server gives
+
 
 @dataclass(frozen=True)
 class Request:
@@ -68,7 +71,6 @@ class Capabilities:
     mixed_batches: bool = False  # also with different settings and budgets
     context_length: int | None = None  # where it states one
     slots: int | None = None  # how many requests it runs at once, where it states that
-    enumerable: bool = False  # it draws in this process, where exact mode can follow it
     saved: bool = False  # it generates nothing: it holds earlier answers, to be read
     served: bool = False  # a server, with its own defaults, stop tokens and tokenizer
     local: bool = False  # it runs on our copies of a real model, in any precision

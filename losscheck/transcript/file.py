@@ -223,15 +223,15 @@ def read_transcript(path: str | Path) -> Iterator[Generation]:
 
 def write_transcript(path: str | Path, generations: Iterable[Generation]) -> None:
     """Write each generation as it arrives. An existing file is never overwritten."""
-    with open_transcript(path) as file:
+    with _create(path) as file:
         for generation in generations:
             append_line(file, generation)
 
 
-def open_transcript(path: str | Path, *, append: bool = False) -> IO[str]:
+def _create(path: str | Path) -> IO[str]:
     try:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        return open(path, "a" if append else "x", encoding="utf-8", newline="\n")
+        return open(path, "x", encoding="utf-8", newline="\n")
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from error
 

@@ -21,7 +21,7 @@ def test_importing_a_released_module_leaves_the_functions_in_place():
     import_module("losscheck.checks.audit.run")
     import_module("losscheck.checks.diagnosis.run")
     assert callable(losscheck.audit)
-    assert callable(losscheck.audit)
+    assert callable(losscheck.diagnose)
 
 
 def test_the_released_judge_takes_its_released_keyword():

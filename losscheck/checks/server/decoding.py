@@ -11,14 +11,15 @@ from scipy.stats import binom
 from losscheck.probes.tokens import LETTER_IDS
 from losscheck.report import Finding, Witness
 from losscheck.serving.judging import sampled_judge
+from losscheck.serving.lengths import LONGEST_BLOCK
 from losscheck.serving.seeds import TOKENS, check_seeds
 from losscheck.serving.settings import strong
-from losscheck.serving.workload import ALTERNATIVES, SEEDS, Exchange, Workload
+from losscheck.serving.workload import Exchange, Workload
+from losscheck.subjects.source import ALTERNATIVES, SEEDS
 from losscheck.transcript import Generation
 
 _PROMPT = 12
 _MODES: Sequence[Mapping[str, Any]] = ({}, {"temperature": 0}, {}, {"temperature": 0.5})
-_LONGEST_BLOCK = 17
 # A near-tie may flip a greedy token between two runs: in bfloat16, one in 150. The output then ends
 # early only if the new text happens to hold the stop. This is several times that chance.
 _EARLY_BY_CHANCE = 0.05
@@ -56,7 +57,7 @@ def stop_strings(load: Workload) -> Iterator[Finding]:
 
     A reply may leave out the tokens of its stop, which would look like a bias if it were sampled.
     """
-    tokens = load.length(8, _LONGEST_BLOCK + 7)
+    tokens = load.length(8, LONGEST_BLOCK + 7)
     first = (load.request(_PROMPT, tokens, temperature=0) for _ in count())
     texts, again = {}, []
     for number, each in enumerate(load.send(first, share=0.5)):

@@ -12,43 +12,47 @@ def _first(check: str) -> tuple[str, ...]:
     return (check, *(other for other in CHECKS if other != check))
 
 
-def _short(tokens: int) -> Budget:
-    """For prompts that are no longer than their outputs."""
-    return Budget(tokens, 2 * tokens)
-
-
 # About 2,500 sampled tokens rule out a total variation of 0.05, so each scenario has that many or
 # more. `plain` has enough to show by itself a temperature that is 3% off.
 SCENARIOS = (
-    ServerScenario("greedy", decoding.greedy, _short(8000), _first("greedy"), provokes="drafted"),
-    ServerScenario("plain", decoding.plain, _short(100_000), provokes="drafted"),
-    *(settings.with_settings([name], _short(4000)) for name in settings.SETTINGS),
-    *(settings.with_settings(pair, _short(3000)) for pair in combinations(settings.SETTINGS, 2)),
-    ServerScenario("budgets", lengths.budgets, _short(3000), _first("length")),
-    ServerScenario("eos", decoding.eos, _short(9000), _first("stopping")),
     ServerScenario(
-        "stop tokens", decoding.stop_tokens, _short(4000), _first("stopping"), ("eos_token_ids",)
+        "greedy", decoding.greedy, Budget.short(8000), _first("greedy"), provokes="drafted"
     ),
-    ServerScenario("stop strings", decoding.stop_strings, _short(3000), _first("stopping")),
-    ServerScenario("seeds", decoding.seeds, _short(4000), _first("seeding")),
-    ServerScenario("logprobs", decoding.logprobs, _short(4000), _first("logprobs")),
+    ServerScenario("plain", decoding.plain, Budget.short(100_000), provokes="drafted"),
+    *(settings.with_settings([name], Budget.short(4000)) for name in settings.SETTINGS),
+    *(
+        settings.with_settings(pair, Budget.short(3000))
+        for pair in combinations(settings.SETTINGS, 2)
+    ),
+    ServerScenario("budgets", lengths.budgets, Budget.short(3000), _first("length")),
+    ServerScenario("eos", decoding.eos, Budget.short(9000), _first("stopping")),
+    ServerScenario(
+        "stop tokens",
+        decoding.stop_tokens,
+        Budget.short(4000),
+        _first("stopping"),
+        ("eos_token_ids",),
+    ),
+    ServerScenario("stop strings", decoding.stop_strings, Budget.short(3000), _first("stopping")),
+    ServerScenario("seeds", decoding.seeds, Budget.short(4000), _first("seeding")),
+    ServerScenario("logprobs", decoding.logprobs, Budget.short(4000), _first("logprobs")),
     ServerScenario(
         "prompt logprobs", decoding.prompt_logprobs, Budget(200, 4000), _first("logprobs")
     ),
-    *(settings.left_out(name, _short(3000)) for name in settings.DEFAULTED),
-    ServerScenario("streaming", delivery.streaming, _short(5000)),
-    ServerScenario("several choices", delivery.choices, _short(4000)),
-    ServerScenario("grammar of choices", grammars.choices, _short(3000), needs=("grammar",)),
+    *(settings.left_out(name, Budget.short(3000)) for name in settings.DEFAULTED),
+    ServerScenario("streaming", delivery.streaming, Budget.short(5000)),
+    ServerScenario("several choices", delivery.choices, Budget.short(4000)),
+    ServerScenario("grammar of choices", grammars.choices, Budget.short(3000), needs=("grammar",)),
     ServerScenario(
         "grammar of a pattern",
         partial(grammars.patterns, rows=grammars.ALONE),
-        _short(4000),
+        Budget.short(4000),
         needs=("grammar",),
     ),
     ServerScenario(
         "grammar with settings",
         partial(grammars.patterns, rows=grammars.WITH_SETTINGS),
-        _short(5000),
+        Budget.short(5000),
         needs=("grammar",),
     ),
     ServerScenario("mixed batch", batches.mixed_batch, Budget(16_000, 50_000)),

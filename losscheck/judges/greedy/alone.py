@@ -6,11 +6,11 @@ import torch
 
 from losscheck.judges.greedy.findings import describe_allowance, judge_side
 from losscheck.judges.greedy.outputs import output_of
-from losscheck.judges.greedy.ranking import Track
 from losscheck.judges.greedy.scorer import GreedyScorer
 from losscheck.judges.greedy.texts import assess_texts
 from losscheck.judges.results import Results
 from losscheck.judges.rounding import Precision
+from losscheck.keywords import Progress
 from losscheck.models.loading import ModelCopies
 from losscheck.transcript import Generation
 
@@ -22,8 +22,7 @@ def judge_greedy(
     dtype: str | torch.dtype | None = None,
     logit_tolerance: float | None = None,
     alpha: float = 1e-6,
-    progress: Track | None = None,
-    scenario: str = "",
+    progress: Progress | None = None,
 ) -> Results:
     """The `greedy` findings. Ids that were guessed from text never give a fail."""
     precision = Precision.of(dtype, logit_tolerance)
@@ -35,4 +34,4 @@ def judge_greedy(
     side, noise = assess_texts(scorer, outputs, precision)
     judged, _ = judge_side("", side, scorer, precision, alpha)
     judged.notes += describe_allowance(side, noise, precision)
-    return judged.within(scenario)
+    return judged

@@ -13,7 +13,7 @@ from losscheck.judges.greedy.routers import judge_by_rates
 from losscheck.judges.greedy.scorer import Assessed, GreedyScorer
 from losscheck.judges.results import Results
 from losscheck.judges.rounding import FAULT_FACTOR, MarginNoise, Precision
-from losscheck.judges.sampled.verdicts import SUSPICION
+from losscheck.judges.sampled.config import SUSPICION
 from losscheck.models.compat import has_router
 from losscheck.models.devices import dtype_name
 from losscheck.models.loading import ModelCopies

@@ -1,22 +1,22 @@
 """The best few tokens at each position of an output, in float32 and in low precision."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from losscheck.contexts import RowContexts, Span, by_turn
 from losscheck.errors import UsageError
 from losscheck.judges.greedy.outputs import GreedyOutput
+from losscheck.judges.rounding import Array
+from losscheck.keywords import Progress
 from losscheck.models.scoring import Chunk, score
 from losscheck.settings import Settings, process_logits
 
-Array = NDArray[Any]
-Track = Callable[[str, int, int | None], None]
+Track = Progress
 
 LEADERS = 16  # enough to estimate one position's rounding error to within a fifth
 
@@ -41,7 +41,7 @@ class Ranking:
         return np.maximum(self.binades, self.binades[:, :1]) * torch.finfo(dtype).eps
 
 
-def rank(model: Any, outputs: Sequence[GreedyOutput], track: Track) -> list[Ranking]:
+def rank(model: Any, outputs: Sequence[GreedyOutput], track: Progress) -> list[Ranking]:
     """Score each output on its own prefix, to its end."""
     width = 0
     parts: list[list[list[Array]]] = [[] for _ in outputs]
@@ -71,7 +71,10 @@ def rank(model: Any, outputs: Sequence[GreedyOutput], track: Track) -> list[Rank
 
 
 def low_precision_logits(
-    low_precision: Any, outputs: Sequence[GreedyOutput], rankings: Sequence[Ranking], track: Track
+    low_precision: Any,
+    outputs: Sequence[GreedyOutput],
+    rankings: Sequence[Ranking],
+    track: Progress,
 ) -> list[Array]:
     """The low-precision logits for each ranking's tokens, before they are rounded."""
     found = [np.zeros_like(ranking.logits) for ranking in rankings]
@@ -85,7 +88,7 @@ def low_precision_logits(
 
 
 def _scored(
-    model: Any, outputs: Sequence[GreedyOutput], track: Track, task: str, unrounded: bool = False
+    model: Any, outputs: Sequence[GreedyOutput], track: Progress, task: str, unrounded: bool = False
 ) -> Iterator[tuple[Chunk, GreedyOutput, Tensor]]:
     """Each chunk of logits, its output, and the logits after that output's settings."""
     done, total = 0, sum(len(output.tokens) for output in outputs)

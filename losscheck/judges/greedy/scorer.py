@@ -9,8 +9,9 @@ import torch
 from losscheck.judges import rounding
 from losscheck.judges.greedy import second_look
 from losscheck.judges.greedy.outputs import GreedyOutput
-from losscheck.judges.greedy.ranking import Array, Ranking, Track, low_precision_logits, rank
+from losscheck.judges.greedy.ranking import Array, Ranking, low_precision_logits, rank
 from losscheck.judges.rounding import FAULT_FACTOR, MarginNoise, Precision
+from losscheck.keywords import Progress
 from losscheck.models.loading import ModelCopies
 from losscheck.report.divergence import Cause
 
@@ -53,9 +54,9 @@ class Assessed:
 class GreedyScorer:
     """Scores each distinct output once, and in low precision only where a gap needs it."""
 
-    def __init__(self, model: ModelCopies, track: Track | None = None) -> None:
+    def __init__(self, model: ModelCopies, track: Progress | None = None) -> None:
         self.model = model
-        self.track: Track = track or (lambda task, done, total: None)
+        self.track: Progress = track or (lambda task, done, total: None)
         self._rankings: dict[Hashable, Ranking] = {}
         self._low_precision: dict[tuple[torch.dtype, Hashable], Array] = {}
 

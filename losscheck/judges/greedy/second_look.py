@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from losscheck.judges.greedy.outputs import GreedyOutput
-from losscheck.judges.greedy.ranking import Array, Ranking, Track, low_precision_logits
+from losscheck.judges.greedy.ranking import Array, Ranking, low_precision_logits
 from losscheck.judges.rounding import Precision
+from losscheck.keywords import Progress
 from losscheck.models.compat import has_router
 from losscheck.models.loading import ModelCopies
 
@@ -36,7 +37,7 @@ def draws(
     outputs: Sequence[GreedyOutput],
     rankings: Sequence[Ranking],
     count: int,
-    track: Track,
+    track: Progress,
 ) -> list[list[Array]]:
     """For each of `count` honest runs, its logits for each ranking's tokens."""
     copy = model.at(precision.assumed)
@@ -57,7 +58,7 @@ def largest_error(
     output: GreedyOutput,
     ranking: Ranking,
     index: int,
-    track: Track,
+    track: Progress,
 ) -> float:
     """The most that the margin of token `index` moves."""
     prefix = replace(output, tokens=output.tokens[: index + 1])

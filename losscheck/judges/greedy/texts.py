@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from losscheck.judges.endings import PART_OF_A_CHARACTER
 from losscheck.judges.greedy.outputs import CONTEXT_TOKENS, GreedyOutput, encode_after, spell
 from losscheck.judges.greedy.scorer import Assessed, GreedyScorer
 from losscheck.judges.rounding import MarginNoise, Precision
@@ -11,7 +12,6 @@ from losscheck.models.compat import context_length
 
 _RESPELLINGS = 4  # rounds; each one scores the outputs that it changed again
 _LONGEST_PIECE = 128  # the most tokens whose text one other token may cover
-_PART_OF_A_CHARACTER = "\ufffd"
 
 
 def assess_texts(
@@ -54,7 +54,7 @@ def _respelled(assessed: Assessed, scorer: GreedyScorer) -> GreedyOutput:
     rest = spell(tokenizer, output.tokens[index:], before)
     for token, piece in _rivals(assessed, index, tokenizer):
         piece = piece if index or rest[:1].isspace() else piece.lstrip()  # chat replies are trimmed
-        if piece and _PART_OF_A_CHARACTER not in piece and rest.startswith(piece):
+        if piece and PART_OF_A_CHARACTER not in piece and rest.startswith(piece):
             after = encode_after(tokenizer, [*before, token], rest[len(piece) :])
             tokens = [*output.tokens[:index], token, *after]
             limit = context_length(scorer.model.config)
@@ -69,7 +69,7 @@ def _is_ambiguous(assessed: Assessed, index: int, tokenizer: Any) -> bool:
     rest = spell(tokenizer, output.tokens[index : index + _LONGEST_PIECE], _before(output, index))
     return any(
         token in tokenizer.all_special_ids
-        or _PART_OF_A_CHARACTER in piece
+        or PART_OF_A_CHARACTER in piece
         or rest.startswith(piece if index else piece.lstrip())
         or piece.startswith(rest)
         for token, piece in _rivals(assessed, index, tokenizer)

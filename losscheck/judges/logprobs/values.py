@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from losscheck.judges.logprobs.structure import entry_at, logprob_at
+from losscheck.judges.rounding import LOWEST
 from losscheck.judges.sampled.blocks import Block, to_numpy
 from losscheck.judges.sampled.distributions import FLOAT32_MARGIN, TargetDistributions
 from losscheck.judges.sampled.lines import NO_TEMPERATURE, PROMPT, Line, Listing
@@ -39,7 +40,6 @@ GROSS = 3
 # the bets, because a few uncertain tokens make up most of the sum.
 _MEAN_FACTOR = 4
 _JUMP_SIZES = 0.03 * 2.0 ** np.arange(10)  # in nats; with a router, errors are counted by size
-_LOWEST = -80.0  # below this a float32 probability underflows, and engines report anything
 _MOST_ALTERNATIVES = 32
 
 
@@ -134,7 +134,7 @@ class _Reading:
     ) -> "_Reading":
         def values(rows: Tensor) -> Floats:
             picked = (rows / temperature).log_softmax(-1).gather(-1, tokens)
-            return to_numpy(picked.clamp(min=_LOWEST))
+            return to_numpy(picked.clamp(min=LOWEST))
 
         exact = values(logits)
         dtype = distributions.allowance.dtype or torch.float32
@@ -170,12 +170,12 @@ class _Reading:
             np.log(to_numpy(mass).clip(min=1e-30))[:, None] for mass in distributions.mass_range
         )
         sure = to_numpy((distributions.p - distributions.near_cutoff).gather(-1, tokens)) > 0
-        low = np.where(~sure & (reported <= _LOWEST), _LOWEST, self.low - most)
+        low = np.where(~sure & (reported <= LOWEST), LOWEST, self.low - most)
         return replace(self, low=low, high=np.minimum(self.high - least, 0))
 
     def certain(self, tokens: Tensor) -> "_Reading":
         """All of the mass on the chosen token. Whether that is the best one, `greedy` judges."""
-        values = np.where(to_numpy(tokens == tokens[:, :1]), 0.0, _LOWEST)
+        values = np.where(to_numpy(tokens == tokens[:, :1]), 0.0, LOWEST)
         return replace(self, low=values, high=values)
 
     def chosen(self, row: int, reported: Floats) -> tuple[float, float, float]:
@@ -245,7 +245,7 @@ def _reported(block: Block) -> tuple[Tensor, Floats]:
     padded = (row + [(0, np.nan)] * (width - len(row)) for row in rows)
     table = np.array([[*row, last] for row, last in zip(padded, unlisted, strict=True)])
     tokens = torch.from_numpy(table[..., 0].astype(np.int64)).to(block.target.device)
-    return tokens, table[..., 1].clip(min=_LOWEST)
+    return tokens, table[..., 1].clip(min=LOWEST)
 
 
 def _best_tokens(block: Block) -> list[list[int]]:

@@ -1,88 +1,32 @@
 """The `distribution` and `support` findings."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
 from typing import Any
 
 from losscheck.judges.sampled.alternatives import ALTERNATIVES
-from losscheck.judges.sampled.causes import cause_of, strongest
+from losscheck.judges.sampled.candidates import Candidate, best_candidate
+from losscheck.judges.sampled.causes import cause_of
 from losscheck.judges.sampled.config import (
-    DISTRIBUTION_SHARE,
     DUPLICATES_SHARE,
-    SUPPORT_SHARE,
     SUSPICION,
     JudgeConfig,
 )
-from losscheck.judges.sampled.evidence import RISK, Evidence
+from losscheck.judges.sampled.evidence import RISK
+from losscheck.judges.sampled.exhibits import (
+    History,
+    charts_of,
+    details_of,
+    in_odds,
+    leading_bets,
+    required_alternatives,
+    ruled_out,
+)
 from losscheck.judges.sampled.lines import EMPTY, NO_TEMPERATURE, SHARED_SEED, UNLISTED
-from losscheck.judges.totals import CandidateTotals, Totals, Trust
-from losscheck.report import Chart, Finding, Series, Table
+from losscheck.judges.totals import Totals
+from losscheck.report import Finding
 
 _AMPLE = 25  # over the resolution squared: four times the tokens that a pass takes at most
 _LEAST_LISTED = 0.5  # the share of tokens that top logprobs must cover for a pass to mean much
-
-History = Sequence[tuple[int, float]]
-"""Tokens judged and nats of evidence, after each batch."""
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """The candidate distribution that fits best, among lines of one kind."""
-
-    config: JudgeConfig
-    totals: Totals
-    trust: Trust
-    distribution: str
-    evidence: Evidence
-
-    @property
-    def name(self) -> str:
-        """The order that the lines state, where no choice among the candidates was left."""
-        sampled = self.totals.sampled[self.trust]
-        stated = self.config.basis == "model" and not sampled.candidates_differ
-        return (stated and " and ".join(sorted(sampled.stated_orders))) or self.distribution
-
-    @property
-    def needed(self) -> float:
-        return -math.log(self.config.alpha * DISTRIBUTION_SHARE)
-
-    @property
-    def support_needed(self) -> float:
-        return -math.log(self.config.alpha * SUPPORT_SHARE)
-
-    @property
-    def refuted(self) -> bool:
-        evidence = self.evidence
-        return (
-            evidence.log_e_value >= self.needed
-            or evidence.support_log_e_value >= self.support_needed
-        )
-
-    @property
-    def doubt(self) -> float:
-        return max(self.evidence.log_e_value, 0) + min(
-            max(self.evidence.support_log_e_value, 0), 1e9
-        )
-
-
-def best_candidate(totals: Totals, config: JudgeConfig, trust: Trust) -> Candidate:
-    """A fail needs every candidate refuted, the true one included, so having several is free."""
-    copies = config.copied or bool(totals.improbable_duplicates)
-    sampled, hidden = totals.sampled[trust], bool(totals.hidden_stops)
-    candidates: list[Candidate] = []
-    for distribution in config.distributions[: None if sampled.candidates_differ else 1]:
-        sums = sampled.candidates[distribution] if sampled.candidates else CandidateTotals()
-        evidence = Evidence(sums, config.low_precision, copies, config.router, config.exact, hidden)
-        candidates.append(Candidate(config, totals, trust, distribution, evidence))
-    return min(
-        candidates,
-        key=lambda candidate: (
-            candidate.refuted,
-            max(candidate.doubt, SUSPICION),
-            candidate.evidence.bound > config.resolution,
-        ),
-    )
 
 
 def sampling_findings(totals: Totals, config: JudgeConfig, history: History = ()) -> list[Finding]:
@@ -106,12 +50,12 @@ def _distribution(candidate: Candidate, history: History) -> Finding:
     evidence = candidate.evidence
     fields: dict[str, Any] = {"verdict": "inconclusive"}
     if evidence.log_e_value > SUSPICION:
-        fields["cause"], fields["tables"] = cause_of(evidence), [_leading_bets(evidence)]
+        fields["cause"], fields["tables"] = cause_of(evidence), [leading_bets(evidence)]
     if evidence.log_e_value >= candidate.needed:
         fields["message"] = (
             f"{evidence.tokens:,} tokens do not follow {_subject(candidate)}: "
-            "the odds against it are "
-            f"{_odds(evidence.log_e_value)}, where {_odds(candidate.needed)} is proof."
+            f"the odds against it are {in_odds(evidence.log_e_value)}, "
+            f"where {in_odds(candidate.needed)} is proof."
         )
         if caveat := _caveat(candidate):
             fields["message"] += f" {caveat}"
@@ -123,13 +67,13 @@ def _distribution(candidate: Candidate, history: History) -> Finding:
         fields |= {
             "verdict": "pass",
             "message": _passed(candidate),
-            "tables": [_ruled_out(evidence)],
+            "tables": [ruled_out(evidence)],
         }
     return Finding(
         check="distribution",
         method="sample",
-        details=_details(candidate, fields["verdict"]),
-        charts=_charts(candidate, history),
+        details=details_of(candidate, fields["verdict"]),
+        charts=charts_of(candidate, history),
         **fields,
     )
 
@@ -160,8 +104,7 @@ def _obstacle(candidate: Candidate) -> str | None:
         wanted = evidence.tokens * 1.5 * candidate.needed / evidence.log_e_value
         return (
             f"{evidence.tokens:,} tokens hint at a fault, at odds of "
-            f"{_odds(evidence.log_e_value)}, "
-            f"where {_odds(candidate.needed)} is proof. "
+            f"{in_odds(evidence.log_e_value)}, where {in_odds(candidate.needed)} is proof. "
             f"About {_rounded(wanted)} in all would settle it."
         )
     if evidence.support_log_e_value >= candidate.support_needed:
@@ -173,8 +116,8 @@ def _obstacle(candidate: Candidate) -> str | None:
         if not positions or listed < _LEAST_LISTED * positions:
             return (
                 f"Top logprobs give the distribution of only {listed:,} tokens, "
-                "under half of them. Give a "
-                "model, or ask for 20 top logprobs at temperature 1, with no filter or penalty."
+                "under half of them. Give a model, or ask for 20 top logprobs at temperature 1, "
+                "with no filter or penalty."
             )
         # With less variety, a pass would rest on the subject's word that it had no choice.
         certain = evidence.expected_variety < -math.log(RISK) / config.resolution
@@ -215,12 +158,13 @@ def _too_few(candidate: Candidate) -> str:
 
 def _passed(candidate: Candidate) -> str:
     evidence = candidate.evidence
-    names = [ALTERNATIVES[j].name for j in _required(evidence) if evidence.fractions[j] <= 1]
+    names = [
+        ALTERNATIVES[j].name for j in required_alternatives(evidence) if evidence.fractions[j] <= 1
+    ]
     message = (
         f"{evidence.tokens:,} tokens follow {_subject(candidate)}. "
-        "No fault in the table can be moving "
-        f"them by more than {evidence.bound:.3f} a token in total variation, at {1 - RISK:.0%} "
-        "confidence."
+        f"No fault in the table can be moving them by more than {evidence.bound:.3f} a token "
+        f"in total variation, at {1 - RISK:.0%} confidence."
     )
     if names:
         message += f" Ruled out: {', '.join(names)}."
@@ -278,7 +222,7 @@ def _duplicates(totals: Totals, config: JudgeConfig) -> list[Finding]:
         method="sample",
         verdict="fail" if odds >= needed else "inconclusive",
         message=f"{example.text}. However the text was split into tokens, the odds against that "
-        f"are {_odds(odds)}, where {_odds(needed)} is proof.",
+        f"are {in_odds(odds)}, where {in_odds(needed)} is proof.",
         cause="requests share one random stream or a cached reply, or nothing is sampled",
         details={"log_e_value": odds, "log_e_value_needed": needed},
     )
@@ -299,81 +243,8 @@ def _subject(candidate: Candidate) -> str:
 def _unstated(totals: Totals) -> str:
     return (
         f"{totals.skipped[NO_TEMPERATURE]:,} lines state no temperature, so the distribution "
-        "that they should "
-        'follow is unknown. Add "temperature" to their settings.'
+        'that they should follow is unknown. Add "temperature" to their settings.'
     )
-
-
-def _required(evidence: Evidence) -> list[int]:
-    return [
-        j for j, each in enumerate(ALTERNATIVES) if each.required and evidence.distances[j] > 1e-9
-    ]
-
-
-def _ruled_out(evidence: Evidence) -> Table:
-    rows = [
-        [
-            ALTERNATIVES[j].name,
-            f"{evidence.fractions[j]:.1%}" if evidence.fractions[j] <= 1 else "not ruled out",
-            f"{evidence.reaches[j]:.3f}",
-        ]
-        for j in _required(evidence)
-    ]
-    columns = ["Alternative", "Largest share of tokens", "Largest total variation"]
-    return Table(title="What the tokens rule out", columns=columns, rows=rows)
-
-
-def _leading_bets(evidence: Evidence) -> Table:
-    bets = [
-        (float(w), each.name) for w, each in zip(evidence.log_e_values, ALTERNATIVES, strict=True)
-    ]
-    bets.append((evidence.by_token[0], "single ids"))
-    bets += [(each.mixed, f"any fault in {kind}") for kind, each in evidence.by_position.items()]
-    rows = [
-        [name, _odds(log_e_values)]
-        for log_e_values, name in sorted(bets, reverse=True)[:5]
-        if log_e_values > 0
-    ]
-    return Table(title="The bets that won most", columns=["Bet", "Odds"], rows=rows)
-
-
-def _details(candidate: Candidate, verdict: str) -> dict[str, Any]:
-    evidence = candidate.evidence
-    details: dict[str, Any] = {
-        "tokens": evidence.tokens,
-        "distinct_prefixes": evidence.totals.distinct_bets.tokens,
-        "log_e_value": evidence.log_e_value,
-        "log_e_value_needed": candidate.needed,
-        "order" if candidate.config.basis == "model" else "reading": candidate.name,
-    }
-    if verdict == "pass":
-        details["bound"] = evidence.bound
-        details["ruled_out"] = {
-            ALTERNATIVES[j].name: float(evidence.reaches[j]) for j in _required(evidence)
-        }
-    elif evidence.log_e_value > SUSPICION and (peak := strongest(evidence)):
-        details["strongest"] = asdict(peak)
-    if evidence.low_precision and evidence.tokens:
-        details["temperature_floor"] = evidence.temperature_floor
-    return details
-
-
-def _charts(candidate: Candidate, history: History) -> list[Chart]:
-    points = dict([(0, 0.0), *history, (candidate.evidence.tokens, candidate.evidence.log_e_value)])
-    if len(points) < 2:
-        return []
-    tokens = sorted(points)
-    series = [
-        Series(name="evidence", y=[points[count] / math.log(10) for count in tokens]),
-        Series(name="proof", y=[candidate.needed / math.log(10)] * len(tokens), style="limit"),
-    ]
-    title, x = "Evidence against the stated distribution", [float(count) for count in tokens]
-    return [Chart(title=title, x_label="tokens", y_label="log10 of the odds", x=x, series=series)]
-
-
-def _odds(nats: float) -> str:
-    digits = nats / math.log(10)
-    return f"{math.exp(nats):,.0f} to 1" if digits < 5 else f"10^{digits:,.1f} to 1"
 
 
 def _rounded(count: float) -> str:

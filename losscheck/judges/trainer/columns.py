@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 from losscheck.judges.logprobs.structure import NOT_REPORTED
-from losscheck.judges.rounding import FAULT_FACTOR, JUMP_RATE, Array, Precision
+from losscheck.judges.rounding import FAULT_FACTOR, JUMP_RATE, LOWEST, Array, Precision
 from losscheck.judges.trainer import gaps
 from losscheck.stats.betting import excess_log_e_value
 from losscheck.transcript import Generation
@@ -121,7 +121,7 @@ class Columns:
         for name in ("line", "position"):
             rows[name] = batch[name]
         for name in ("sampler", "trainer"):
-            rows[name] = batch[name].clip(gaps.LOWEST, 0)
+            rows[name] = batch[name].clip(LOWEST, 0)
         by_values = _mixed(batch["sampler"].view("u8")) + batch["trainer"].view("u8")
         rows["key"] = _mixed(np.where(batch["token"] < 0, by_values, batch["key"]))
         # Logprobs that are taken after a low temperature have their logits' errors divided by it.

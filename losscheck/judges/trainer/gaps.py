@@ -9,8 +9,6 @@ import numpy as np
 
 from losscheck.judges.rounding import Array
 
-LOWEST = -80.0  # below this a float32 probability underflows, and engines report anything
-
 # The allowance is the most that a gap between two logits was seen to move, which is about 4
 # deviations. In bfloat16 that gives 0.125; SmolLM2-135M, decode against prefill, has 0.08 to 0.12.
 DEVIATIONS = 4

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from losscheck.judges.rounding import Array
+from losscheck.judges.rounding import LOWEST, Array
 from losscheck.judges.trainer import gaps
 from losscheck.judges.trainer.columns import Columns
 from losscheck.judges.trainer.evidence import by_probability
@@ -55,7 +55,7 @@ def predicted(columns: Columns) -> dict[str, float]:
         "largest_gap": largest,
         "ratio_mean": 1.0,
         "ratio_min": math.exp(-largest),
-        "ratio_max": math.exp(min(largest, -gaps.LOWEST)),
+        "ratio_max": math.exp(min(largest, -LOWEST)),
         "effective_sample_size": math.exp(-variance),
         "effective_sample_size_by_sequence": max(
             _by_sequence(columns.by_sequence[2:], columns.lines), 1 / columns.lines
