@@ -71,6 +71,7 @@ def audit(
     json: flags.Json = None,
     html: flags.Html = None,
     junit: flags.Junit = None,
+    verbose: flags.Verbose = False,
     device: flags.Device = "auto",
     seed: flags.Seed = 0,
     alpha: flags.Alpha = 1e-6,
@@ -91,7 +92,7 @@ def audit(
         report = run(**keywords, record=path, progress=track)
         if path and not record and report.verdict != "error":
             path.unlink(missing_ok=True)
-    finish(with_replay(report, context, leave_out=("record", "resume")), json, html, junit)
+    finish(with_replay(report, context, leave_out=("record", "resume")), context.params)
 
 
 @contextmanager

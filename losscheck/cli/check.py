@@ -34,6 +34,7 @@ _FOR_SERVERS = (
 
 
 def check(
+    context: typer.Context,
     subject: Annotated[
         str | None, typer.Argument(metavar=f"[{_ADDRESS} | URL]", show_default=False)
     ] = None,
@@ -127,6 +128,7 @@ def check(
     json: Json = None,
     html: Html = None,
     junit: Junit = None,
+    verbose: common.Verbose = False,
     device: Device = "auto",
     seed: Seed = 0,
     alpha: Alpha = 1e-6,
@@ -153,7 +155,7 @@ def check(
     if isinstance(outcome, list):
         emit("".join(f"{label}\n" for label in outcome))
     else:
-        finish(outcome, json, html, junit)
+        finish(outcome, context.params)
 
 
 def _of_function(address: str, given: dict[str, Any], labels: bool) -> "Report | list[str]":

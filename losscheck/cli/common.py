@@ -40,6 +40,9 @@ Junit = Annotated[
     Path | None,
     typer.Option("--junit", metavar="FILE", help="Save the report as JUnit XML, for CI."),
 ]
+Verbose = Annotated[
+    bool, typer.Option("--verbose", "-v", help="Print every finding, table and note.")
+]
 Device = Annotated[
     str, typer.Option("--device", metavar="DEVICE", help="auto, cpu, cuda, cuda:1, ...")
 ]
@@ -80,7 +83,7 @@ Timeout = Annotated[float, option("SECONDS", "Servers: the limit for one request
 
 def as_keywords(flags: Mapping[str, Any], *but: str) -> dict[str, Any]:
     """A command's `locals()`, as keywords of its function. Each flag has its keyword's name."""
-    return given(flags, "context", *OUTPUTS, *but)
+    return given(flags, "context", "verbose", *OUTPUTS, *but)
 
 
 @contextmanager
@@ -138,25 +141,20 @@ def _plain_lines() -> Progress:
     return track
 
 
-def finish(
-    report: "Report",
-    json: Path | None = None,
-    html: Path | None = None,
-    junit: Path | None = None,
-    markdown: Path | None = None,
-) -> NoReturn:
-    """Print the report, save it where asked, and exit with the code of its verdict."""
-    show(report, {"json": json, "html": html, "junit": junit, "markdown": markdown})
+def finish(report: "Report", flags: Mapping[str, Any]) -> NoReturn:
+    """Show the report, and exit with the code of its verdict."""
+    show(report, flags)
     raise typer.Exit(report.exit_code)
 
 
-def show(report: "Report", outputs: Mapping[str, Path | None], text: str | None = None) -> None:
-    """Print `text`, by default the report, and save the report in each format of `outputs`."""
+def show(report: "Report", flags: Mapping[str, Any], text: str | None = None) -> None:
+    """Print `text`, by default the report, and save the report where the command's `flags` ask."""
     from losscheck import render
 
+    outputs = {name: flags.get(name) for name in OUTPUTS}
     # Printed first, so that a full disk does not lose it.
     screen = sys.stderr if STDOUT in outputs.values() else _stdout.get()
-    emit(text or render.to_terminal(report, screen), screen)
+    emit(text or render.to_terminal(report, screen, verbose=flags["verbose"]), screen)
     for name, path in outputs.items():
         to_text = getattr(render, f"to_{name}")
         if path == STDOUT:

@@ -54,6 +54,7 @@ def diagnose(
     json: flags.Json = None,
     html: flags.Html = None,
     junit: flags.Junit = None,
+    verbose: flags.Verbose = False,
     device: flags.Device = "auto",
     seed: flags.Seed = 0,
     alpha: flags.Alpha = 1e-6,
@@ -72,4 +73,4 @@ def diagnose(
 
     with progress() as track:
         report = run(**keywords, progress=track)
-    finish(with_replay(report, context, _NOT_REPLAYED), json, html, junit)
+    finish(with_replay(report, context, _NOT_REPLAYED), context.params)

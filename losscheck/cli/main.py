@@ -67,7 +67,7 @@ class _Command(TyperCommand):
             return super().invoke(ctx)
         except KeyboardInterrupt as interrupt:
             if so_far := getattr(interrupt, "report", None):
-                show(so_far, {name: ctx.params.get(name) for name in OUTPUTS})
+                show(so_far, ctx.params)
             raise
 
 

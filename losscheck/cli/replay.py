@@ -19,7 +19,10 @@ def with_replay(report: "Report", context: typer.Context, leave_out: Collection[
     words = ["losscheck", context.info_name or ""]
     for parameter in context.command.params:
         given = context.params.get(parameter.name or "")
-        if parameter.name in (*OUTPUTS, *leave_out) or given in (None, parameter.default):
+        if parameter.name in (*OUTPUTS, "verbose", *leave_out) or given in (
+            None,
+            parameter.default,
+        ):
             continue
         flag = parameter.opts[:1] if parameter.param_type_name == "option" else []
         if given is False:

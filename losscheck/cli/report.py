@@ -5,10 +5,11 @@ from typing import Annotated
 
 import typer
 
-from losscheck.cli.common import Html, Json, Junit, Strict, finish, option, show
+from losscheck.cli.common import Html, Json, Junit, Strict, Verbose, finish, option, show
 
 
 def report(
+    context: typer.Context,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="What --json saved.")],
     against: Annotated[
         Path | None, option("FILE", "An earlier report: list what changed since then.")
@@ -20,6 +21,7 @@ def report(
     json: Json = None,
     html: Html = None,
     junit: Junit = None,
+    verbose: Verbose = False,
     strict: Strict = False,
 ) -> None:
     """Show a saved JSON report again, convert it, or compare it with an earlier one.
@@ -27,7 +29,7 @@ def report(
     The exit code is that of the report's verdict. With --against, it is 1 if anything got worse,
     and otherwise 0.
     """
-    from losscheck.render import read_report
+    from losscheck.render import read_report, to_terminal
     from losscheck.render.changes import changes, describe_changes
 
     new, *earlier = (
@@ -35,8 +37,8 @@ def report(
         for saved in map(read_report, [file, against] if against else [file])
     )
     if not earlier:
-        finish(new, json, html, junit, markdown)
-    outputs = {"json": json, "html": html, "junit": junit, "markdown": markdown}
-    show(new, outputs, describe_changes(new, *earlier))
+        finish(new, context.params)
+    whole = f"\n{to_terminal(new, verbose=True)}" if verbose else ""
+    show(new, context.params, describe_changes(new, *earlier) + whole)
     worse = any(change.direction == "worse" for change in changes(new, *earlier))
     raise typer.Exit(1 if worse else 0)

@@ -57,7 +57,7 @@ class Controller:
 
         cut_short = exitstatus not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
         report = merge_records(self.records, self.failed, cut_short, session.config.rootpath.name)
-        self.summary = summarise(report)
+        self.summary = [summarise(report)]
         if self.folder:
             try:
                 _save(report, self.folder)

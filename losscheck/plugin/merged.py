@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Iterator
 
 from losscheck.plugin.records import SavedResult
-from losscheck.render.outline import one_line, reach, tally
 from losscheck.report import Finding, Report, environment
-
-_WARNINGS_SHOWN = 10
+from losscheck.report.screen import screen
+from losscheck.report.text import as_text
 
 
 def merge_records(
@@ -51,14 +50,9 @@ def merge_records(
     )
 
 
-def summarise(report: Report) -> list[str]:
-    """Lines for the end of pytest's output, which has shown the failures but not the warnings."""
-    warnings = [finding for finding in report.findings if finding.verdict == "warning"]
-    reached = [one_line(line) for line in (reach(report) or "").splitlines()]
-    return [
-        one_line(f"WARNING  {finding.details['subject']} {finding.label}: {finding.message}")
-        for finding in warnings[:_WARNINGS_SHOWN]
-    ] + [*reached, f"{report.verdict.upper()}  findings: {tally(report)}"]
+def summarise(report: Report) -> str:
+    """The end of pytest's output. There, the tests that one fault has failed become one problem."""
+    return as_text(screen(report, "--losscheck-report DIR"))
 
 
 def _findings(test: str, record: SavedResult, report: Report) -> Iterator[Finding]:
@@ -69,7 +63,7 @@ def _findings(test: str, record: SavedResult, report: Report) -> Iterator[Findin
         if record.xfail_reason is not None and verdict not in ("pass", "warning"):
             verdict = "warning"
             message = f"Expected failure ({record.xfail_reason}). {message}"
-        details = finding.details | {"subject": report.subject, "test": test}
+        details = finding.details | {"subject": report.subject, "kind": report.kind, "test": test}
         yield finding.model_copy(
             update={"verdict": verdict, "message": message, "details": details}
         )

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from losscheck.errors import UsageError
-from losscheck.render.outline import one_line
 from losscheck.report import Finding, Report, shortfalls
+from losscheck.report.text import one_line
 
 _BY_GRAVITY = ("pass", "warning", "inconclusive", "error", "fail")
 _UNSETTLED = ("inconclusive", "error")

@@ -12,8 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from losscheck.render.outline import one_line
 from losscheck.report import Chart, Series
+from losscheck.report.text import one_line
 
 # After Okabe and Ito's palette: distinct to colour-blind readers, on white and on black.
 _COLOURS = ("#2b8cce", "#e69f00", "#009e73", "#cc79a7", "#56b4e9")

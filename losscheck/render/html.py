@@ -9,7 +9,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from losscheck.render import outline
-from losscheck.report import Chart, Report, printable
+from losscheck.report import Chart, Report, answer, patterns, printable
+from losscheck.report.problems import problems_of
+from losscheck.report.text import one_line
 
 MAX_CHARTS = 40  # each takes about 0.1 s to draw; the worst findings come first and get them
 
@@ -24,7 +26,17 @@ def to_html(report: Report) -> str:
         lstrip_blocks=True,
     )
     page = environment.get_template("page.html.jinja")
-    return page.render(report=report, outline=outline, svg=_chart_drawer(), value=_value)
+    return page.render(
+        report=report,
+        opening_lines=outline.opening(report),
+        outline=outline,
+        answer=answer,
+        patterns=patterns,
+        problems_of=problems_of,
+        one_line=one_line,
+        svg=_chart_drawer(),
+        value=_value,
+    )
 
 
 def _as_text(value: Any) -> Any:

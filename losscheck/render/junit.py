@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from losscheck.render import outline
-from losscheck.report import Finding, Report, printable, shortfalls
+from losscheck.report import Finding, Report, answer, printable, shortfalls
 from losscheck.report.text import describe_finding
 
 # CI systems show a skip as green, so too little evidence must be an error.
@@ -47,7 +46,7 @@ def _findings(report: Report) -> Iterator[Finding]:
     found += [each for each in shortfalls(report.coverage) if each not in found]
     yield from found
     if report.verdict == "inconclusive" and not any(each.verdict in _TAGS for each in found):
-        message = outline.MEANINGS[report.verdict]
+        message = answer.NOTHING_JUDGED
         yield Finding(check="verdict", verdict=report.verdict, message=message)
 
 

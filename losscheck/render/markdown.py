@@ -1,11 +1,13 @@
 """A report as Markdown, to paste into a bug report."""
 
 import re
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Iterable, Iterator
 
 from losscheck.render import outline
-from losscheck.render.outline import one_line
-from losscheck.report import Divergence, Finding, Report, Table, printable
+from losscheck.report import Divergence, Finding, Report, Table, answer, patterns, printable
+from losscheck.report.problems import problems_of
+from losscheck.report.text import Line, as_text, finding_lines, one_line
 
 # GitHub takes 65,536 characters in a comment.
 _DIVERGENCES = 10
@@ -24,10 +26,9 @@ def to_markdown(report: Report) -> str:
 
 def _blocks(report: Report) -> Iterator[str]:
     yield f"## losscheck: {report.verdict.upper()} for {_text(report.subject)}"
-    yield f"{outline.MEANINGS[report.verdict]} ({_text(report.kind)}: {outline.tally(report)})"
-    if reach := outline.reach(report):
-        yield _text(reach)
-    divergences = outline.divergences(report)
+    yield f"({_text(report.kind)}: {answer.tally(report)})"
+    yield from _statements(outline.opening(report))
+    divergences = patterns.worst_first(report.divergences)
     for divergence in divergences[:_DIVERGENCES]:
         yield from _divergence(divergence)
     if rest := divergences[_DIVERGENCES:]:
@@ -51,10 +52,9 @@ def _blocks(report: Report) -> Iterator[str]:
 
 
 def _findings(report: Report) -> Iterator[str]:
-    for group in outline.problems(report):
-        for finding in group.shown:
-            yield from _finding(finding)
-        if labels := [finding.label for finding in group.folded]:
+    for problem in problems_of(report):
+        yield from _finding(problem.first)
+        if labels := [finding.label for finding in problem.others]:
             yield f"{len(labels)} more like that: {_text(', '.join(labels))}"
     for check, findings in outline.passes(report).items():
         yield f"### PASS {_text(check)}"
@@ -65,27 +65,28 @@ def _findings(report: Report) -> Iterator[str]:
 
 def _finding(finding: Finding) -> Iterator[str]:
     yield f"### {finding.verdict.upper()} {_text(finding.label)}"
-    yield _lines(finding.message)
-    if finding.cause:
-        yield f"**Fits:** {_text(finding.cause)}"
-    if finding.replay:
-        yield "**Replay:**"
-        yield _fenced(finding.replay)
+    opening, traceback, frames = finding.message.partition("\nTraceback")
+    yield _lines(opening)
+    if traceback:
+        yield _fenced(traceback.lstrip() + frames)
+    yield from _statements(finding_lines(finding)[2:])
     yield from map(_table, finding.tables)
 
 
 def _divergence(divergence: Divergence) -> Iterator[str]:
-    yield f"### {divergence.cause.upper()}: {outline.heading_of(divergence)}"
-    lines = [f"prompt     {outline.tail(divergence.prompt_text, _CONTEXT)}"]
-    for role, side, token in outline.sides_of(divergence):
-        lines.append(f"{role:<11}{one_line(side.name)}: {token}")
-        lines.append(" " * 11 + "".join(outline.excerpt(divergence, side, _CONTEXT)))
-    yield _fenced("\n".join(line for line in lines if line.strip() not in ("", "prompt")))
+    yield f"### {divergence.cause.upper()}: {patterns.heading_of(divergence)}"
+    yield _fenced(textwrap.dedent(as_text(patterns.outputs_of(divergence, _CONTEXT))))
     if divergence.explanation:
         yield _text(divergence.explanation)
-    if divergence.next_step:
-        yield f"**Next:** {_text(divergence.next_step)}"
     yield from map(_table, divergence.tables)
+
+
+def _statements(lines: Iterable[Line]) -> Iterator[str]:
+    for line in lines:
+        if line.verbatim:
+            yield from (f"**{line.lead}:**", _fenced(line.text))
+        else:
+            yield f"**{line.lead}:** {_text(line.text)}"
 
 
 def _table(table: Table) -> str:

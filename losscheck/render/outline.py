@@ -1,49 +1,23 @@
-"""What a rendering says, and in what order. Every format draws from here."""
+"""How the long forms of a report arrange what follows its answer."""
 
-from collections import Counter
-from dataclasses import dataclass
+from losscheck.report import CHECK_NAMES, Finding, Report, answer
+from losscheck.report.problems import WORST_FIRST, problems_of
+from losscheck.report.text import Line
 
-from losscheck.report import (
-    CHECK_NAMES,
-    Divergence,
-    Finding,
-    Report,
-    Side,
-    describe_reach,
-    printable,
-)
-
-MEANINGS = {
-    "pass": "No fault was found, within the bounds given below.",
-    "fail": "A fault was found.",
-    "error": "The subject crashed or broke its contract, so it could not be judged in full.",
-    "inconclusive": "No fault was shown, but there is too little evidence to rule one out.",
-}
-_RANKED = ("fail", "error", "inconclusive", "warning", "pass")
-_VERDICT_OF_CAUSE = {"fault": "fail", "unknown": "inconclusive", "rounding": "pass", "tie": "pass"}
 PASSES_IN_FULL = 3
-_ALIKE_IN_FULL = 2  # one fault fails many scenarios; the first two tell its story
 
 
-@dataclass(frozen=True)
-class Group:
-    """Findings of one check with one verdict and one cause."""
-
-    verdict: str
-    shown: list[Finding]
-    folded: list[Finding]
-
-
-def tally(report: Report) -> str:
-    """For example "2 fail, 40 pass"."""
-    counts = Counter[str](finding.verdict for finding in report.findings)
-    parts = [f"{counts[verdict]} {verdict}" for verdict in _RANKED if counts[verdict]]
-    return ", ".join(parts) or "nothing was checked"
-
-
-def reach(report: Report) -> str | None:
-    """How far a pass reached."""
-    return describe_reach(report.coverage) if report.verdict == "pass" else None
+def opening(report: Report) -> list[Line]:
+    """The answer to the worst problem, or what a pass covered."""
+    if report.verdict == "pass":
+        parts = (answer.harmless, answer.passed, answer.covered, answer.bounds, answer.engine)
+        return [line for part in parts for line in part(report)]
+    if not (problems := problems_of(report)):
+        return [Line("Unsettled", answer.NOTHING_JUDGED)]
+    lines = answer.answer_to(problems[0], report) + answer.engine(report)
+    if report.kind == "pytest":
+        lines.insert(0, Line("Subject", str(problems[0].first.details.get("subject", ""))))
+    return lines
 
 
 def by_subject(report: Report) -> list[Report]:
@@ -63,20 +37,7 @@ def by_subject(report: Report) -> list[Report]:
         )
         for subject, findings in found.items()
     ]
-    return sorted(parts, key=lambda part: _RANKED.index(part.verdict))
-
-
-def problems(report: Report) -> list[Group]:
-    """The findings that are not passes, worst first."""
-    alike: dict[tuple[str, str, str | None], list[Finding]] = {}
-    for finding in sorted(report.findings, key=lambda finding: _RANKED.index(finding.verdict)):
-        if finding.verdict != "pass":
-            alike.setdefault((finding.verdict, finding.check, finding.cause), []).append(finding)
-    groups = []
-    for (verdict, _, _), findings in alike.items():
-        count = 1 if len({finding.message for finding in findings}) == 1 else _ALIKE_IN_FULL
-        groups.append(Group(verdict, findings[:count], findings[count:]))
-    return groups
+    return sorted(parts, key=lambda part: WORST_FIRST.index(part.verdict))
 
 
 def passes(report: Report) -> dict[str, list[Finding]]:
@@ -90,64 +51,23 @@ def passes(report: Report) -> dict[str, list[Finding]]:
     }
 
 
-def summarise_passes(findings: list[Finding]) -> str:
-    """One entry of `passes`, in a few lines."""
-    lines = [f"[{f.scenario}] {f.message}" if f.scenario else f.message for f in findings]
-    if len(lines) <= PASSES_IN_FULL:
-        return "\n".join(lines)
-    which = "The weakest bound" if _bound(findings[0]) >= 0 else "For example"
-    return f"{len(lines)} pass. {which}: {lines[0]}"
-
-
-def divergences(report: Report) -> list[Divergence]:
-    """Worst first."""
-    return sorted(report.divergences, key=lambda found: _RANKED.index(verdict_of(found)))
-
-
-def verdict_of(divergence: Divergence) -> str:
-    return _VERDICT_OF_CAUSE[divergence.cause]
-
-
-def heading_of(divergence: Divergence) -> str:
-    facts = [f"prompt {divergence.prompt_index} diverges at token {divergence.index}"]
-    if divergence.margin is not None:
-        facts.append(f"margin {divergence.margin:.3g} nats")
-    if divergence.side_at_fault:
-        facts.append(f"at fault: {divergence.side_at_fault}")
-    return ", ".join(facts)
-
-
-def sides_of(divergence: Divergence) -> list[tuple[str, Side, str]]:
-    """For each output: its role, its side, and its token in words."""
+def list_passes(findings: list[Finding]) -> list[str]:
+    """One entry of `passes`. A sentence stands once, after all the scenarios that gave it."""
+    alike: dict[str, list[str]] = {}
+    for finding in findings:
+        alike.setdefault(finding.message, []).append(finding.scenario)
     return [
-        (role, side, _token_in_words(token, side))
-        for role, side, token in (
-            ("baseline", divergence.baseline, divergence.baseline_token),
-            ("candidate", divergence.candidate, divergence.candidate_token),
-        )
+        "".join(f"[{name}] " for name in scenarios if name) + message
+        for message, scenarios in alike.items()
     ]
 
 
-def excerpt(divergence: Divergence, side: Side, context: int) -> tuple[str, str, str]:
-    """One output on one line: before the divergence, the token in brackets, and after it."""
-    if not (divergence.shared_text or side.token_text or side.rest_text):
-        return "", "", ""
-    after = one_line(side.rest_text[:context]) + "..." * (len(side.rest_text) > context)
-    return tail(divergence.shared_text, context), f"[{one_line(side.token_text or '')}]", after
-
-
-def tail(text: str, length: int) -> str:
-    return "..." * (len(text) > length) + one_line(text[-length:])
-
-
-def one_line(text: str) -> str:
-    return printable(text).replace("\n", "\\n")
-
-
-def _token_in_words(token: int | None, side: Side) -> str:
-    if token is None:
-        return "the output ends" if side.token_text is None else repr(side.token_text)
-    return f"token {token}" + ("" if side.token_text is None else f" {side.token_text!r}")
+def summarise_passes(findings: list[Finding]) -> str:
+    """One entry of `passes`, in a few lines."""
+    if len(findings) <= PASSES_IN_FULL:
+        return "\n".join(list_passes(findings))
+    which = "The weakest bound" if _bound(findings[0]) >= 0 else "For example"
+    return f"{len(findings)} pass. {which}: {list_passes(findings[:1])[0]}"
 
 
 def _bound(finding: Finding) -> float:

@@ -1,10 +1,10 @@
-"""A report for the terminal: the verdict, what went wrong, then briefly what went right.
+"""A report for the terminal: one screen, or with `verbose` everything.
 
 Everything goes through `Text`, which rich does not read as markup.
 """
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO
 
 from rich import box
@@ -14,8 +14,10 @@ from rich.table import Table as Grid
 from rich.text import Text
 
 from losscheck.render import outline
-from losscheck.render.outline import one_line
-from losscheck.report import Divergence, Finding, Report, Table, printable
+from losscheck.report import Divergence, Report, Table, answer, patterns
+from losscheck.report.problems import problems_of
+from losscheck.report.screen import COLUMNS, screen
+from losscheck.report.text import BLANK, Line, finding_lines, heading, one_line
 
 _COLOURS = {
     "pass": "green",
@@ -24,95 +26,68 @@ _COLOURS = {
     "inconclusive": "yellow",
     "warning": "yellow",
 }
-# What fits on a screen or two. The HTML and JSON reports hold everything.
-_DIVERGENCES = 5
-_LABELS = 8
-_ROWS = 16
+_ROWS = 40  # of a table. The HTML and JSON reports hold them all
 _CONTEXT = 60  # characters on each side of a divergence
 
 
-def to_terminal(report: Report, stream: IO[str] | None = None) -> str:
-    """The text to write to `stream`, in colour if that is a terminal."""
-    screen = Console(file=stream or io.StringIO())
+def to_terminal(report: Report, stream: IO[str] | None = None, *, verbose: bool = False) -> str:
+    """The text to write to `stream`. On a terminal it is coloured, and broken between words."""
+    target = Console(file=stream or io.StringIO())
+    width = target.width if target.is_terminal else None
     buffer = io.StringIO()
-    console = Console(
-        file=buffer,
-        force_terminal=screen.is_terminal,
-        width=screen.width if screen.is_terminal else 200,
+    console = Console(file=buffer, force_terminal=target.is_terminal, width=width or 200)
+    columns = min(width or COLUMNS, COLUMNS)
+    parts: Iterable[Line | Table] = (
+        _everything(report) if verbose else screen(report, "--verbose", columns)
     )
-    for part in _parts(report):
-        # The terminal wraps lines itself, so that a replay command is copied in one piece.
-        console.print(part, soft_wrap=isinstance(part, Text))
+    for part in parts:
+        if isinstance(part, Table):
+            console.print(_table(part))
+        else:
+            console.print(_coloured(part, width), soft_wrap=True)
     return "".join(line.rstrip(" ") + "\n" for line in buffer.getvalue().splitlines())
 
 
-def _parts(report: Report) -> Iterator[RenderableType]:
-    yield _heading(report.verdict, f"{report.subject}  ({report.kind}: {outline.tally(report)})")
-    if reach := outline.reach(report):
-        yield _body(reach)
-    divergences = outline.divergences(report)
-    for divergence in divergences[:_DIVERGENCES]:
+def _everything(report: Report) -> Iterator[Line | Table]:
+    yield heading(report.verdict, answer.title(report))
+    yield from outline.opening(report)
+    for divergence in patterns.worst_first(report.divergences):
         yield from _divergence(divergence)
-    if rest := divergences[_DIVERGENCES:]:
-        labels = [f"{divergence.prompt_index} ({divergence.cause})" for divergence in rest]
-        yield Text(f"\nPrompts that also diverge: {_some(labels)}")
     for part in outline.by_subject(report):
         if part is not report:
-            yield Text()
-            yield _heading(part.verdict, f"== {part.subject}  ({outline.tally(part)})")
-        if part is report or any(finding.verdict != "pass" for finding in part.findings):
-            yield from _findings(part)
-    if report.notes or report.untested:
-        yield Text()
-    yield from (_body(note, "Note: ", indent="") for note in report.notes)
-    yield from (_body(item, "Not tested: ", indent="") for item in report.untested)
+            yield from (BLANK, heading(part.verdict, f"== {part.subject}  ({answer.tally(part)})"))
+        for problem in problems_of(part):
+            for finding in (problem.first, *problem.others):
+                yield from (BLANK, *finding_lines(finding), *finding.tables)
+        for check, findings in outline.passes(part).items():
+            yield from (BLANK, heading("pass", check))
+            yield from (Line("", text) for text in outline.list_passes(findings))
+            if len(findings) <= outline.PASSES_IN_FULL:
+                yield from (table for finding in findings for table in finding.tables)
+    yield from [BLANK] * bool(report.notes or report.untested)
+    yield from (Line("Not tested", item) for item in report.untested)
+    yield from (Line("Note", note) for note in report.notes)
 
 
-def _findings(report: Report) -> Iterator[RenderableType]:
-    for group in outline.problems(report):
-        for finding in group.shown:
-            yield from _finding(finding)
-        if group.folded:
-            labels = [finding.label for finding in group.folded]
-            yield Text()
-            yield _heading(group.verdict, f"{len(labels)} more like that: {_some(labels)}")
-    for check, findings in outline.passes(report).items():
-        yield Text()
-        yield _heading("pass", check)
-        yield _body(outline.summarise_passes(findings))
-        if len(findings) <= outline.PASSES_IN_FULL:
-            yield from (_table(table) for finding in findings for table in finding.tables)
-
-
-def _finding(finding: Finding) -> Iterator[RenderableType]:
-    yield Text()
-    yield _heading(finding.verdict, finding.label)
-    yield _body(finding.message)
-    if finding.cause:
-        yield _body(finding.cause, "Fits: ")
-    if finding.replay:
-        yield _body(finding.replay, "Replay: ")
-    yield from map(_table, finding.tables)
-
-
-def _divergence(divergence: Divergence) -> Iterator[RenderableType]:
-    colour = _COLOURS[outline.verdict_of(divergence)]
-    yield Text()
-    yield Text.assemble(
-        (divergence.cause.upper(), f"bold {colour}"), "  ", (outline.heading_of(divergence), "bold")
-    )
-    if divergence.prompt_text:
-        yield _body(outline.tail(divergence.prompt_text, _CONTEXT), "prompt     ")
-    for role, side, token in outline.sides_of(divergence):
-        yield _body(f"{one_line(side.name)}: {token}", f"{role:<11}")
-        before, marked, after = outline.excerpt(divergence, side, _CONTEXT)
-        if marked:
-            yield Text.assemble(" " * 13, (before, "dim"), (marked, f"reverse {colour}"), after)
+def _divergence(divergence: Divergence) -> Iterator[Line | Table]:
+    verdict = patterns.verdict_of(divergence)
+    yield from (BLANK, Line(divergence.cause.upper(), patterns.heading_of(divergence), verdict))
+    yield from patterns.outputs_of(divergence, _CONTEXT)
     if divergence.explanation:
-        yield _body(divergence.explanation)
-    if divergence.next_step:
-        yield _body(divergence.next_step, "Next: ")
-    yield from map(_table, divergence.tables)
+        yield Line("Why", divergence.explanation)
+    yield from divergence.tables
+
+
+def _coloured(line: Line, width: int | None) -> Text:
+    """The terminal breaks a replay command itself, so that it is copied in one piece."""
+    whole = width is None or line.verbatim
+    text = Text(str(line) if whole else "\n".join(line.wrapped(width or COLUMNS)))
+    if line.verdict:
+        text.stylize("bold")
+        text.stylize(_COLOURS[line.verdict], 0, len(line.lead))
+    elif line.lead:
+        text.stylize("cyan", 0, len(f"  {line.lead}:"))
+    return text
 
 
 def _table(table: Table) -> RenderableType:
@@ -127,18 +102,3 @@ def _table(table: Table) -> RenderableType:
     if len(table.rows) > _ROWS:
         block.add_row(Text(f"and {len(table.rows) - _ROWS} more rows, in the HTML report", "dim"))
     return Padding(block, (1, 0, 0, 2), expand=False)
-
-
-def _heading(verdict: str, text: str) -> Text:
-    return Text.assemble(
-        (verdict.upper(), f"bold {_COLOURS[verdict]}"), "  ", (one_line(text), "bold")
-    )
-
-
-def _body(text: str, lead: str = "", indent: str = "  ") -> Text:
-    # Later lines are indented too, so that no text can pose as a verdict.
-    return Text.assemble(indent, (lead, "cyan"), printable(text).replace("\n", "\n  "))
-
-
-def _some(labels: list[str]) -> str:
-    return ", ".join(labels[:_LABELS]) + ", ..." * (len(labels) > _LABELS)

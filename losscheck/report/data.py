@@ -12,6 +12,7 @@ from losscheck.report.coverage import Coverage, verdict_of
 from losscheck.report.divergence import Divergence
 from losscheck.report.exhibits import Record
 from losscheck.report.findings import EXIT_CODES, Finding, Verdict
+from losscheck.report.text import as_text
 
 SCHEMA_VERSION = 1
 
@@ -51,6 +52,9 @@ class Report(Record):
     coverage: list[Coverage] = []
     untested: list[str] = []  # what was not covered, and why
     notes: list[str] = []  # what the verdict rests on: allowances, conventions, server behaviour
+    engine: str | None = None  # the subject's, where it tells; in `diagnose`, the candidate's
+    engine_version: str | None = None
+    acceptance_rate: float | None = None  # of the draft tokens, where the subject counts them
     strict: bool = False
     options: dict[str, JsonValue] = {}
     environment: dict[str, str] = Field(default_factory=environment)
@@ -77,9 +81,9 @@ class Report(Record):
             raise AssertionError(str(self))
 
     def __str__(self) -> str:
-        from losscheck.report.text import describe
+        from losscheck.report.screen import screen  # which reads reports
 
-        return describe(self)
+        return as_text(screen(self))
 
     def __repr__(self) -> str:
         return f"<Report {self.verdict}: {self.subject}, {len(self.findings)} findings>"

@@ -24,6 +24,7 @@ class Divergence(Record):
     side_at_fault: Literal["baseline", "candidate", "both"] | None
     cause: Cause
     scenario: str = ""  # the dtype, batch size or concurrency, where a run tried several
+    prompt_tokens: int | None = None  # the prompt's length, where its ids are known
     prompt_text: str = ""
     shared_text: str = ""  # the output before the divergence
     baseline: Side

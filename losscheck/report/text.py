@@ -1,17 +1,44 @@
-"""A report as plain text."""
+"""Lines of plain text, in which users' text stays text."""
 
 import textwrap
 import unicodedata
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from losscheck.report.coverage import describe_reach
+from losscheck.report.findings import Finding
 
-if TYPE_CHECKING:
-    from losscheck.report.data import Report
-    from losscheck.report.findings import Finding
 
-_SHOWN = 5  # one fault fails many scenarios; the first few tell the story
-_LABELS = 20
+class Line(NamedTuple):
+    """A statement and the word that leads it. With a `verdict`, it is a heading."""
+
+    lead: str
+    text: str
+    verdict: str | None = None
+    verbatim: bool = False  # a command or an output: it is never broken or shortened
+
+    def __str__(self) -> str:
+        if self.verdict:
+            return f"{self.lead}  {one_line(self.text)}"
+        # Later lines are indented too, so that no text can pose as a verdict.
+        if not self.lead:
+            return textwrap.indent(printable(self.text), "  ")
+        return f"  {self.lead}: " + printable(self.text).replace("\n", "\n    ")
+
+    def wrapped(self, width: int) -> list[str]:
+        indent = " " * 4
+        return [
+            row
+            for part in str(self).split("\n")
+            for row in textwrap.wrap(part, width, subsequent_indent=indent, break_on_hyphens=False)
+            or [""]
+        ]
+
+
+BLANK = Line("", "")
+
+
+def heading(verdict: str, text: str) -> Line:
+    return Line(verdict.upper(), text, verdict)
 
 
 def printable(text: str) -> str:
@@ -22,45 +49,34 @@ def printable(text: str) -> str:
     )
 
 
-def describe_finding(finding: "Finding") -> str:
-    lines = [finding.message]
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n")
+
+
+def some(items: Iterable[str], most: int, separator: str = ", ") -> str:
+    """The first few that differ, and how many follow."""
+    distinct = list(dict.fromkeys(items))
+    if len(distinct) > most + 1:
+        distinct[most:] = [f"and {len(distinct) - most:,} more"]
+    return separator.join(distinct)
+
+
+def sentence(text: str) -> str:
+    return text if text.endswith(".") else f"{text}."
+
+
+def as_text(lines: Sequence[Line]) -> str:
+    return "\n".join(map(str, lines))
+
+
+def finding_lines(finding: Finding) -> list[Line]:
+    lines = [heading(finding.verdict, finding.label), Line("", finding.message)]
     if finding.cause:
-        lines.append(f"Fits: {finding.cause}")
+        lines.append(Line("Likely cause", finding.cause))
     if finding.replay:
-        lines.append(f"Replay: {finding.replay}")
-    body = textwrap.indent("\n".join(lines), "  ")
-    return printable(f"{finding.verdict.upper()}  {finding.label}\n{body}")
+        lines.append(Line("Replay", finding.replay, verbatim=True))
+    return lines
 
 
-def describe(report: "Report") -> str:
-    passed = sum(finding.verdict == "pass" for finding in report.findings)
-    lines = [
-        f"{report.verdict.upper()}  {report.subject}: "
-        f"{passed} of {len(report.findings)} findings pass"
-    ]
-    if report.verdict == "pass":
-        lines += _weakest_bound(report)
-        lines += [f"  {reach}"] if (reach := describe_reach(report.coverage)) else []
-    for verdict in ("fail", "error", "inconclusive", "warning"):
-        findings = [finding for finding in report.findings if finding.verdict == verdict]
-        lines += [describe_finding(finding) for finding in findings[:_SHOWN]]
-        if rest := findings[_SHOWN:]:
-            labels = list(dict.fromkeys(finding.label for finding in rest))
-            more = f", and {len(labels) - _LABELS} more" * (len(labels) > _LABELS)
-            lines.append(f"{verdict.upper()}  also {', '.join(labels[:_LABELS])}{more}")
-    lines += [f"Note: {note}" for note in report.notes]
-    lines += [f"Not tested: {item}" for item in report.untested]
-    return printable("\n".join(lines))
-
-
-def _weakest_bound(report: "Report") -> list[str]:
-    bounds = [
-        (bound, finding.label)
-        for finding in report.findings
-        if finding.check in ("distribution", "batching")
-        and isinstance(bound := finding.details.get("bound"), int | float)
-    ]
-    if not bounds:
-        return []
-    bound, label = max(bounds)
-    return [f"  The weakest bound on total variation is {bound:.3g}, in {label}."]
+def describe_finding(finding: Finding) -> str:
+    return as_text(finding_lines(finding))

@@ -22,8 +22,16 @@ def test_the_same_report_gives_the_same_page_with_no_id_used_twice():
 
 def test_folded_failures_keep_their_replay_commands():
     page = to_html(report(*(failure(f"s{n}").model_copy(update={"charts": []}) for n in range(9))))
-    assert "7 more like that" in page
+    assert "8 more like that" in page
     assert page.count("losscheck check my.py:decode") == 9
+
+
+def test_the_header_holds_the_answer():
+    header = re.search("<header.*</header>", to_html(report(failure())), re.DOTALL)[0]
+    assert re.findall("<dt>(.*?)</dt>", header) == [
+        *("Wrong", "Likely cause", "Trigger", "Next", "Replay")
+    ]
+    assert failure().cause in header
 
 
 def test_a_chart_past_the_limit_is_named_and_not_drawn(monkeypatch):
