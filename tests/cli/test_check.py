@@ -57,7 +57,10 @@ def test_a_failure_prints_a_command_that_replays_it():
     replay = next(line for line in first.stdout.splitlines() if "Replay: " in line)
     again = CliRunner().invoke(app, shlex.split(replay)[2:])
     assert first.exit_code == again.exit_code == 1
-    assert first.stdout.split("\n\n")[1].splitlines() == again.stdout.split("\n\n")[1].splitlines()
+    assert (
+        first.stdout.split("\n\n")[0].splitlines()[1:]
+        == again.stdout.split("\n\n")[0].splitlines()[1:]
+    )
 
 
 @pytest.mark.parametrize(

@@ -58,9 +58,7 @@ def test_a_cause_is_not_claimed_for_a_finding_that_lacks_it():
 
 def test_one_crash_is_told_once_with_its_traceback():
     def crash(scenario, where):
-        message = (
-            f"f(prompt={scenario!r}) raised KeyError: 3 (my.py:9 in {where})\nTraceback {where}"
-        )
+        message = f"f({scenario!r}) raised KeyError (my.py:9 in {where})\nTraceback {where}"
         return Finding(check="greedy", scenario=scenario, verdict="error", message=message)
 
     text = str(report(crash("a", "draw"), crash("b", "draw"), crash("c", "crop")))
