@@ -4,11 +4,14 @@ import torch
 from rejection import draw, verify
 from transformers import DynamicCache
 
+from losscheck.models.compat import cache_keyword
+
 
 def advance(model, cache, ids):
     """The probabilities after each of `ids` that the cache does not hold yet."""
     fresh = torch.tensor([ids[cache.get_seq_length() :]])
-    return model(fresh, past_key_values=cache, use_cache=True).logits[0].float().softmax(-1)
+    named = {cache_keyword(): cache}  # `cache`, or `past_key_values` in older releases
+    return model(fresh, use_cache=True, **named).logits[0].float().softmax(-1)
 
 
 def decode(target, draft, prompt, max_new_tokens, num_draft_tokens):

@@ -14,7 +14,7 @@ from losscheck.subjects.http import Failed, Refused
 from losscheck.subjects.server import Server
 from losscheck.subjects.source import ALTERNATIVES, Request, Source
 from losscheck.subjects.sources import is_served
-from losscheck.subjects.token_ids import FIRST_STAND_IN
+from losscheck.subjects.stand_in_ids import FIRST_STAND_IN
 from losscheck.transcript import Generation
 
 _CONTROLS, _CONTROL_TOKENS = 2, 24

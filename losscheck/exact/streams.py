@@ -21,7 +21,7 @@ _get_python_state = random.Random.getstate
 _RandomState, _Generator = np.random.RandomState, np.random.Generator
 
 
-class State(NamedTuple):
+class StreamState(NamedTuple):
     """`mark` identifies a point in a stream, alike in every library that uses MT19937."""
 
     mark: Hashable
@@ -39,23 +39,23 @@ def global_generators() -> list[Any]:
     return [torch.default_generator, compat.python_generator, compat.numpy_generator]
 
 
-def read(generator: Any) -> State:
+def read(generator: Any) -> StreamState:
     if isinstance(generator, torch.Generator):
         with compat.without_torch_modes():
             state = generator.get_state().numpy().tobytes()
         if generator.device.type != "cpu":
-            return State(state, False)
+            return StreamState(state, False)
         left, position, *key = compat.torch_state(state)
         fresh = left == 1 and position == 0
-        return State((*key, _TWISTER_WORDS if fresh else position), fresh)
+        return StreamState((*key, _TWISTER_WORDS if fresh else position), fresh)
     if isinstance(generator, random.Random):
         words = _get_python_state(generator)[1]
-        return State((*words[1:4], words[-1]), words[-1] == _TWISTER_WORDS)
+        return StreamState((*words[1:4], words[-1]), words[-1] == _TWISTER_WORDS)
     full = generator.state
     inner = full["state"]
     if "pos" in inner:
-        return State((*inner["key"][1:4].tolist(), inner["pos"]), inner["pos"] >= 623)
-    return State((repr(inner), full.get("has_uint32"), repr(full.get("buffer_pos"))), False)
+        return StreamState((*inner["key"][1:4].tolist(), inner["pos"]), inner["pos"] >= 623)
+    return StreamState((repr(inner), full.get("has_uint32"), repr(full.get("buffer_pos"))), False)
 
 
 def _describe(generator: Any) -> str:

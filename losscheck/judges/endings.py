@@ -10,6 +10,7 @@ from losscheck.models.compat import context_length
 from losscheck.models.loading import ModelCopies
 from losscheck.report import Finding, Witness
 from losscheck.settings import Settings
+from losscheck.subjects.spelling import PART_OF_A_CHARACTER
 from losscheck.transcript import Generation
 
 _STOPPED = ("stop", "eos", "word", "eos_token", "stop_sequence")  # as servers spell it
@@ -20,7 +21,6 @@ _PASSED = {"length": "stay within their budget", "stopping": "run past none of t
 _MOST_RESERVED = 16
 # A context that is not stated is taken to be a multiple of one of these, as 2,048 and 8,000 are.
 _CONTEXT_STEPS = (256, 500)
-PART_OF_A_CHARACTER = "\ufffd"
 _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 
 

@@ -52,13 +52,6 @@ class Options:
             if not isinstance(name, str) or name.partition("[")[0] not in (*CHECK_NAMES, "all"):
                 raise UsageError(f"unknown check {name!r}; known: {', '.join(CHECK_NAMES)}")
 
-    @classmethod
-    def from_keywords(cls, keywords: dict[str, Any]) -> "Options":
-        known = [item.name for item in fields(cls)]
-        if unknown := [name for name in keywords if name not in known]:
-            raise UsageError(f"unknown option {unknown[0]!r}; every check takes {', '.join(known)}")
-        return cls(**keywords)
-
     def selects(self, check: str, scenario: str = "") -> bool:
         """Whether `only` and `skip` let it run.
 

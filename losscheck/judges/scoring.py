@@ -11,7 +11,7 @@ from losscheck.judges.logprobs.ranking import record_model_ranks
 from losscheck.judges.logprobs.verdicts import logprob_findings
 from losscheck.judges.rounding import Allowance
 from losscheck.judges.sampled.bets import Trail, count_filtered_out, score_block
-from losscheck.judges.sampled.blocks import Block, JudgeModels, scored_blocks
+from losscheck.judges.sampled.blocks import JudgeModels, ScoredBlock, scored_blocks
 from losscheck.judges.sampled.config import SUSPICION, JudgeConfig
 from losscheck.judges.sampled.distributions import TargetDistributions, distributions_of, filters
 from losscheck.judges.sampled.duplicates import Chances, log_odds
@@ -86,7 +86,7 @@ class Scoring:
         """In float32 an impossible token is proof, even on a line that is no fresh draw."""
         return line.skip_reason == SHARED_SEED and self.config.exact and filters(line.settings)
 
-    def _settle(self, block: Block) -> None:
+    def _settle(self, block: ScoredBlock) -> None:
         line, groups = block.places[0][0], self._distributions(block)
         self.totals.sampled[line.trust].candidates_differ += len(groups) > 1
         for names, distributions in groups.items():
@@ -102,7 +102,7 @@ class Scoring:
         if any(line.generation.ranks for line in lines):
             record_model_ranks(self.totals.ranks, next(iter(groups.values())))
 
-    def _distributions(self, block: Block) -> dict[tuple[str, ...], TargetDistributions]:
+    def _distributions(self, block: ScoredBlock) -> dict[tuple[str, ...], TargetDistributions]:
         groups = block.places[0][0].orders(self.config.distributions)
         return {
             tuple(names): distributions_of(block, order, self.allowance)

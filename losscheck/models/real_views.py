@@ -10,7 +10,7 @@ from torch import Tensor
 
 from losscheck.errors import UsageError
 from losscheck.models import stateful
-from losscheck.models.compat import cache_from_tuples, cache_to_tuples
+from losscheck.models.compat import cache_from_tuples, cache_keyword, cache_to_tuples
 
 
 class LegacyOutput(NamedTuple):
@@ -110,12 +110,12 @@ def _with_tuple_cache(
 ) -> LegacyOutput:
     output = model(
         input_ids=input_ids,
-        past_key_values=cache_from_tuples(model, past_key_values or ()),
         attention_mask=attention_mask,
         position_ids=position_ids,
         use_cache=True,
+        **{cache_keyword(): cache_from_tuples(model, past_key_values or ())},
     )
-    return LegacyOutput(output.logits.float(), cache_to_tuples(output.past_key_values))
+    return LegacyOutput(output.logits.float(), cache_to_tuples(output[cache_keyword()]))
 
 
 def _with_tree_mask(model: Any, ids: Any, position_ids: Any, mask: Any) -> Tensor:

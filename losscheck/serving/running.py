@@ -15,7 +15,7 @@ from losscheck.serving.failures import lasting_failure
 from losscheck.serving.judging import OWN_SHARE, judge, named, sampled_judge
 from losscheck.serving.shrinking import Trigger, explained, find_trigger, kind_of
 from losscheck.serving.subject import ServerUnderTest
-from losscheck.serving.trials import Trials
+from losscheck.serving.trials import ServerTrials
 from losscheck.serving.variations import Traffic
 from losscheck.serving.workload import Budget, ServerScenario, Workload
 from losscheck.settings import Settings
@@ -181,7 +181,7 @@ def explain_fails(
             findings[place] = finding.model_copy(update={"cause": None})
         elif kind not in triggers:
             campaign.progress(f"Finding what triggers {finding.label}", 0, None)
-            trials = Trials(subject, kind, spare, campaign.share)
+            trials = ServerTrials(subject, kind, spare, campaign.share)
             triggers[kind] = find_trigger(trials, sent[finding.scenario], finding)
             spare = trials.left
             findings[place] = _saved(explained(finding, triggers[kind]), triggers[kind], campaign)

@@ -14,7 +14,7 @@ from losscheck.errors import SubjectError
 from losscheck.report import Finding
 from losscheck.serving import sizes, variations
 from losscheck.serving.sizes import SHORT_OUTPUT, SHORT_PROMPT
-from losscheck.serving.trials import TRIES, SearchEnded, Trials
+from losscheck.serving.trials import TRIES, SearchEnded, ServerTrials
 from losscheck.serving.variations import Traffic, requests_in
 from losscheck.serving.workload import Budget
 
@@ -40,7 +40,7 @@ class Trigger:
     problem: str | None = None  # why the search ended early
 
 
-def find_trigger(trials: Trials, traffic: Traffic, finding: Finding) -> Trigger:
+def find_trigger(trials: ServerTrials, traffic: Traffic, finding: Finding) -> Trigger:
     search = _Search(trials, traffic)
     try:
         search.run(finding.witness.prompt if finding.witness else [])
@@ -51,7 +51,7 @@ def find_trigger(trials: Trials, traffic: Traffic, finding: Finding) -> Trigger:
 
 
 class _Search:
-    def __init__(self, trials: Trials, whole: Traffic) -> None:
+    def __init__(self, trials: ServerTrials, whole: Traffic) -> None:
         self.trials, self.whole, self.found = trials, whole, Trigger(whole)
         self.traffic = whole  # what the trials vary: it fails with a margin
         self.few: int | None = None  # requests of each wave that failed, without that margin

@@ -23,7 +23,7 @@ class SearchEnded(Exception):
     """Nothing more can be learned; the message says why."""
 
 
-class Trials:
+class ServerTrials:
     def __init__(
         self, subject: ServerUnderTest, kind: Sequence[str], budget: Budget, alpha: float
     ) -> None:

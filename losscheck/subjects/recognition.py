@@ -10,6 +10,7 @@ from typing import Any
 from losscheck.engines import LLAMA_CPP, MLX_LM, OLLAMA, SGLANG, TRANSFORMERS, VLLM
 from losscheck.errors import UsageError
 from losscheck.subjects.http import Client, Failed, Refused
+from losscheck.subjects.reply_shapes import MLX_FINGERPRINT
 
 GENERIC = "generic"  # OpenAI's wording, from no known engine
 
@@ -19,8 +20,6 @@ _OWNERS = {
     "llamacpp": LLAMA_CPP.name,
     "llama.cpp": LLAMA_CPP.name,
 }
-# Its own version, that of MLX, and the platform.
-_MLX_FINGERPRINT = re.compile(r"(\d+\.\d+\.\d+)-\d+\.\d+\.\d+\S*?-(macOS|Darwin|Linux|Windows)")
 _MLX_OWN_MODEL = "default_model"  # any other name loads that model, without the server's adapter
 _MOST_NAMED = 8
 
@@ -92,7 +91,7 @@ def _by_fingerprint(client: Client) -> Identity | None:
     with suppress(Refused, Failed):
         body = {"model": _MLX_OWN_MODEL, "prompt": "a", "max_tokens": 1}
         reply = client.post("/v1/completions", body)
-        if match := _MLX_FINGERPRINT.match(str(dig(reply.body, "system_fingerprint"))):
+        if match := MLX_FINGERPRINT.match(str(dig(reply.body, "system_fingerprint"))):
             return Identity(MLX_LM.name, _MLX_OWN_MODEL, match[1])
     return None
 

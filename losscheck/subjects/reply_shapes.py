@@ -6,7 +6,8 @@ from typing import Any
 
 from pydantic import AliasChoices, BaseModel, Field
 
-_MLX_FINGERPRINT = re.compile(r"\d[\w.]*-\d[\w.+]*-(macOS|Linux|Windows)")  # its and MLX's version
+# mlx-lm's own version, that of MLX, and the platform.
+MLX_FINGERPRINT = re.compile(r"(\d[\w.]*)-\d\S*?-(macOS|Darwin|Linux|Windows)")
 _MODEL_AT_REVISION = re.compile(r".+@(main|[0-9a-f]{40})")  # as `transformers serve` names it
 
 
@@ -107,7 +108,7 @@ class Reply(BaseModel):
             "vllm": mark.startswith("vllm") or "kv_transfer_params" in self.model_fields_set,
             "sglang": self.sglext
             or any("matched_stop" in c.model_fields_set for c in self.choices),
-            "mlx-lm": _MLX_FINGERPRINT.match(mark),
+            "mlx-lm": MLX_FINGERPRINT.match(mark),
             "transformers": _MODEL_AT_REVISION.fullmatch(str(self.model)),
         }
         return next((name for name, seen in signs.items() if seen), None)

@@ -85,7 +85,6 @@ class Server:
         return Capabilities(
             settings=frozenset([*dialects.setting_fields(self.form), *grammar]),
             seeds="seed" not in self.form.refused,
-            logprobs=self.form.alternatives is not None,
             batches=True,
             mixed_batches=True,
             context_length=self.identity.context_length,

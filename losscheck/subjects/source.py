@@ -66,7 +66,6 @@ class Capabilities:
 
     settings: frozenset[str] = frozenset(SETTING_NAMES)  # those that it takes or has fixed
     seeds: bool = True
-    logprobs: bool = True  # whether it may report any
     batches: bool = False  # whether several requests can run at once
     mixed_batches: bool = False  # also with different settings and budgets
     context_length: int | None = None  # where it states one

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal
 
+PART_OF_A_CHARACTER = "\ufffd"  # what decoding leaves of a token that holds one
+
 # What a special token looks like. A server may print it or not, or split its reply there.
 _MARK = re.compile(r"<[^<>]+>|\[/?[A-Z_]+\]")
 # Tokenizers add, strip and tidy spaces, and part of a character has no text of its own.
@@ -49,7 +51,7 @@ def spells(decoded: str, text: str, special: Collection[str]) -> bool:
     The text may lack reasoning or a stop, or begin with the prompt.
     """
     # Decoders differ in how many of its neighbours an invalid byte takes with it.
-    unseen = _BEYOND_ASCII if "\ufffd" in decoded + text else _UNSEEN
+    unseen = _BEYOND_ASCII if PART_OF_A_CHARACTER in decoded + text else _UNSEEN
     marks = {unseen.sub("", mark) for mark in special}
     spelled, wanted = (_without(marks, unseen.sub("", each)) for each in (decoded, text))
     return wanted in spelled or (bool(spelled) and wanted.endswith(spelled))
@@ -57,6 +59,11 @@ def spells(decoded: str, text: str, special: Collection[str]) -> bool:
 
 def prints(name: str) -> bool:
     return bool(name) and not _MARK.fullmatch(name)
+
+
+def may_collide(name: str) -> bool:
+    """Whether other tokens are likely to have this name too."""
+    return not name or PART_OF_A_CHARACTER in name
 
 
 def _unescaped(name: str) -> str:

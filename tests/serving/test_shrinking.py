@@ -9,7 +9,7 @@ import pytest
 from losscheck.report import Finding, Witness
 from losscheck.serving import sizes
 from losscheck.serving.shrinking import explained, find_trigger
-from losscheck.serving.trials import Trials
+from losscheck.serving.trials import ServerTrials
 from losscheck.serving.variations import requests_in
 from losscheck.serving.workload import Budget
 from losscheck.settings import Settings
@@ -19,7 +19,7 @@ from losscheck.subjects.waves import Wave
 CONTEXT = 8192
 
 
-class RuledTrials(Trials):
+class RuledTrials(ServerTrials):
     """`rule(request, width)` says whether a request goes wrong with so many at once."""
 
     def __init__(self, rule, preempts=False):

@@ -10,7 +10,7 @@ from losscheck.subjects import http
 from losscheck.subjects.recording import Recorded
 from losscheck.subjects.server import Server, ServerOptions
 from losscheck.subjects.source import Request
-from losscheck.subjects.token_ids import FIRST_STAND_IN
+from losscheck.subjects.stand_in_ids import FIRST_STAND_IN
 from losscheck.transcript import read_transcript
 from tests.subjects.stand_in import OWNERS, StandIn, serving, skip_pauses
 from tests.subjects.toy_language import EOS, pair, tokenizer

@@ -5,7 +5,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from losscheck.probes import tokens
-from losscheck.subjects.token_ids import FIRST_STAND_IN, with_ids
+from losscheck.subjects.stand_in_ids import FIRST_STAND_IN
+from losscheck.subjects.token_ids import with_ids
 from losscheck.transcript import Generation
 from tests.subjects.toy_language import BOS, byte_level_tokenizer, tokenizer
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from losscheck.judges.endings import PART_OF_A_CHARACTER
 from losscheck.judges.greedy.outputs import CONTEXT_TOKENS, GreedyOutput, encode_after, spell
 from losscheck.judges.greedy.scorer import Assessed, GreedyScorer
 from losscheck.judges.rounding import MarginNoise, Precision
 from losscheck.models.compat import context_length
+from losscheck.subjects.spelling import PART_OF_A_CHARACTER
 
 _RESPELLINGS = 4  # rounds; each one scores the outputs that it changed again
 _LONGEST_PIECE = 128  # the most tokens whose text one other token may cover

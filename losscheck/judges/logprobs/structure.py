@@ -8,6 +8,7 @@ from typing import TypeVar
 from losscheck.judges.sampled.lines import Line, Listing, listings
 from losscheck.judges.sums import Example, Occurrences
 from losscheck.judges.totals import StructureTotals
+from losscheck.subjects.spelling import PART_OF_A_CHARACTER
 from losscheck.transcript import Generation
 
 FAULTS = {
@@ -141,10 +142,11 @@ def _bytes(generation: Generation) -> Iterator[Flaw]:
             yield "overrun", len(pieces) - 1, f"tokens go on after the stop string {stop!r}"
     # The text may lack special tokens, a stop string, or a reasoning section at the start.
     ordinary = [piece for piece in pieces if not (piece[:1] == b"<" and piece[-1:] == b">")]
-    wanted = text.replace("\ufffd", "").strip()
+    wanted = text.replace(PART_OF_A_CHARACTER, "").strip()
     joined = [b"".join(each).decode(errors="replace") for each in (pieces, ordinary)]
-    if all(wanted not in each.replace("\ufffd", "") for each in joined):
-        odd = [i for i, piece in enumerate(pieces) if not piece or "\ufffd".encode() in piece]
+    if all(wanted not in each.replace(PART_OF_A_CHARACTER, "") for each in joined):
+        lost = PART_OF_A_CHARACTER.encode()
+        odd = [i for i, piece in enumerate(pieces) if not piece or lost in piece]
         yield (
             "bytes",
             odd[0] if odd else 0,

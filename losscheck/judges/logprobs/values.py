@@ -10,7 +10,7 @@ from torch import Tensor
 
 from losscheck.judges.logprobs.structure import entry_at, logprob_at
 from losscheck.judges.rounding import LOWEST
-from losscheck.judges.sampled.blocks import Block, to_numpy
+from losscheck.judges.sampled.blocks import ScoredBlock, to_numpy
 from losscheck.judges.sampled.distributions import FLOAT32_MARGIN, TargetDistributions
 from losscheck.judges.sampled.lines import NO_TEMPERATURE, PROMPT, Line, Listing
 from losscheck.judges.sums import Occurrences
@@ -182,7 +182,7 @@ class _Reading:
         return reported[row, 0], self.low[row, 0], self.allowed[row, 0]
 
     def compared(
-        self, block: Block, tokens: Tensor, reported: Floats, fresh: np.ndarray
+        self, block: ScoredBlock, tokens: Tensor, reported: Floats, fresh: np.ndarray
     ) -> tuple[ReadingTotals, np.ndarray]:
         """The errors, and the rows that do not fit."""
         error = np.maximum(self.low - reported, reported - self.high)
@@ -223,7 +223,7 @@ class _Reading:
         return totals, worst > 1
 
 
-def _reported(block: Block) -> tuple[Tensor, Floats]:
+def _reported(block: ScoredBlock) -> tuple[Tensor, Floats]:
     """`[T, N]`: the chosen token and then its alternatives, with their values; NaN pads.
 
     The last column is the model's best unlisted token, with the most that the list leaves it.
@@ -248,7 +248,7 @@ def _reported(block: Block) -> tuple[Tensor, Floats]:
     return tokens, table[..., 1].clip(min=LOWEST)
 
 
-def _best_tokens(block: Block) -> list[list[int]]:
+def _best_tokens(block: ScoredBlock) -> list[list[int]]:
     """Of each row, best first; none where the settings may put them in another order."""
     settings = block.settings
     listed = any(line.generation.top_logprobs for line, _ in block.places)

@@ -36,7 +36,7 @@ class JudgeModels:
 
 
 @dataclass(frozen=True)
-class Block:
+class ScoredBlock:
     """Rows of logits `[T, V]`, and the token of a line that each one led to."""
 
     places: Sequence[Place]
@@ -76,7 +76,7 @@ def to_numpy(tensor: Tensor) -> NDArray[Any]:
     return array.astype(np.float64) if tensor.is_floating_point() else array
 
 
-def scored_blocks(models: JudgeModels, lines: Sequence[Line]) -> Iterator[Block]:
+def scored_blocks(models: JudgeModels, lines: Sequence[Line]) -> Iterator[ScoredBlock]:
     """Each line's sampled tokens, in order. A block's lines are all judged alike."""
     try:
         yield from _blocks(models, lines)
@@ -89,7 +89,7 @@ def scored_blocks(models: JudgeModels, lines: Sequence[Line]) -> Iterator[Block]
         raise
 
 
-def _blocks(models: JudgeModels, lines: Sequence[Line]) -> Iterator[Block]:
+def _blocks(models: JudgeModels, lines: Sequence[Line]) -> Iterator[ScoredBlock]:
     present = {name: model for name, model in vars(models).items() if model is not None}
     kinds = {id(line): (line.trust, line.skip_reason or "", _shaping(line)) for line in lines}
     lines = sorted(lines, key=lambda line: kinds[id(line)])
@@ -105,9 +105,9 @@ def _blocks(models: JudgeModels, lines: Sequence[Line]) -> Iterator[Block]:
     places: list[Place] = []
     pieces: list[tuple[Tensor, ...]] = []
 
-    def flush() -> Block:
+    def flush() -> ScoredBlock:
         rows = [fitted(torch.cat(column), width) for column in zip(*pieces, strict=True)]
-        block = Block(list(places), **dict(zip(present, rows, strict=True)))
+        block = ScoredBlock(list(places), **dict(zip(present, rows, strict=True)))
         places.clear()
         pieces.clear()
         return block

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from losscheck.judges.rounding import FLOAT32_MARGIN, Allowance
-from losscheck.judges.sampled.blocks import Block, to_numpy
+from losscheck.judges.sampled.blocks import ScoredBlock, to_numpy
 from losscheck.settings import Settings, process_logits
 
 # The gap between two logits errs by 1.4 times what one does, so this is 5.7 of its deviations.
@@ -30,7 +30,7 @@ def filters(settings: Settings) -> bool:
 class TargetDistributions:
     """A block's rows `[T, V]` under one order of settings. Each is computed on first use."""
 
-    block: Block
+    block: ScoredBlock
     order: str
     allowance: Allowance
     masked: bool = True  # whether a grammar applies
@@ -241,7 +241,7 @@ class RedrawnDistributions(TargetDistributions):
         return process_logits(rows, settings, self.block.contexts)
 
 
-def distributions_of(block: Block, order: str, allowance: Allowance) -> TargetDistributions:
+def distributions_of(block: ScoredBlock, order: str, allowance: Allowance) -> TargetDistributions:
     redraws = block.settings.grammar and replace(block.settings, order=order).redraws
     return (RedrawnDistributions if redraws else TargetDistributions)(block, order, allowance)
 

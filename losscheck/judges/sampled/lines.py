@@ -14,6 +14,7 @@ from losscheck.judges.sums import Example
 from losscheck.judges.totals import SkipReason, Trust
 from losscheck.report import Witness
 from losscheck.settings import Settings, distinct_orders, orders_of
+from losscheck.subjects.spelling import may_collide
 from losscheck.transcript import Generation
 
 Listing = dict[int, float]
@@ -109,7 +110,7 @@ def listings(generation: Generation) -> tuple[list[int], Sequence[Listing | None
     return [_made_up_id(text) for text in texts], [
         None
         if entry is None
-        else {_made_up_id(t): value for t, value in entry.items() if t and "\ufffd" not in t}
+        else {_made_up_id(t): value for t, value in entry.items() if not may_collide(t)}
         for entry in by_text or ()
     ]
 

@@ -21,7 +21,7 @@ _STAGES = list(CONVENTIONS)  # the tokens were drawn from the last
 
 
 @dataclass(frozen=True)
-class Fit:
+class ColumnFit:
     """One column against the model."""
 
     verdict: str
@@ -32,7 +32,7 @@ class Fit:
 
 @dataclass(frozen=True)
 class Fits:
-    sides: dict[str, Fit]
+    sides: dict[str, ColumnFit]
 
     @property
     def agree(self) -> bool:
@@ -111,9 +111,9 @@ def fit_to_model(
     return Fits(sides)
 
 
-def _fit(findings: Sequence[Finding]) -> Fit:
+def _fit(findings: Sequence[Finding]) -> ColumnFit:
     details: list[dict] = [each.details for each in findings]
-    return Fit(
+    return ColumnFit(
         verdict=worst(each.verdict for each in findings),
         conventions=[name for name in _STAGES if all(name in d["conventions"] for d in details)],
         tokens=sum(each["tokens"] for each in details),
