@@ -15,6 +15,7 @@ from losscheck.contexts import RowContexts, Span, require_in_vocabulary
 from losscheck.engines import ENGINES, LLAMA_CPP, SGLANG, Engine, Penalties
 from losscheck.errors import UsageError
 from losscheck.grammars import Grammar, grammar_from
+from losscheck.transfers import ids_on, sent_to
 
 _ORDER_ONLY = "-order"
 
@@ -297,8 +298,9 @@ def _nucleus_edge(rows: Tensor, top_p: float) -> Tensor:
 
 def _biased(rows: Tensor, bias: Mapping[int, float]) -> Tensor:
     require_in_vocabulary(bias, rows.shape[-1])
+    values = torch.tensor(list(bias.values()), dtype=rows.dtype, device="cpu")
     shift = rows.new_zeros(rows.shape[-1])
-    shift[list(bias)] = rows.new_tensor(list(bias.values()))
+    shift[ids_on(rows.device, list(bias))] = sent_to(rows.device, values)
     return rows + shift
 
 
@@ -307,7 +309,7 @@ def _penalised(rows: Tensor, settings: Settings, history: RowContexts) -> Tensor
 
     def counted(with_prompt: bool) -> Tensor:
         counts = history.counts(rows.shape[-1], with_prompt=with_prompt, window=window)
-        return torch.from_numpy(counts).to(rows)
+        return sent_to(rows.device, torch.from_numpy(counts).to(rows.dtype))
 
     def scaled(rows: Tensor) -> Tensor:
         if (penalty := settings.repetition_penalty) == 1:
@@ -332,6 +334,6 @@ def _counts(sequences: Sequence[Sequence[int]], like: Tensor) -> Tensor:
     for row, tokens in enumerate(sequences):
         require_in_vocabulary(tokens, vocabulary)
         cells += [row * vocabulary + token for token in tokens]
-    index = torch.tensor(cells, dtype=torch.long, device=like.device)
+    index = ids_on(like.device, cells)
     flat = like.new_zeros(like.numel()).index_add_(0, index, like.new_ones(len(cells)))
     return flat.view(like.shape)

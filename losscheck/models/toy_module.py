@@ -1,9 +1,10 @@
 """A toy as a real `transformers` model.
 
 A check makes some 100,000 forward passes, and nearly all of a tiny model's time goes on Python
-overhead. So ordinary float32 calls on the CPU take a shortcut through `toy.forward`, with the
-caller's real cache. Any other call, and any model that was copied or altered, runs the code of
-transformers itself. tests/models/test_toy.py holds the two equal.
+overhead. So ordinary calls take a shortcut, with the caller's real cache: through `toy.forward` in
+float32 on the CPU, and otherwise through `toy_torch.forward`. Any other call, and any model that
+was copied or altered, runs the code of transformers itself. tests/models/test_toy.py holds the
+three equal.
 """
 
 import functools
@@ -17,7 +18,7 @@ import torch
 from transformers import DynamicCache, GPT2Config, GPT2LMHeadModel
 from transformers.modeling_outputs import CausalLMOutputWithCrossAttentions
 
-from losscheck.models import toy
+from losscheck.models import toy, toy_torch
 from losscheck.models.compat import GPT2_TAKES_CACHE_OBJECTS, cache_keyword
 from losscheck.models.prefixes import LastSequence
 
@@ -48,8 +49,9 @@ def build_module(
         model = ToyLM(config_of(spec))
         model.load_state_dict({k: torch.tensor(v) for k, v in toy.weights_of(spec).items()})
     make_ready(model, dtype, device, on_call)
-    if GPT2_TAKES_CACHE_OBJECTS and dtype == torch.float32 and model.device.type == "cpu":
-        _SHORTCUTS[model] = _Shortcut(model, on_call)
+    if GPT2_TAKES_CACHE_OBJECTS:
+        in_numpy = dtype == torch.float32 and model.device.type == "cpu"
+        _SHORTCUTS[model] = (_InNumpy if in_numpy else _Shortcut)(model, on_call)
     return model
 
 
@@ -88,12 +90,10 @@ def make_ready(
 class _Shortcut:
     def __init__(self, model: ToyLM, on_call: Callable[[int], None] | None) -> None:
         self.on_call = on_call
+        self.parameters = dict(model.named_parameters())
         self.head = model.lm_head.weight
-        self.vocabulary = len(self.head)
-        self.weights = {name: value.numpy() for name, value in model.state_dict().items()}  # views
         self.positions = model.config.n_positions
-        self.last = LastSequence(self.weights) if self.positions > toy.POSITIONS else None
-        self.assumed = [value for value in self.weights.values() if value.ndim == 1]
+        self.autocasts = "cuda" if self.head.is_cuda else "cpu"
         self.parts: list[Any] = [model._modules]
         for module in list(model.modules())[1:]:
             self.parts += [module._modules or module._parameters]
@@ -101,13 +101,12 @@ class _Shortcut:
         self.built = self._state()
 
     def holds(self) -> bool:
-        return self._state() == self.built and not torch.is_autocast_enabled("cpu")
+        return self._state() == self.built and not torch.is_autocast_enabled(self.autocasts)
 
     def _state(self) -> tuple[Any, ...]:
-        """The modules, parameters and hooks; the dtype and device; the biases and the gains."""
+        """The modules, parameters and hooks; the dtype and device."""
         held = itertools.chain.from_iterable(map(dict.values, filter(None, self.parts)))
-        identity = list(map(id, held))
-        return identity, self.head.data_ptr(), b"".join(self.assumed)
+        return list(map(id, held)), self.head.data_ptr()
 
     def __call__(self, arguments: dict[str, Any]) -> Any:
         """The model's output, or None for a call that is out of the ordinary."""
@@ -126,15 +125,64 @@ class _Shortcut:
         if not use_cache and (caches or "position_ids" in arguments):
             return None
         past = caches[0].get_seq_length() if caches else 0
-        if (inputs := self._inputs(arguments, past)) is None:
-            return None
-        ids, positions, visible = inputs
         if caches and any(caches[0].get_seq_length(i) != past for i in range(1, toy.LAYERS)):
             return None
+        ids, positions, mask = map(arguments.get, ("input_ids", "position_ids", "attention_mask"))
+        if not self._shaped(ids, positions, mask, past):
+            return None
         cache = caches[0] if caches else DynamicCache() if use_cache else None
+        logits = self._logits(ids, positions, mask, cache, past, keep)
+        return None if logits is None else _output(logits, cache)
+
+    def _shaped(self, ids: Any, positions: Any, mask: Any, past: int) -> bool:
+        if not _are_indices(ids):
+            return False
+        batch, length = ids.shape
+        rows = ((1, length), (batch, length))
+        return (
+            past + length <= self.positions
+            and (positions is None or (_are_indices(positions) and positions.shape in rows))
+            and (mask is None or (torch.is_tensor(mask) and mask.shape == (batch, past + length)))
+        )
+
+    def _logits(
+        self, ids: Any, positions: Any, mask: Any, cache: Any, past: int, keep: int
+    ) -> torch.Tensor | None:
+        """Those of the last `keep` tokens, or of all for 0."""
+        if any(each is not None and each.device != self.head.device for each in (positions, mask)):
+            return None
+        if self.on_call:
+            self.on_call(ids.numel())
+        logits = toy_torch.forward(self.parameters, ids, positions, mask, cache, past)
+        return logits[:, -keep:].contiguous()
+
+
+class _InNumpy(_Shortcut):
+    def __init__(self, model: ToyLM, on_call: Callable[[int], None] | None) -> None:
+        self.weights = {name: value.numpy() for name, value in model.state_dict().items()}  # views
+        self.assumed = [value for value in self.weights.values() if value.ndim == 1]
+        super().__init__(model, on_call)
+        self.vocabulary = len(self.head)
+        self.last = LastSequence(self.weights) if self.positions > toy.POSITIONS else None
+
+    def _state(self) -> tuple[Any, ...]:
+        """With the biases and the gains, which `toy.forward` does not read."""
+        return super()._state(), b"".join(self.assumed)
+
+    def _logits(
+        self, ids: Any, positions: Any, mask: Any, cache: Any, past: int, keep: int
+    ) -> torch.Tensor | None:
+        if (ids := _below(ids, self.vocabulary)) is None:
+            return None
+        if positions is None:
+            positions = np.arange(past, past + ids.shape[1])
+        elif (positions := _below(positions, self.positions)) is None:
+            return None
+        rows = () if mask is None else mask.tolist()
+        visible = None if all(map(all, rows)) else np.array(rows, dtype=bool)[:, None, None]
 
         def update(layer: int, key: toy.Array, value: toy.Array) -> tuple[toy.Array, toy.Array]:
-            keys, values = cache.update(torch.from_numpy(key), torch.from_numpy(value), layer)  # type: ignore[union-attr]
+            keys, values = cache.update(torch.from_numpy(key), torch.from_numpy(value), layer)
             return keys.numpy(), values.numpy()
 
         store = None if cache is None else update
@@ -150,28 +198,7 @@ class _Shortcut:
             if visible is not None:
                 seen = visible if seen is None else visible & seen
             logits = toy.forward(self.weights, ids, positions, seen, store)
-        return _output(torch.from_numpy(logits[:, -keep:].copy()), cache)
-
-    def _inputs(
-        self, arguments: dict[str, Any], past: int
-    ) -> tuple[toy.Array, toy.Array, toy.Array | None] | None:
-        """The ids, their positions, and the slots that are not padding if any are."""
-        ids = _indices(arguments.get("input_ids"), self.vocabulary)
-        if ids is None or past + ids.shape[1] > self.positions:
-            return None
-        batch, length = ids.shape
-        positions, visible = np.arange(past, past + length), None
-        if "position_ids" in arguments:
-            given = _indices(arguments["position_ids"], self.positions)
-            if given is None or given.shape not in ((1, length), (batch, length)):
-                return None
-            positions = given
-        if (mask := arguments.get("attention_mask")) is not None:
-            if not torch.is_tensor(mask) or mask.shape != (batch, past + length):
-                return None
-            rows = mask.tolist()
-            visible = None if all(map(all, rows)) else np.array(rows, dtype=bool)[:, None, None]
-        return ids, positions, visible
+        return torch.from_numpy(logits[:, -keep:].copy())
 
 
 _SHORTCUTS: "weakref.WeakKeyDictionary[ToyLM, _Shortcut]" = weakref.WeakKeyDictionary()
@@ -190,12 +217,12 @@ def _in_order(positions: toy.Array) -> bool:
     return bool((positions == np.arange(positions.shape[-1])).all())
 
 
-def _indices(tensor: Any, limit: int) -> toy.Array | None:
-    """A 2-D tensor of indices below `limit` as an array; None for anything else."""
-    if not torch.is_tensor(tensor) or tensor.dtype != torch.long:
-        return None
-    rows = tensor.tolist()
-    array = np.array(rows)
-    if array.ndim != 2 or not array.size:
-        return None
-    return array if min(map(min, rows)) >= 0 and max(map(max, rows)) < limit else None
+def _are_indices(tensor: Any) -> bool:
+    is_long = torch.is_tensor(tensor) and tensor.dtype == torch.long
+    return is_long and tensor.ndim == 2 and 0 not in tensor.shape
+
+
+def _below(indices: torch.Tensor, limit: int) -> toy.Array | None:
+    """As an array, unless one of them is out of range."""
+    rows = indices.tolist()
+    return np.array(rows) if min(map(min, rows)) >= 0 and max(map(max, rows)) < limit else None

@@ -15,6 +15,7 @@ from losscheck.models.draft_head import HiddenStates
 from losscheck.models.prefixes import LastSequence
 from losscheck.models.real_views import FunctionView, LegacyOutput, View, tree_mask, view_of
 from losscheck.models.toy import Array, Toy
+from losscheck.transfers import sent_to
 
 VIEWS = ("", "_fn", "_numpy", "_legacy", "_static", "_tree", "_tree_cached", "_stateful")
 """What follows `target` or `draft` in the name of each view."""
@@ -76,7 +77,10 @@ class Model:
         if ids.ndim != 2:
             raise ValueError(f"expected token ids of shape [B, T], not {list(ids.shape)}")
         logits = toy.forward(toy.weights_of(self.spec), ids, positions, visible, cache)
-        return torch.from_numpy(logits).to(self.device)
+        return self.tensor(logits)
+
+    def tensor(self, values: Array) -> Tensor:
+        return sent_to(self.device, torch.from_numpy(values))
 
     def logits(self, ids: Sequence[int]) -> Array:
         """Logits `[T, V]` in float64, which the caller must not change."""
@@ -115,7 +119,7 @@ class StaticCacheModel(View):
 
 
 def _ids_to_logits(model: Model, ids: Sequence[int]) -> Tensor:
-    return torch.from_numpy(model.logits(ids).astype(np.float32)).to(model.device)
+    return model.tensor(model.logits(ids).astype(np.float32))
 
 
 def _ids_to_probabilities(model: Model, ids: Sequence[int]) -> Array:
@@ -153,9 +157,7 @@ def _continued(
         if past_key_values:
             old_key, old_value = (states.cpu().numpy() for states in past_key_values[layer])
             key, value = np.concatenate([old_key, key], -2), np.concatenate([old_value, value], -2)
-        layers.append(
-            (torch.from_numpy(key).to(model.device), torch.from_numpy(value).to(model.device))
-        )
+        layers.append((model.tensor(key), model.tensor(value)))
         return key, value
 
     return LegacyOutput(model.forward(ids, positions, visible, update), tuple(layers))

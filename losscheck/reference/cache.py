@@ -10,6 +10,7 @@ from torch import Tensor
 from losscheck.errors import UsageError
 from losscheck.models import compat
 from losscheck.reference.snapshots import Snapshots
+from losscheck.transfers import ids_on
 
 
 class CachedModel:
@@ -107,4 +108,4 @@ class CachedModel:
         return (torch.arange(slots, device=self.device) >= self._tensor(pads).unsqueeze(1)).long()
 
     def _tensor(self, values: Sequence[Any]) -> Tensor:
-        return torch.tensor(values, dtype=torch.long, device=self.device)
+        return ids_on(self.device, values)

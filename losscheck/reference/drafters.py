@@ -13,6 +13,7 @@ from losscheck.reference.cache import CachedModel
 from losscheck.reference.outputs import Output
 from losscheck.reference.sampling import NO_TOKEN, best, draw
 from losscheck.settings import Settings, process_logits
+from losscheck.transfers import ids_on
 
 
 class Draft(NamedTuple):
@@ -95,7 +96,7 @@ def _spread(probs: Tensor, rows: list[int], total: int) -> Tensor:
     """`probs` at `rows` of a batch of `total`, with zeros elsewhere."""
     if len(rows) == total:
         return probs
-    index = torch.tensor(rows, device=probs.device)
+    index = ids_on(probs.device, rows)
     return probs.new_zeros(total, *probs.shape[1:]).index_copy(0, index, probs)
 
 

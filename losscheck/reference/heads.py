@@ -9,6 +9,7 @@ from losscheck.models import compat
 from losscheck.reference.loop import STEPS, Steps
 from losscheck.reference.sampling import NO_TOKEN, best, draw
 from losscheck.settings import Settings, probabilities, process_logits
+from losscheck.transfers import ids_on
 
 
 @torch.inference_mode()
@@ -34,7 +35,7 @@ def decode_head(
             logits, hidden = draft_head(hidden, (drafts or ids)[-1])
             q.append(rows(logits[None], settings))
             drafts.append(int(best(q[-1]) if settings.greedy else draw(q[-1])))
-        fresh = torch.tensor([ids[held:] + drafts], device=target.device)
+        fresh = ids_on(target.device, [ids[held:] + drafts])
         output = target(fresh, output_hidden_states=True, **{compat.cache_keyword(): cache})
         first = len(ids) - held - 1  # the row that follows the last token of `ids`
         p = rows(output.logits[:, first:], settings)

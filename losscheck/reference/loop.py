@@ -18,6 +18,7 @@ from losscheck.reference.outputs import Output, Result, Round
 from losscheck.reference.sampling import NO_TOKEN
 from losscheck.reference.verifiers import chance
 from losscheck.settings import Settings, probabilities, process_logits
+from losscheck.transfers import ids_on
 
 
 def room(output: Output, max_new_tokens: int) -> int:
@@ -93,14 +94,16 @@ def generate(
         p = steps.target_rows(logits, active, draft.tokens, settings)
         blocks = steps.verify(x, p, draft.probs, lengths, generator, settings.greedy)
 
-        logprobs = chance(logits.float().log_softmax(-1), blocks.clamp(min=0)).tolist()
+        logprobs = chance(logits.float().log_softmax(-1), blocks.clamp(min=0))
         overlaps = _overlaps(x, p, draft, settings)
-        for row, (output, block) in enumerate(zip(active, blocks.tolist(), strict=True)):
-            drafted, start = draft.tokens[row], len(output.tokens)
+        # All the work is queued before any is read, so that a GPU is waited for once.
+        rows = (active, draft.tokens, blocks.tolist(), logprobs.tolist(), overlaps.tolist())
+        for output, drafted, block, scores, chances in zip(*rows, strict=True):
+            start = len(output.tokens)
             block = _emitted(block)
             steps.extend(output, block, settings)
-            output.logprobs += logprobs[row][: len(output.tokens) - start]
-            expected = math.fsum(overlaps[row][: min(len(block), len(drafted))])
+            output.logprobs += scores[: len(output.tokens) - start]
+            expected = math.fsum(chances[: min(len(block), len(drafted))])
             output.rounds.append(Round(len(drafted), len(block) - 1, expected))
     return Result(outputs)
 
@@ -110,8 +113,7 @@ def _padded(drafts: Sequence[list[int]], device: torch.device) -> tuple[Tensor, 
     lengths = [len(draft) for draft in drafts]
     longest = max(lengths)
     rows = [draft + [0] * (longest - len(draft)) for draft in drafts]
-    x = torch.tensor(rows, dtype=torch.long, device=device)
-    return x, torch.tensor(lengths, device=device) if min(lengths) < longest else None
+    return ids_on(device, rows), ids_on(device, lengths) if min(lengths) < longest else None
 
 
 def _score(
@@ -133,15 +135,15 @@ def _score(
     ]
 
 
-def _overlaps(x: Tensor, p: Tensor, draft: Draft, settings: Settings) -> list[list[float]]:
+def _overlaps(x: Tensor, p: Tensor, draft: Draft, settings: Settings) -> Tensor:
     """sum min(p, q) at each draft: the chance that speculative sampling accepts there."""
     if x.shape[1] == 0:
-        return [[] for _ in draft.tokens]
+        return x
     if settings.greedy:
-        return (p[:, :-1].argmax(-1) == x).tolist()
+        return p[:, :-1].argmax(-1) == x
     if draft.probs is None:
-        return chance(p, x).tolist()
-    return p[:, :-1].minimum(draft.probs).sum(-1).tolist()
+        return chance(p, x)
+    return p[:, :-1].minimum(draft.probs).sum(-1)
 
 
 def _emitted(block: list[int]) -> list[int]:

@@ -1,4 +1,4 @@
-"""Drawing tokens by inverse CDF.
+"""Drawing tokens, by inverse CDF unless a GPU is quicker another way.
 
 A row with no mass, or with a NaN, gives -1. Nothing here waits for the device.
 """
@@ -12,6 +12,10 @@ from losscheck.settings import Settings, process_logits
 
 NO_TOKEN = -1
 _BLOCK = 256  # about the square root of a real vocabulary, which keeps both CDFs short
+
+# A GPU takes some microseconds to launch a kernel, in which it could pass over a few million
+# numbers. Up to about there the fewest kernels are fastest, and beyond it the fewest passes.
+_FEW_NUMBERS = 2**23
 
 
 def sample(
@@ -39,6 +43,8 @@ def draw(weights: Tensor, generator: Generator | None = None) -> Tensor:
     vocabulary = weights.shape[-1]
     if vocabulary <= 16 * _BLOCK:
         return draw_many(weights, 1, generator).squeeze(-1)
+    if not (weights.is_cpu or weights.is_mps) and weights.numel() <= _FEW_NUMBERS:
+        return race(weights, generator)
     # Sums are far cheaper than a CDF, so draw a block of tokens, and then a token within it.
     whole = vocabulary - vocabulary % _BLOCK
     wide = torch.promote_types(weights.dtype, torch.float32)
@@ -49,6 +55,14 @@ def draw(weights: Tensor, generator: Generator | None = None) -> Tensor:
     real = ids.clamp(0, vocabulary - 1)
     within = draw_many(weights.gather(-1, real).where(ids == real, 0), 1, generator)
     return (block * _BLOCK + within).where(block != NO_TOKEN, NO_TOKEN).squeeze(-1)
+
+
+def race(weights: Tensor, generator: Generator | None = None) -> Tensor:
+    """As `draw`, in few kernels: each token waits an exponential time, at its weight as a rate."""
+    # float32 noise is never far below 1e-7, so a lighter token would never win.
+    noise = torch.empty_like(weights, dtype=torch.float64).exponential_(generator=generator)
+    fastest, tokens = (weights / noise).max(-1)
+    return tokens.where(fastest > 0, NO_TOKEN)
 
 
 def draw_many(probs: Tensor, draws: int, generator: Generator | None = None) -> Tensor:

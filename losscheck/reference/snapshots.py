@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from losscheck.models import compat
+from losscheck.transfers import ids_on
 
 _KEPT = 16  # more than the passes of one draft. A longer one is replayed from the start
 
@@ -41,7 +42,7 @@ class Snapshots:
             held, cache = self.saved[-1][0], copy.deepcopy(self.saved[-1][1])
         else:
             held, cache = [], compat.new_cache(self.model, rolls_back=False)
-        ids = torch.tensor([tokens[len(held) :]], device=self.model.device)
+        ids = ids_on(self.model.device, [tokens[len(held) :]])
         output = self.model(input_ids=ids, use_cache=True, **{compat.cache_keyword(): cache})
         self.saved.append((tokens, cache))
         return output.logits[0]

@@ -173,11 +173,13 @@ def _rows_after(
 
 
 def _copy_rows(rows: Tensor, index: Tensor, out: Tensor) -> None:
-    if rows.is_contiguous() and rows.dtype == out.dtype:  # three times faster than indexing
+    rows = rows if rows.dtype == out.dtype else rows.to(out.dtype)
+    if rows.is_cpu and rows.is_contiguous():  # three times faster there, but three kernels for one
         first = torch.arange(0, rows.shape[:2].numel(), rows.shape[1], device=rows.device)
         torch.index_select(rows.flatten(0, 1), 0, first + index, out=out)
     else:
-        out.copy_(row_at(rows, index))
+        index = index.view(-1, 1, 1).expand(-1, 1, rows.shape[2])
+        torch.gather(rows, 1, index, out=out.unsqueeze(1))
 
 
 def _widened(probs: Tensor) -> Tensor:

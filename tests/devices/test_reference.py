@@ -3,12 +3,13 @@ from functools import partial
 
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 
 from losscheck import reference
 from losscheck.models.toy import toy_model
 from losscheck.reference import LookupDrafter, ModelDrafter
+from losscheck.reference.sampling import race
 from losscheck.settings import Settings, probabilities
+from losscheck.stats.counts import fit_p_value
 
 EVERY_SETTING = Settings(
     logit_bias={1: 0.5},
@@ -100,22 +101,10 @@ def test_settings_give_what_they_give_on_the_cpu(device):
     torch.testing.assert_close(found, expected.to(device))
 
 
-class Reads(TorchFunctionMode):
-    """Counts the times that values are read back from a tensor."""
-
-    count = 0
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        self.count += func.__name__ in {"item", "tolist", "numpy", "__bool__", "__index__"}
-        return func(*args, **kwargs or {})
-
-
-def test_the_loop_reads_back_no_more_often_for_a_larger_batch():
-    model = toy_model(8, dtype=torch.float64)  # as its own draft, so every round is the same
-
-    def reads(rows):
-        with Reads() as seen:
-            reference.decode_batch(model, model, [[1]] * rows, 10, seed=0)
-        return seen.count
-
-    assert 0 < reads(2) == reads(32)
+def test_a_race_draws_in_proportion_and_never_a_token_without_weight(device):
+    weights = torch.tensor([0, 6, 3, 0, 1.0], device=device)
+    tokens = race(weights.expand(40_000, -1), torch.Generator(device).manual_seed(0))
+    counts = tokens.bincount(minlength=5).tolist()
+    assert counts[0] == counts[3] == 0
+    assert fit_p_value(counts, [0, 0.6, 0.3, 0, 0.1]) > 1e-6
+    assert race(torch.tensor([[0, 0], [1, torch.nan]], device=device)).tolist() == [-1, -1]

@@ -29,14 +29,27 @@ def decode_padded(model):
     return torch.stack(rows)
 
 
-def test_the_shortcut_equals_the_real_forward_pass():
-    model = toy_model(8)
+def decode_unpadded(model):
+    """A prefill, a block and one token, with neither a mask nor positions."""
+    cache, rows = None, []
+    for start, stop in ((0, 8), (8, 12), (12, 13)):
+        output = model(IDS[:, start:stop], **{cache_keyword(): cache})
+        cache = getattr(output, cache_keyword())
+        rows.append(output.logits)
+    return torch.cat(rows, 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["numpy", "torch"])
+def test_the_shortcut_equals_the_real_forward_pass(dtype):
+    model = toy_model(8, dtype=dtype)
+    torch.testing.assert_close(decode_unpadded(model), decode_unpadded(copy.deepcopy(model)))
     torch.testing.assert_close(decode_padded(model), decode_padded(copy.deepcopy(model)))
 
 
+@pytest.mark.parametrize("used", [copy.deepcopy, lambda model: model], ids=["copy", "shortcut"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_rounding_stays_well_within_its_bound(dtype):
-    logits = copy.deepcopy(toy_model(8, dtype=dtype))(IDS).logits.double().numpy()
+def test_rounding_stays_well_within_its_bound(dtype, used):
+    logits = used(toy_model(8, dtype=dtype))(IDS).logits.double().numpy()
     assert 0 < np.abs(logits - EXACT).max() < logit_error(Toy(8), dtype) / 3
     distance = np.abs(softmax(logits, -1) - softmax(EXACT, -1)).sum(-1).mean() / 2
     assert distance < torch.finfo(dtype).eps
