@@ -3,6 +3,8 @@
 With a `tolerance`, the null hypothesis is every distribution within that total variation.
 """
 
+import math
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import special
@@ -32,6 +34,17 @@ def g_p_value(counts: ArrayLike, probabilities: ArrayLike, tolerance: float = 0.
     g = 2 * special.kl_div(observed, samples * nearest).sum()
     williams = 1 + ((1 / expected).sum() - 1) / (6 * samples * (cells - 1))
     return min(1.0, SAFETY * float(special.chdtrc(cells - 1, max(g, 0) / williams)))
+
+
+def samples_to_reject(cells: int, distance: float, level: float, power: float) -> int:
+    """With so many, `fit_p_value` falls below `level` for any bias of this total variation.
+
+    G is then a noncentral chi-square, shifted by twice the samples times the divergence. By
+    Pinsker's inequality, the divergence is at least twice the square of `distance`.
+    """
+    freedom = max(cells - 1, 1)
+    shift = special.chndtrinc(special.chdtri(freedom, level / (2 * SAFETY)), freedom, 1 - power)
+    return math.ceil(shift / (4 * distance**2))
 
 
 def cell_p_value(counts: ArrayLike, probabilities: ArrayLike, tolerance: float = 0.0) -> float:

@@ -7,7 +7,7 @@ from typing import Literal
 
 from numpy.typing import NDArray
 
-from losscheck.stats.counts import fit_p_value
+from losscheck.stats.counts import fit_p_value, samples_to_reject
 from losscheck.stats.distance import (
     persistence_p_value,
     sampling_noise,
@@ -95,6 +95,19 @@ def look_sizes(planned: int, most: int | None) -> list[int]:
     most = most or math.ceil(planned * _LOOKS[-1])
     sizes = [math.ceil(planned * share) for share in _LOOKS]
     return [*(size for size in sizes if size < most), most]
+
+
+def further_looks(sizes: Sequence[int], planned: int, further: int, most: int | None) -> list[int]:
+    """`sizes` as far as `planned`, so that a plain fault ends as soon, and then on to `further`."""
+    last = max(2 * further, sizes[-1])  # a suspect gets twice what should already convict it
+    later = look_sizes(further, min(last, most or last))
+    return [*(size for size in sizes if size <= planned), *(s for s in later if s > planned)]
+
+
+def samples_to_refute(cells: int, distance: float, tallies: int, alpha: float, power: float) -> int:
+    """With so many, `decide` fails a bias of this TV in one of its `tallies`, over `cells`."""
+    tests = (tallies + 1) * 2 * len(_LOOKS)  # at most: with persistence, and with `further_looks`
+    return samples_to_reject(cells, distance, alpha / tests, power)
 
 
 def decide(

@@ -73,4 +73,5 @@ def test_support_alone_draws_the_samples_of_a_full_run():
     assert whole.verdict == "fail"
     assert support("support[disjoint supports]") == whole
     (passed,) = check_verifier(leaking(0), only=whole.label, method="sample").findings
-    assert "24,096 outputs" in passed.message
+    full = check_verifier(leaking(0), only="all[disjoint supports]", method="sample")
+    assert passed in full.findings

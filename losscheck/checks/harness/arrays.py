@@ -1,11 +1,14 @@
 """What the subjects that take tensors share: verifiers and samplers."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from losscheck.checks.harness.calls import Input
 from losscheck.checks.harness.independence import judge_independence, pairs_wanted
@@ -18,7 +21,9 @@ from losscheck.subjects.function import Subject, show_call
 
 # On a CPU, 2 MB of float32 in a call stays in its cache, and is twice as fast as 8 MB.
 _CPU_ELEMENTS, _GPU_ELEMENTS = 2**19, 2**25
-_MOST_ROWS = 4096
+USUAL_ROWS = 4096  # every subject must take so many in a call
+
+_ID_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 # Small rows are cheap in a batch, so draw more than a pass needs and see fainter faults.
 CHEAP_VOCABULARY, CHEAP_SAMPLES = 64, 20_000
@@ -28,8 +33,14 @@ SMALL_BATCH, SMALL_BATCH_SAMPLES = 5, 10_000
 
 
 def rows_per_call(run: Run, elements_per_row: int) -> int:
-    elements = _CPU_ELEMENTS if run.device.type == "cpu" else _GPU_ELEMENTS
-    return min(_MOST_ROWS, max(3, elements // elements_per_row))
+    return min(USUAL_ROWS, most_rows_per_call(run, elements_per_row))
+
+
+def most_rows_per_call(run: Run, elements_per_row: int) -> int:
+    """A GPU that runs out of memory raises, but on a CPU the process is killed."""
+    if run.device.type == "cpu":
+        return min(USUAL_ROWS, max(3, _CPU_ELEMENTS // elements_per_row))
+    return max(3, _GPU_ELEMENTS // elements_per_row)
 
 
 def groups_of_rows(count: int) -> NDArray:
@@ -43,21 +54,52 @@ def generator_for(run: Run, subject: Subject, seed: int | None) -> torch.Generat
     return torch.Generator(run.device).manual_seed(run.seed() if seed is None else seed)
 
 
-def call_for_ids(
-    run: Run,
-    subject: Subject,
-    arguments: Callable[[], Mapping[str, Any]],
-    shape: tuple[int, ...],
-    ids: range,
-    of: Input,
-    *,
-    watch: bool,
-    ragged: bool = False,
-) -> NDArray:
-    """Call the subject on fresh `arguments`, and return its ids, which must have `shape`.
+@dataclass(frozen=True)
+class Answer:
+    """What one call returned, which must be token ids."""
 
-    With `watch`, note whether it changes them. A `ragged` result is padded with -1 if short.
-    """
+    result: Any
+    call: Callable[[], str]  # in words
+
+    def on_device(self, shape: tuple[int, ...], ids: range, device: torch.device) -> Tensor:
+        """As `on_host`, but a sound tensor stays where it is, and only its extremes are read."""
+        result = self.result
+        if isinstance(result, Tensor) and result.dtype in _ID_DTYPES and result.shape == shape:
+            with contextlib.suppress(RuntimeError):  # a failed kernel shows when it is waited for
+                lowest, highest = torch.stack(result.aminmax()).tolist()
+                if lowest in ids and highest in ids:
+                    return result.to(device, torch.long)
+        return torch.from_numpy(self.on_host(shape, ids)).to(device)
+
+    def on_host(self, shape: tuple[int, ...], ids: range, ragged: bool = False) -> NDArray:
+        """The ids, which must have `shape`. A `ragged` result is padded with -1 if short."""
+        result = self.result
+        try:
+            if isinstance(result, Tensor):  # numpy reads a flat list several times faster
+                array = np.array(result.flatten().tolist()).reshape(result.shape)
+            else:
+                array = np.array(result)
+        except (ValueError, TypeError, RuntimeError):
+            array = np.array(None)
+        if array.dtype.kind not in "iu":
+            kind = getattr(result, "dtype", None) or type(result).__name__
+            raise self._wrong(f"{kind}; expected integer ids of shape {list(shape)}")
+        if ragged and array.ndim == 1 and len(array) < shape[0]:
+            array = np.pad(array, (0, shape[0] - len(array)), constant_values=-1)
+        if array.shape != shape:
+            raise self._wrong(f"shape {list(array.shape)}; expected {list(shape)}")
+        if (outside := (array < ids.start) | (array >= ids.stop)).any():
+            raise self._wrong(f"token id {array[outside][0]}, outside the vocabulary of {ids.stop}")
+        return array.astype(np.int64)
+
+    def _wrong(self, what: str) -> SubjectError:
+        return SubjectError(f"{self.call()} returned {what}")
+
+
+def ask(
+    run: Run, subject: Subject, arguments: Callable[[], Mapping[str, Any]], of: Input, watch: bool
+) -> Answer:
+    """Call the subject on fresh `arguments`. With `watch`, note whether it changes them."""
     keep_freed_memory()
     given = arguments()
 
@@ -69,25 +111,7 @@ def call_for_ids(
         for name, value in arguments().items():
             if name in subject.names and not _same(value, given[name]):
                 run.calls.changed_input = f"{call()} changed its argument {name!r} in place."
-    try:
-        if isinstance(result, torch.Tensor):  # numpy reads a flat list several times faster
-            array = np.array(result.flatten().tolist()).reshape(result.shape)
-        else:
-            array = np.array(result)
-    except (ValueError, TypeError, RuntimeError):
-        array = np.array(None)
-    if array.dtype.kind not in "iu":
-        kind = getattr(result, "dtype", None) or type(result).__name__
-        raise SubjectError(f"{call()} returned {kind}; expected integer ids of shape {list(shape)}")
-    if ragged and array.ndim == 1 and len(array) < shape[0]:
-        array = np.pad(array, (0, shape[0] - len(array)), constant_values=-1)
-    if array.shape != shape:
-        raise SubjectError(f"{call()} returned shape {list(array.shape)}; expected {list(shape)}")
-    if (outside := (array < ids.start) | (array >= ids.stop)).any():
-        raise SubjectError(
-            f"{call()} returned token id {array[outside][0]}, outside the vocabulary of {ids.stop}"
-        )
-    return array.astype(np.int64)
+    return Answer(result, call)
 
 
 def judge_streams(
@@ -132,6 +156,6 @@ def judge_rows_and_calls(run: Run, rows: int, call: Callable[[], NDArray]) -> It
 
 
 def _same(first: Any, second: Any) -> bool:
-    if isinstance(first, torch.Tensor):
+    if isinstance(first, Tensor):
         return first.shape == second.shape and torch.equal(first, second)
     return not isinstance(first, list) or first == second

@@ -24,10 +24,11 @@ from losscheck.checks.harness.outputs import (
     too_many,
     violation_findings,
 )
+from losscheck.checks.harness.power import LOOPS, loops_over_rows, samples_for_power
 from losscheck.checks.harness.run import LEAST_TOKENS, Run
-from losscheck.checks.harness.sampling import order_details, settle
+from losscheck.checks.harness.sampling import order_details, plan_looks, settle
 from losscheck.exact import NotEnumerable
-from losscheck.judges.options import names_in
+from losscheck.judges.options import FLOAT32_TOLERANCE, names_in
 from losscheck.report import Finding
 from losscheck.stats.distance import total_variation
 from losscheck.stats.sequential import Tally
@@ -48,9 +49,14 @@ class Trial:
     # What to do if it cannot be enumerated, where there are too many sequences to count.
     instead: Callable[[], Iterator[Finding]] | None = None
 
+    @property
+    def widest(self) -> SequenceDistribution:
+        """The distribution whose sample is noisiest."""
+        return max(self.distributions.values(), key=lambda each: np.sqrt(each.joint).sum())
+
 
 def judge_joint(run: Run, trial: Trial) -> Iterator[Finding]:
-    most = run.options.max_samples or trial.experiment.confirmation
+    most = run.options.budget or trial.experiment.confirmation
     sample = trial.experiment.sample(min(trial.experiment.confirmation, most))
     tolerance = run.tolerance(
         trial.rounding, max(distribution.slack for distribution in trial.distributions.values())
@@ -62,26 +68,12 @@ def judge_joint(run: Run, trial: Trial) -> Iterator[Finding]:
             for each in trial.instead():
                 yield with_fallback(run, each, reason) if each.check == "distribution" else each
             return
-        # A rare impossible token needs the full sample too, or its replay would not meet it.
-        for_support = run.wants("support") and "distribution" not in names_in(run.options.skip)
-        if run.wants("distribution") or for_support:
-            finding = _by_sampling(run, trial, sample, tolerance)
-            yield with_inputs(with_fallback(run, finding, reason), trial.inputs)
-        run.calls.tokens += tokens_in(sample)
-        if most < trial.experiment.confirmation and not run.wants("distribution"):
-            run.calls.tokens_needed = LEAST_TOKENS
-        yield from violation_findings(
-            run, _violations(run, trial, sample), f"{sample.total():,} outputs"
-        )
+        yield from _sampled(run, trial, sample, tolerance, reason)
         return
     run.calls.tokens += tokens_in(sample)
-    masses = violation_masses(exact.distribution)
     yield with_inputs(_exactly(run, trial, exact, tolerance), trial.inputs)
     yield from crash_warning(run, exact)
-    for output, mass in exact.distribution.items():
-        if violation := _impossible(trial, output):
-            masses[violation] = masses.get(violation, 0.0) + mass
-    covered = f"all {exact.paths:,} paths"
+    masses, covered = _masses(trial, exact.distribution), f"all {exact.paths:,} paths"
     yield from violation_findings(run, _violations(run, trial, sample), covered, masses, tolerance)
 
 
@@ -138,10 +130,48 @@ def _exactly(run: Run, trial: Trial, exact: Enumerated, tolerance: float) -> Fin
     return run.finding("distribution", verdict, message, method="exact", details=details)
 
 
+def _sampled(
+    run: Run, trial: Trial, sample: Counter[CheckedOutput], tolerance: float, reason: NotEnumerable
+) -> Iterator[Finding]:
+    # A rare impossible token needs the full sample too, or its replay would not meet it.
+    for_support = run.wants("support") and "distribution" not in names_in(run.options.skip)
+    further = 0
+    if run.wants("distribution") or for_support:
+        further = _further(run, trial, sample, tolerance)
+        finding = _by_sampling(run, trial, sample, tolerance, further)
+        yield with_inputs(with_fallback(run, finding, reason), trial.inputs)
+    run.calls.tokens += tokens_in(sample)
+    most, total = run.options.max_samples, sample.total()
+    if most and most < trial.experiment.confirmation and not run.wants("distribution"):
+        run.calls.tokens_needed = LEAST_TOKENS
+    seen, masses = _violations(run, trial, sample), {}
+    if further:
+        # Millions of rows meet the ends of a float32 uniform, which `extremes` only warns of. So a
+        # broken rule counts by its share, as it counts by its mass in an enumeration.
+        shares = _masses(trial, {output: count / total for output, count in sample.items()})
+        seen, masses = [], {each: share for each, share in shares.items() if each in seen}
+    allowed = min(tolerance, FLOAT32_TOLERANCE)
+    yield from violation_findings(run, seen, f"{total:,} outputs", masses, allowed)
+
+
+def _further(run: Run, trial: Trial, sample: Counter[CheckedOutput], tolerance: float) -> int:
+    """The samples that would find a faint bias; 0 unless they are both cheap and still to draw."""
+    widest = trial.widest
+    cells, tallies = int(np.count_nonzero(widest.joint)), 1 + len(widest.steps)
+    further = samples_for_power(run, cells, tallies, tolerance)
+    if not further or further <= plan_looks(run, widest.joint, trial.least_samples)[0]:
+        return 0
+    if loops_over_rows(run, lambda rows: sample.update(trial.experiment.sample(rows))):
+        run.calls.notes[LOOPS] = None
+        return 0
+    return further
+
+
 def _by_sampling(
-    run: Run, trial: Trial, sample: Counter[CheckedOutput], tolerance: float
+    run: Run, trial: Trial, sample: Counter[CheckedOutput], tolerance: float, further: int
 ) -> Finding:
-    """`sample` gains the new outputs. Those in it have been looked at, so are not reused."""
+    """`sample` gains the new outputs. Those in it are judged last, once the budget is spent."""
+    held, budget = sample.copy(), run.options.budget
     fresh: Counter[CheckedOutput] = Counter()
     counts = {
         name: np.zeros(len(distribution.joint), dtype=int)
@@ -149,9 +179,13 @@ def _by_sampling(
     }
 
     def tallies_at(size: int) -> dict[str, list[Tally]]:
-        batch = trial.experiment.sample(size - fresh.total())
-        fresh.update(batch)
+        wanted = max(0, size - fresh.total())
+        batch = trial.experiment.sample(min(wanted, budget - sample.total()) if budget else wanted)
         sample.update(batch)
+        if batch.total() < wanted:
+            batch.update(held)
+            held.clear()
+        fresh.update(batch)
         for name, distribution in trial.distributions.items():
             counts[name] = counts[name] + _whole_sequences(distribution, batch, run.rng).astype(int)
         return {
@@ -162,11 +196,9 @@ def _by_sampling(
     return settle(
         run,
         tallies_at,
-        max(
-            (distribution.joint for distribution in trial.distributions.values()),
-            key=lambda joint: np.sqrt(joint).sum(),
-        ),
+        trial.widest.joint,
         least=trial.least_samples,
+        further=further,
         explain=lambda decision: explain(
             trial.distributions[decision.distribution],
             fresh,
@@ -211,6 +243,14 @@ def _tallies(distribution: SequenceDistribution, counts: NDArray, tolerance: flo
 def _cells(distribution: SequenceDistribution) -> str:
     cells = "sequences" if len(distribution.steps) > 1 else "tokens"
     return f"{np.count_nonzero(distribution.joint)} {cells}"
+
+
+def _masses(trial: Trial, outputs: Mapping[CheckedOutput, float]) -> dict[Violation, float]:
+    masses = violation_masses(outputs)
+    for output, mass in outputs.items():
+        if violation := _impossible(trial, output):
+            masses[violation] = masses.get(violation, 0.0) + mass
+    return masses
 
 
 def _violations(run: Run, trial: Trial, sample: Counter[CheckedOutput]) -> list[Violation]:

@@ -73,6 +73,12 @@ class RunOptions(Options):
         return list(USUAL_ORDERS) if self.order == "auto" else pinned_orders(self.order)
 
     @property
+    def budget(self) -> int | None:
+        """The samples that a scenario may draw here: all of `max_samples`, or a shard's part."""
+        index, count = self.shard or (0, 1)
+        return self.max_samples and len(range(index, self.max_samples, count))
+
+    @property
     def precision(self) -> torch.dtype:
         return torch.float32 if self.dtype is None else resolve_dtype(self.dtype)
 
@@ -128,6 +134,7 @@ class Scenario:
     name: str
     checks: tuple[str, ...]  # those that it can report on; an error is filed under the first
     run: Callable[["Run"], Iterable[Finding]]
+    main: bool = False  # if sampled, it draws enough to find a faint bias: see power.py
 
 
 @dataclass

@@ -9,7 +9,7 @@ from losscheck.checks.harness.run import DEFAULT_RESOLUTION, Run
 from losscheck.report import Chart, Finding, Series
 from losscheck.settings import engine_of
 from losscheck.stats.distance import lower_bound, samples_to_rule_out
-from losscheck.stats.sequential import RISK, Decision, Tally, decide, look_sizes
+from losscheck.stats.sequential import RISK, Decision, Tally, decide, further_looks, look_sizes
 
 TalliesAt = Callable[[int], Mapping[str, Sequence[Tally]]]
 
@@ -24,19 +24,22 @@ def settle(
     cells: np.ndarray,
     *,
     least: int = 0,
+    further: int = 0,
     explain: Callable[[Decision], dict[str, Any]],
     orders: Mapping[str, list[str]],
 ) -> Finding:
     """The `distribution` finding for a sample that `tallies_at` draws as it is asked.
 
     `cells` is the distribution over which a pass must bound the TV, which sets the sample size.
-    `explain` gives the fields that locate a failure. `orders` lists the engines behind each
-    distribution.
+    A subject that has not failed by then goes on to `further` samples. `explain` gives the fields
+    that locate a failure. `orders` lists the engines behind each distribution.
     """
     resolution = run.resolution
     if run.options.shard:
         return _part(run, tallies_at, resolution, orders)
     planned, sizes = plan_looks(run, cells, least)
+    if further > planned:
+        planned, sizes = further, further_looks(sizes, planned, further, run.options.max_samples)
     # The other half of alpha is for `too_many`.
     decision = decide(tallies_at, sizes, planned, run.alpha / 2, resolution)
     finding = conclude(decision, run.scenario.name, resolution, run.alpha, orders)
@@ -133,9 +136,9 @@ def _part(
     run: Run, tallies_at: TalliesAt, resolution: float, orders: Mapping[str, list[str]]
 ) -> Finding:
     """One shard's counts, for `merge_shards` to add up and judge."""
-    assert run.options.shard and run.options.max_samples
+    size = run.options.budget
+    assert run.options.shard and size
     index, count = run.options.shard
-    size = len(range(index, run.options.max_samples, count))
     tallies = {
         distribution: [
             [t.name, t.counts.tolist(), t.probabilities.tolist(), t.tolerance, t.bounds]

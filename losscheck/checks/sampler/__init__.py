@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -126,10 +126,11 @@ class _Scenarios:
                 values = {name: _VALUES[name] for name in names}
                 if size > 2 and "temperature" in names:
                     values["temperature"] = 1.5
-                yield self._scenario(
-                    "+".join(names) or "plain", judging.judge_row, _ROW.copy, values
-                )
-        yield self._scenario("two tokens", judging.judge_row, lambda: np.array([[-1.0, 0.5]]))
+                name = "+".join(names) or "plain"
+                scenario = self._scenario(name, judging.judge_row, _ROW.copy, values)
+                yield replace(scenario, main=size in (0, 1, len(self.free)))
+        two = self._scenario("two tokens", judging.judge_row, lambda: np.array([[-1.0, 0.5]]))
+        yield replace(two, main=True)
         yield self._scenario("large logits", judging.judge_row, lambda: _ROW.round() * 0.5 - 110)
         if "top_k" in self.free:
             tie = np.array([[1.0, 2.0, 0.0, 1.0, 1.0]])

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from losscheck.checks.harness import arrays
 from losscheck.checks.harness.calls import Input
+from losscheck.checks.harness.counting import Counting
 from losscheck.checks.harness.distribution import (
     Rows,
     SequenceDistribution,
@@ -99,19 +100,23 @@ class Sampler:
 
     def __call__(self, rows: NDArray, seed: int | None = None) -> NDArray:
         """A token for each of `rows`. With `seed`, each seeded row's seed follows from it."""
-        run, seeds = self.run, None
-        if "seeds" in self.subject.names:
-            pattern = np.resize(self.seeded, len(rows)).tolist()
-            seeds = [
-                (seed + i if seed else run.seed()) if on else None for i, on in enumerate(pattern)
-            ]
+        answer = self._ask(torch.from_numpy(rows).to(self.run.device), seed)
+        return answer.on_host(rows.shape, range(self.given.shape[-1]))
+
+    def on_first_row(self, copies: int) -> torch.Tensor:
+        """A token for each of so many `copies`, which are made and left on the device."""
+        answer = self._ask(torch.zeros(copies, dtype=torch.long, device=self.run.device))
+        return answer.on_device((copies,), range(self.given.shape[-1]), self.run.device)
+
+    def _ask(self, index: torch.Tensor, seed: int | None = None) -> arrays.Answer:
+        run = self.run
+        seeds = self._seeds(len(index), seed) if "seeds" in self.subject.names else None
         others = self.settings.to_dict() | {
             "generator": arrays.generator_for(run, self.subject, seed and seed - 1),
             "device": run.device,
         }
-        index = torch.from_numpy(rows).to(run.device)
         self.calls += 1
-        tokens = arrays.call_for_ids(
+        answer = arrays.ask(
             run,
             self.subject,
             lambda: (
@@ -119,23 +124,32 @@ class Sampler:
                 | {name: column[index] for name, column in self._columns.items()}
                 | others
             ),
-            (len(rows),),
-            range(self.given.shape[-1]),
-            Input(self.inputs, len(rows)),
+            Input(self.inputs, len(index)),
             watch=self.calls == 1,
         )
         run.calls.reached(self.settings)
-        return tokens
+        return answer
+
+    def _seeds(self, rows: int, seed: int | None) -> list[int | None]:
+        if rows >= arrays.USUAL_ROWS and all(self.seeded) and not seed:  # too many to remember
+            return list(self.run.rng.integers(1, 2**31 - 1, rows).tolist())
+        pattern = np.resize(self.seeded, rows).tolist()
+        return [
+            (seed + i if seed else self.run.seed()) if on else None for i, on in enumerate(pattern)
+        ]
 
 
 def judge_row(sampler: Sampler) -> Iterator[Finding]:
     """The distribution of one short row, exactly where possible."""
+    vocabulary = sampler.given.shape[-1]
+    counting = Counting(sampler.run, sampler.on_first_row, vocabulary, vocabulary)
 
     def sample(count: int) -> Counter[CheckedOutput]:
-        sizes = np.diff([*range(0, count, 1024), count])
-        return Counter(
-            CheckedOutput((t,)) for size in sizes for t in sampler(np.zeros(size, int)).tolist()
-        )
+        counts = counting(count).tolist()
+        return Counter({CheckedOutput((token,)): n for token, n in enumerate(counts) if n})
+
+    def once() -> CheckedOutput:
+        return CheckedOutput(tuple(sampler(np.zeros(1, int)).tolist()))
 
     def mistakes(order: str) -> dict[str, list[NDArray]]:
         settings, off = dataclasses.replace(sampler.settings, order=order), Settings().to_dict()
@@ -146,7 +160,7 @@ def judge_row(sampler: Sampler) -> Iterator[Finding]:
             for name in settings.active()
         }
 
-    experiment = Experiment(sample, lambda: next(iter(sample(1))), 2048)
+    experiment = Experiment(sample, once, 2048)
     distributions = {
         name: SequenceDistribution([rows]) for name, rows in sampler.distributions.items()
     }

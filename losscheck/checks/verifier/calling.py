@@ -1,6 +1,7 @@
 """Calling a verifier on a batch of drafts, and reading what it returns."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from losscheck.checks.harness.arrays import call_for_ids, generator_for, rows_per_call
+from losscheck.checks.harness.arrays import Answer, ask, generator_for, rows_per_call
 from losscheck.checks.harness.calls import Input
 from losscheck.checks.harness.outputs import Violation
 from losscheck.checks.harness.run import Run
@@ -93,8 +94,16 @@ class Verifier:
         return Drafter(self.case, self.draft.distributions, self.children)
 
     @property
+    def elements_per_row(self) -> int:
+        return (len(self.case.parents) + 1) * self.case.vocabulary
+
+    @property
     def rows_per_call(self) -> int:
-        return rows_per_call(self.run, (len(self.case.parents) + 1) * self.case.vocabulary)
+        return rows_per_call(self.run, self.elements_per_row)
+
+    @property
+    def ids(self) -> range:
+        return range(-1, self.case.vocabulary)
 
     @property
     def rounding(self) -> float:
@@ -110,28 +119,46 @@ class Verifier:
         if not self.run.options.batched and len(batch.drafts) > 1:
             rows = range(len(batch.drafts))
             return np.concatenate([self(batch.rows([i]), seed and seed + i) for i in rows])
-        random: dict[str, Any] = {"generator": generator_for(self.run, self.subject, seed)}
-        if "seed" in self.subject.names:
-            random["seed"] = self.run.seed() if seed is None else seed
         shape, batched = (len(batch.drafts), len(self.case.p)), self.run.options.batched
-        self.calls += 1
-        output = call_for_ids(
-            self.run,
-            self.subject,
-            lambda: self._arguments(batch) | random,
-            shape if batched else shape[1:],
-            range(-1, self.case.vocabulary),
-            Input((self.case.inputs, int(batch.lengths.min())), len(batch.drafts)),
-            watch=self.calls == 1,
-            ragged=not batched,
-        )
-        mode = _GREEDY if self.run.options.greedy else _SAMPLED
-        self.run.calls.reached(mode, output=int((output >= 0).sum(-1).max()))
+        answer = self.ask(lambda: self.tensors(batch), shape[0], int(batch.lengths.min()), seed)
+        output = answer.on_host(shape if batched else shape[1:], self.ids, ragged=not batched)
+        self.reached(output)
         return output.reshape(shape)
 
+    def ask(
+        self,
+        tensors: Callable[[], dict[str, Tensor]],
+        rows: int,
+        shortest: int,
+        seed: int | None = None,
+    ) -> Answer:
+        """One call, on fresh `tensors` whose shortest draft has this length."""
+        run, case = self.run, self.case
+        others = {"greedy": run.options.greedy, "device": run.device}
+        random: dict[str, Any] = {"generator": generator_for(run, self.subject, seed)}
+        if "seed" in self.subject.names:
+            random["seed"] = run.seed() if seed is None else seed
+        self.calls += 1
+        return ask(
+            run,
+            self.subject,
+            lambda: tensors() | {"parents": list(case.parents)} | others | random,
+            Input((case.inputs, shortest), rows),
+            watch=self.calls == 1,
+        )
+
+    def reached(self, output: NDArray) -> None:
+        mode = _GREEDY if self.run.options.greedy else _SAMPLED
+        self.run.calls.reached(mode, output=int((output >= 0).sum(-1).max()))
+
     def emitted(self, batch: Batch) -> tuple[NDArray, NDArray, tuple[Violation, ...]]:
+        return self.validated(batch, self(batch))
+
+    def validated(
+        self, batch: Batch, output: NDArray
+    ) -> tuple[NDArray, NDArray, tuple[Violation, ...]]:
         """The output, with -1 from where it stops being valid; the rows where it did; and why."""
-        output, case = self(batch), self.case
+        case = self.case
         allowed = np.zeros(output.shape, bool)
         allowed[:, 0] = True
         reached = np.ones((len(output), len(case.parents) + 1), bool)
@@ -158,7 +185,7 @@ class Verifier:
             "a short draft's padding is taken for tokens." if padded else None,
         )
 
-    def _arguments(self, batch: Batch) -> dict[str, Any]:
+    def tensors(self, batch: Batch) -> dict[str, Tensor]:
         case, device = self.case, self.run.device
         depths, parents = np.array(case.depths), np.array(case.parents)
         models = np.array([case.model_of(i) * len(case.p[d]) for i, d in enumerate(case.depths)])
@@ -171,11 +198,4 @@ class Verifier:
             ),
             **self.target.gather(self.target.starts[np.append(0, depths + 1)] + batch.contexts),
         }
-        if not self.run.options.batched:
-            tensors = {name: tensor[0] for name, tensor in tensors.items()}
-        others = {
-            "parents": list(case.parents),
-            "greedy": self.run.options.greedy,
-            "device": device,
-        }
-        return tensors | others
+        return tensors if self.run.options.batched else {n: t[0] for n, t in tensors.items()}

@@ -1,6 +1,5 @@
 """The ways in which a verifier is judged on one case."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -22,14 +21,14 @@ from losscheck.checks.harness.distribution import (
     SequenceDistribution,
     next_token_distribution,
 )
-from losscheck.checks.harness.enumeration import Experiment
 from losscheck.checks.harness.explain import speculation_mistakes
 from losscheck.checks.harness.extremes import judge_extremes, why_not_forced
 from losscheck.checks.harness.joint import Trial, judge_joint
-from losscheck.checks.harness.outputs import CheckedOutput, Violation, impossible_token
+from losscheck.checks.harness.outputs import Violation, impossible_token
 from losscheck.checks.harness.tokens import Contexts, Draws, Stream, judge_greedy, judge_tokens
 from losscheck.checks.verifier.calling import Verifier
 from losscheck.checks.verifier.cases import Batch
+from losscheck.checks.verifier.experiment import experiment_of
 from losscheck.errors import SubjectError
 from losscheck.exact import forced
 from losscheck.report import Finding
@@ -41,34 +40,8 @@ _ONE_ORDER = {"": [""]}  # a verifier's rows are already processed
 def judge_small(verifier: Verifier) -> Iterator[Finding]:
     """The joint distribution of a case that has a row for every prefix."""
     run, case = verifier.run, verifier.case
-
-    def outputs(batch: Batch) -> Counter[CheckedOutput]:
-        tokens, invalid, violations = verifier.emitted(batch)
-        rows = np.column_stack([invalid, tokens])
-        codes = (rows + 1) @ (case.vocabulary + 1) ** np.arange(rows.shape[1])
-        _, first, counts = np.unique(codes, return_index=True, return_counts=True)
-        return Counter(
-            {
-                CheckedOutput(
-                    tuple(token for token in row if token >= 0), violations if bad else ()
-                ): count
-                for (bad, *row), count in zip(rows[first].tolist(), counts.tolist(), strict=True)
-            }
-        )
-
-    def sample(count: int) -> Counter[CheckedOutput]:
-        sizes = np.diff([*range(0, count, verifier.rows_per_call), count])
-        return sum((outputs(verifier.drafter.draw(run.rng, size)) for size in sizes), Counter())
-
-    chances, batches = zip(*verifier.drafter.every_draft(), strict=True)
-
-    def once() -> CheckedOutput:
-        index = np.random.default_rng(run.seed()).choice(len(batches), p=chances)
-        return next(iter(outputs(batches[index])))
-
-    experiment = Experiment(sample, once, confirmation=4096 if run.options.batched else 128)
     trial = Trial(
-        experiment,
+        experiment_of(verifier),
         {"": SequenceDistribution([Rows.given(p) for p in verifier.target.distributions])},
         _ONE_ORDER,
         rounding=verifier.rounding * len(case.p),

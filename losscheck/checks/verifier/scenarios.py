@@ -23,6 +23,12 @@ from losscheck.models.real_rows import NAMES
 from losscheck.report import Finding
 from losscheck.subjects.function import Subject
 
+# These draw enough to find a faint bias. Where p equals q every row ends in a bonus token, and
+# with disjoint supports in a residual, so a bias in either shows at its full size.
+_MAIN = (
+    *("plain", "two tokens", "zipf", "p equals q", "disjoint supports", "ragged"),
+    *("two siblings", "two levels"),
+)
 _SAMPLED = ("distribution", "support", "length")
 _FORK, _THREE, _LOPSIDED = (-1, -1), (-1, -1, -1), (-1, -1, 0, 0)
 _DEEP = (-1, -1, -1, 0, 0, 1, 1, 2, 3, 3, 5, 8)
@@ -136,7 +142,8 @@ class Scenarios:
         return search(run, strategies.distribution_pairs(), judge, examples=10)
 
     def _small(self, name: str, case: Callable[[], VerifierCase]) -> Scenario:
-        return self._scenario(name, _SAMPLED, case, judge_and_shrink)
+        scenario = self._scenario(name, _SAMPLED, case, judge_and_shrink)
+        return dataclasses.replace(scenario, main=self.options.batched and name in _MAIN)
 
     def _large(self, name: str, case: Callable[[], VerifierCase]) -> Scenario:
         checks = ("greedy", "length") if self.options.greedy else _SAMPLED
