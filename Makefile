@@ -20,7 +20,7 @@ $(READY): pyproject.toml constraints.txt
 
 demo: $(READY)
 	$(BIN)/losscheck diagnose --model HuggingFaceTB/SmolLM2-135M-Instruct --chat \
-		--dtype bfloat16 --batch-sizes 8 --max-new-tokens 32
+		--dtype bfloat16 --batch-sizes 8 --max-new-tokens 16
 
 lint: $(READY)
 	$(BIN)/ruff check .

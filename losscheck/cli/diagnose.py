@@ -73,4 +73,5 @@ def diagnose(
 
     with progress() as track:
         report = run(**keywords, progress=track)
-    finish(with_replay(report, context, _NOT_REPLAYED), context.params)
+    shown = context.params | {"verbose": verbose or layers or explain > 1}  # these ask for tables
+    finish(with_replay(report, context, _NOT_REPLAYED), shown)

@@ -3,6 +3,7 @@
 import os
 import sys
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -12,12 +13,13 @@ from typer.core import TyperCommand, TyperGroup
 from losscheck import __version__
 from losscheck.cli.audit import audit
 from losscheck.cli.check import check
-from losscheck.cli.common import OUTPUTS, reserved_stdout, show
+from losscheck.cli.common import OUTPUTS, STDOUT, reserved_stdout, show
 from losscheck.cli.diagnose import diagnose
 from losscheck.cli.outputs import anchored, check_outputs
 from losscheck.cli.probe import probe
 from losscheck.cli.report import report
 from losscheck.errors import SubjectError, UsageError
+from losscheck.files import write_atomically
 
 _OUTPUT_FLAGS = [f"--{name}" for name in OUTPUTS]
 _INTERRUPTED = 130  # as a shell reports Ctrl-C
@@ -41,12 +43,14 @@ class _Command(TyperCommand):
     """Exit codes 0, 1 and 3 are verdicts, so nothing but a report may produce them."""
 
     def invoke(self, ctx: Any) -> Any:
+        junit = None  # known once it is safe to write
         try:
             values = {parameter.opts[0]: ctx.params[parameter.name] for parameter in self.params}
             outputs = {flag: values.pop(flag, None) for flag in _OUTPUT_FLAGS}
             named = {flag: Path(path) for flag, path in outputs.items() if path is not None}
             check_outputs(named, values.values())
             ctx.params |= {flag.removeprefix("--"): anchored(path) for flag, path in named.items()}
+            junit = ctx.params.get("junit")
             with reserved_stdout():
                 return self._showing_what_is_interrupted(ctx)
         except (typer.Exit, typer.BadParameter):
@@ -54,12 +58,13 @@ class _Command(TyperCommand):
         except KeyboardInterrupt:
             _stop("interrupted", _INTERRUPTED)
         except (UsageError, SubjectError) as error:
-            _stop(str(error))
+            _stop(str(error), junit=junit)
         except BaseException as error:  # a subject may even call sys.exit(0)
             summary = " ".join(str(error).split())[:500]
             _stop(
                 f"unexpected {type(error).__name__}: {summary} "
-                "(set LOSSCHECK_TRACEBACK=1 to see where)"
+                "(set LOSSCHECK_TRACEBACK=1 to see where)",
+                junit=junit,
             )
 
     def _showing_what_is_interrupted(self, ctx: Any) -> Any:
@@ -71,14 +76,30 @@ class _Command(TyperCommand):
             raise
 
 
-def _stop(message: str, code: int = 2) -> NoReturn:
+def _stop(message: str, code: int = 2, junit: Path | None = None) -> NoReturn:
     from losscheck.report import printable
     from losscheck.subjects.redaction import without_credentials
 
     if os.environ.get("LOSSCHECK_TRACEBACK", "0") not in ("", "0"):
         typer.echo(printable(without_credentials(traceback.format_exc())), err=True)
     typer.echo(f"error: {printable(without_credentials(message))}", err=True)
+    if junit:
+        _save_as_junit(without_credentials(message), junit)
     raise typer.Exit(code)
+
+
+def _save_as_junit(message: str, path: Path) -> None:
+    """With no file, or the last run's, a CI system would show nothing wrong."""
+    from losscheck.render import to_junit
+    from losscheck.report import Finding, Report
+
+    finding = Finding(check="run", verdict="error", message=message)
+    text = to_junit(Report(kind="run", subject="losscheck", findings=[finding]))
+    if path == STDOUT:
+        typer.echo(text, nl=False)
+    else:
+        with suppress(UsageError):  # the first error is the one to tell
+            write_atomically(path, text)
 
 
 def _print_version(wanted: bool) -> None:

@@ -10,6 +10,7 @@ import pytest
 import losscheck
 from losscheck.keywords import Progress, given, names_its_keywords
 from losscheck.plugin import records
+from losscheck.plugin.replays import replayed_by
 
 if TYPE_CHECKING:
     import torch
@@ -104,6 +105,9 @@ class Checker:
         records.add(self.item, records.SavedResult(report.to_dict()))
         return report
 
+    def replayable(self, report: "Report") -> "Report":
+        return replayed_by(self.item.nodeid, report) if self.item else report
+
     def _run(
         self,
         check: Callable[..., "Report"],
@@ -113,6 +117,6 @@ class Checker:
     ) -> "Report":
         __tracebackhide__ = True
         shared = self.options if runs_here else given(self.options, "device")
-        report = self.record(check(*subjects, **shared | options))
+        report = self.record(self.replayable(check(*subjects, **shared | options)))
         report.assert_passed()
         return report

@@ -1,12 +1,12 @@
 """What no single test can judge: a scenario's shards together, and a subject's scenarios."""
 
-import shlex
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from losscheck.errors import UsageError
 from losscheck.plugin.outcomes import Outcome, outcome_of
 from losscheck.plugin.records import Place, SavedResult
+from losscheck.plugin.replays import replayed_by
 from losscheck.plugin.scenario import AUDIT, without_left_out
 from losscheck.report import Finding, Report
 
@@ -54,18 +54,9 @@ def _merge(place: Place, group: list[SavedResult]) -> Judgement:
         message = f"The shards cannot be judged: {error}."
         finding = Finding(check="run", verdict="inconclusive", message=message)
         report = Report(kind="shards", subject=test, findings=[finding])
-    return _judged(test, _with_replay(without_left_out(report), place), place)
-
-
-def _with_replay(report: Report, place: Place) -> Report:
-    """Only the same shards draw the same samples, so a merged finding is replayed by its test."""
-    seed = report.options.get("seed", 0)
-    replay = shlex.join(["pytest", place.before.partition("[")[0], f"--losscheck-seed={seed}"])
-    findings = [
-        f if f.replay or f.verdict == "pass" else f.model_copy(update={"replay": replay})
-        for f in report.findings
-    ]
-    return report.model_copy(update={"findings": findings})
+    # Only the same shards draw the same samples, so the whole test is replayed.
+    report = replayed_by(place.before.partition("[")[0], without_left_out(report))
+    return _judged(test, report, place)
 
 
 def _merger(place: Place) -> Callable[..., Report]:

@@ -1,6 +1,7 @@
 """One report for a whole pytest run, the same in whatever order its tests finished."""
 
 from collections.abc import Iterable, Iterator
+from statistics import fmean
 
 from losscheck.plugin.records import SavedResult
 from losscheck.report import Finding, Report, environment
@@ -27,9 +28,10 @@ def merge_records(
     if cut_short:
         findings.append(_about_the_run("inconclusive", "pytest did not finish a run of its tests."))
     subjects = {report.subject for report in reports}
+    rates = [report.acceptance_rate for report in reports if report.acceptance_rate is not None]
     return Report(
         kind="pytest",
-        subject=subjects.pop() if len(subjects) == 1 else name,
+        subject=min(subjects) if len(subjects) == 1 else name,
         findings=findings,
         divergences=[divergence for report in reports for divergence in report.divergences],
         coverage=[
@@ -46,6 +48,7 @@ def merge_records(
             if all(report.options.get(option) == value for report in reports)
         },
         environment=_versions(reports) or environment(),
+        acceptance_rate=fmean(rates) if rates and len(subjects) == 1 else None,
         seconds=sum(report.seconds for report in reports),
     )
 
@@ -78,7 +81,8 @@ def _versions(reports: list[Report]) -> dict[str, str]:
     """Hosts may differ, so each entry lists every value seen."""
     seen: dict[str, set[str]] = {}
     for report in reports:
-        for name, version in report.environment.items():
+        engine = {report.engine: report.engine_version or "unknown"} if report.engine else {}
+        for name, version in (report.environment | engine).items():
             seen.setdefault(name, set()).add(version)
     return {name: ", ".join(sorted(versions)) for name, versions in seen.items()}
 

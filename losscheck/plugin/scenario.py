@@ -53,7 +53,7 @@ class BoundScenario:
         if self.shard:
             self._gather(subject, options)
             return None
-        report = without_left_out(_run(subject, options))
+        report = self.checker.replayable(without_left_out(_run(subject, options)))
         records.add(self.checker.item, SavedResult(report.to_dict(), self._place()))
         outcome, text = outcome_of(report, self.label, self.expected_failures)
         if outcome == "failed":

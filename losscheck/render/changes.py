@@ -10,6 +10,7 @@ from losscheck.report.text import one_line
 
 _BY_GRAVITY = ("pass", "warning", "inconclusive", "error", "fail")
 _UNSETTLED = ("inconclusive", "error")
+_LEAST_MOVE = 0.01  # of the acceptance rate: about the noise in a few thousand draft tokens
 
 Direction = Literal["worse", "better", "changed"]
 
@@ -84,11 +85,17 @@ def _in_context(new: Report, old: Report) -> Iterator[Change]:
     for name in after | before:
         if before.get(name) != after.get(name):
             yield Change("changed", name, before.get(name), after.get(name))
+    then, now = old.acceptance_rate, new.acceptance_rate
+    if then != now and (then is None or now is None or abs(now - then) >= _LEAST_MOVE):
+        was, has = (None if rate is None else f"{rate:.1%}" for rate in (then, now))
+        yield Change("changed", "acceptance rate", was, has)  # it costs speed, not correctness
 
 
 def _context(report: Report) -> dict[str, str]:
     values: Mapping[str, object] = {
         "subject": report.subject,
+        "engine": report.engine,
+        "engine version": report.engine_version,
         **{f"option {name}": value for name, value in report.options.items()},
         **report.environment,
         **{item.partition(": ")[0]: "not tested" for item in report.untested},

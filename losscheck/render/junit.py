@@ -9,6 +9,7 @@ from losscheck.report.text import describe_finding
 
 # CI systems show a skip as green, so too little evidence must be an error.
 _TAGS = {"fail": "failure", "error": "error", "inconclusive": "error"}
+_PROPERTIES = {"verdict", "engine", "engine_version", "acceptance_rate"}
 
 
 def to_junit(report: Report) -> str:
@@ -16,8 +17,9 @@ def to_junit(report: Report) -> str:
     name = printable(f"losscheck {report.kind} {report.subject}")
     suite = SubElement(root, "testsuite", name=name, time=f"{report.seconds:.3f}")
     properties = SubElement(suite, "properties")
-    for fact, value in {"verdict": report.verdict, **report.environment}.items():
-        SubElement(properties, "property", name=printable(fact), value=printable(value))
+    facts = report.model_dump(include=_PROPERTIES, exclude_none=True)
+    for fact, value in (facts | report.environment).items():
+        SubElement(properties, "property", name=printable(fact), value=printable(str(value)))
     tags = _TAGS | ({"warning": "failure"} if report.strict else {})
     seen: dict[tuple[str, str], int] = {}
     for finding in _findings(report):

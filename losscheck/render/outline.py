@@ -70,6 +70,19 @@ def summarise_passes(findings: list[Finding]) -> str:
     return f"{len(findings)} pass. {which}: {list_passes(findings[:1])[0]}"
 
 
+def to_draw(findings: list[Finding]) -> list[Finding]:
+    """Of one entry of `passes`, those whose exhibits are shown: of each method, the largest."""
+    if len(findings) <= PASSES_IN_FULL:
+        return findings
+    by_size = sorted((each for each in findings if each.charts or each.tables), key=_size)
+    return list({finding.method: finding for finding in by_size}.values())
+
+
+def _size(finding: Finding) -> tuple[int, float]:
+    counts = (finding.details.get(name) for name in ("tokens", "samples", "paths"))
+    return len(finding.charts), next((n for n in counts if isinstance(n, int | float)), 0)
+
+
 def _bound(finding: Finding) -> float:
     bound = finding.details.get("bound")
     return float(bound) if isinstance(bound, int | float) else -1.0

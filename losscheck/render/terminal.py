@@ -58,7 +58,8 @@ def _everything(report: Report) -> Iterator[Line | Table]:
             yield from (BLANK, heading(part.verdict, f"== {part.subject}  ({answer.tally(part)})"))
         for problem in problems_of(part):
             for finding in (problem.first, *problem.others):
-                yield from (BLANK, *finding_lines(finding), *finding.tables)
+                yield from (BLANK, *finding_lines(finding))
+                yield from finding.tables
         for check, findings in outline.passes(part).items():
             yield from (BLANK, heading("pass", check))
             yield from (Line("", text) for text in outline.list_passes(findings))

@@ -28,10 +28,10 @@ _SYMPTOMS = {
     "logprobs[trainer]": "The sampler's and the trainer's logprobs disagree.",
     "ranks": "The reported ranks are wrong.",
 }
-_NEXT_IF_EXPLAINED = "Correct that step in your code, then run the replay line to confirm it."
-_NEXT_IF_NOT = "Run the replay line under a debugger, and stop at the case in the evidence."
+_NEXT_IF_EXPLAINED = "Correct that step in your code, then run {replay} to confirm it."
+_NEXT_IF_NOT = "Run {replay} under a debugger, and stop at the case in the evidence."
 _NEXT_BY_KIND = {
-    "server": "Run the replay line against the engine with speculation off, then with its prefix "
+    "server": "Run {replay} against the engine with speculation off, then with its prefix "
     "cache off. If the fail goes, the fault is in that feature.",
     "audit": "Check that --model, --dtype and the settings are what the engine ran; a quantised "
     "engine needs --logit-tolerance. If they are, audit it again with speculation off.",
@@ -200,9 +200,13 @@ def _next_step(problem: Problem, report: Report) -> str:
     first = problem.first
     kind = str(first.details.get("kind")) if report.kind == "pytest" else report.kind
     if problem.verdict != "fail":
-        more = _MORE_EVIDENCE.get(kind, "raise --max-samples")
-        return _NEXT_BY_VERDICT[problem.verdict].format(more=more)
-    if kind not in _NEXT_BY_KIND and cause_and_trigger(first)[0]:
-        return _NEXT_IF_EXPLAINED
-    by_check = _NEXT_BY_CHECK.get(first.label) or _NEXT_BY_CHECK.get(first.check)
-    return by_check or _NEXT_BY_KIND.get(kind, _NEXT_IF_NOT)
+        step = _NEXT_BY_VERDICT[problem.verdict]
+    elif kind not in _NEXT_BY_KIND and cause_and_trigger(first)[0]:
+        step = _NEXT_IF_EXPLAINED
+    else:
+        by_check = _NEXT_BY_CHECK.get(first.label) or _NEXT_BY_CHECK.get(first.check)
+        step = by_check or _NEXT_BY_KIND.get(kind, _NEXT_IF_NOT)
+    return step.format(
+        replay="the replay line" if first.replay else "the check",
+        more=_MORE_EVIDENCE.get(kind, "raise --max-samples"),
+    )

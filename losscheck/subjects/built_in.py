@@ -45,6 +45,7 @@ def _decoder(*, speculates: bool) -> Callable[..., list[Generation]]:
                 logprobs=list(output.logprobs),
                 top_logprobs=[lists[output.index, i] for i in range(len(output.tokens))],
                 drafted=sum(one.drafted for one in output.rounds) if speculates else None,
+                accepted=sum(one.accepted for one in output.rounds) if speculates else None,
             )
             for output in result.outputs
         ]

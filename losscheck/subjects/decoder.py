@@ -232,7 +232,9 @@ class DecoderFunction:
 
 def _as_asked(result: Generation, alternatives: int | None) -> Generation:
     if alternatives is None:
-        return Generation(token_ids=result.token_ids, drafted=result.drafted)
+        return Generation(
+            token_ids=result.token_ids, drafted=result.drafted, accepted=result.accepted
+        )
     lists = [dict(list((top or {}).items())[:alternatives]) for top in result.top_logprobs or ()]
     return result.model_copy(update={"top_logprobs": lists if alternatives and lists else None})
 

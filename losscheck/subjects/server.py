@@ -11,6 +11,7 @@ from losscheck.models.loading import ModelCopies
 from losscheck.settings import Settings
 from losscheck.subjects import dialects, streams
 from losscheck.subjects.dialects import Body, Form, NoSuchField
+from losscheck.subjects.facts import DraftTally, EngineFacts, acceptance_rate
 from losscheck.subjects.http import Client, Failed, Refused
 from losscheck.subjects.in_flight import InFlight
 from losscheck.subjects.recognition import dig, identify, with_details
@@ -69,6 +70,7 @@ class Server:
         self._longest_prompt = self._longest_sequence = 0  # of the requests that it has answered
         self._watch = Watch(self)
         self._drafted: int | None = None
+        self._tally = DraftTally()
 
     @property
     def engine(self) -> Engine | None:
@@ -108,7 +110,7 @@ class Server:
             for generation in generations:
                 if generation.drafted is not None:
                     self._drafted = (self._drafted or 0) + generation.drafted
-                yield generation
+                yield self._tally.add(generation)
 
     def ask(self, request: Request, *, omit: Collection[str] = (), route: str = "") -> Generation:
         """One generation, perhaps without the fields in `omit`, or from another route."""
@@ -127,6 +129,14 @@ class Server:
             return True
         seen = self._watch.ran()
         return False if seen is None and self._drafted == 0 else seen
+
+    def engine_facts(self) -> EngineFacts:
+        """Where no reply counts its drafts, the rate is that of all the server's clients."""
+        rate = self._tally.rate
+        if rate is None and not self.in_flight.gone:
+            gained = self._watch.gained()
+            rate = acceptance_rate(gained.drafted, gained.accepted)
+        return EngineFacts(self.engine.name if self.engine else None, self.version, rate)
 
     def wait_until_idle(self) -> None:
         """Let the requests end whose replies nobody waits for."""

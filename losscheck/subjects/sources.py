@@ -9,6 +9,7 @@ from losscheck.errors import UsageError
 from losscheck.models.loading import ModelCopies, is_causal_model
 from losscheck.settings import Settings
 from losscheck.subjects import asked
+from losscheck.subjects.facts import DraftTally, EngineFacts
 from losscheck.subjects.http import is_url
 from losscheck.subjects.local import BUILT_IN, Local, is_local, open_local, open_model
 from losscheck.subjects.padding import Padding, find_padding
@@ -36,6 +37,7 @@ class Saved:
         self._names = names
         self.name, self._pair, self._keep_failures = path, pair, keep_failures
         self._engines: set[str] = set()
+        self._tally = DraftTally()  # of the last reading that reached the end
         self.unknown_defaults: set[str] = set()  # the settings left to a model's generation config
         self._piped = None if Path(path).is_file() else list(self._read())
 
@@ -62,6 +64,9 @@ class Saved:
     def speculation_ran(self) -> bool | None:
         counts = [line.drafted for line in self._lines() if line.drafted is not None]
         return any(counts) if counts else None
+
+    def engine_facts(self) -> EngineFacts:
+        return EngineFacts(acceptance_rate=self._tally.rate)
 
     def close(self) -> None:
         return None
@@ -108,7 +113,10 @@ class Saved:
         return with_ids(generation, self._pair.tokenizer if self._pair else None)
 
     def _read(self) -> Iterator[Generation]:
-        return read_generations(self.name, keep_failures=self._keep_failures, names=self._names)
+        lines = read_generations(self.name, keep_failures=self._keep_failures, names=self._names)
+        tally = DraftTally()
+        yield from map(tally.add, lines)
+        self._tally = tally
 
 
 def _question(line: Generation) -> str:

@@ -33,10 +33,26 @@ def junit(*flags):
     return result.exit_code, ElementTree.fromstring(result.stdout).find("testsuite")
 
 
-def test_every_command_with_a_report_takes_junit():
+def test_every_command_with_a_report_takes_junit_and_verbose():
     for command in typer.main.get_command(app).commands.values():
         flags = {flag for each in command.params for flag in each.opts}
-        assert ("--junit" in flags) == ("--json" in flags), command.name
+        assert ("--junit" in flags) == ("--verbose" in flags) == ("--json" in flags), command.name
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["audit", "gone.jsonl"],
+        ["check", "gone.py:decode"],
+        ["diagnose", "--baseline", "gone.jsonl", "--candidate", "gone.jsonl"],
+        ["report", "gone.json"],
+    ],
+    ids=lambda command: command[0],
+)
+def test_a_command_that_cannot_start_leaves_no_green_junit(command):
+    Path("new.xml").write_text("<testsuites/>")
+    assert run(*command, "--junit", "new.xml").exit_code == 2
+    assert "gone." in ElementTree.parse("new.xml").find("*/testcase/error").get("message")
 
 
 @pytest.mark.parametrize(
@@ -92,6 +108,16 @@ def test_lost_coverage_is_worse_and_a_new_version_is_listed():
     result = run("report", "new.json", "--against", "old.json", "--junit", "new.xml")
     assert (result.exit_code, Path("new.xml").exists()) == (1, True)
     assert "length[long]: absent -> error" in result.stdout and "vllm: 1 -> 2" in result.stdout
+
+
+@pytest.mark.parametrize(("rate", "listed"), [(0.704, False), (0.31, True), (None, True)])
+def test_the_engines_version_and_acceptance_rate_are_listed_when_they_move(rate, listed):
+    save("old.json", {"greedy": "pass"}, engine="vllm", engine_version="1", acceptance_rate=0.7)
+    save("new.json", {"greedy": "pass"}, engine="vllm", engine_version="2", acceptance_rate=rate)
+    result = run("report", "new.json", "--against", "old.json")
+    assert result.exit_code == 0 and "engine version: 1 -> 2" in result.stdout
+    assert ("acceptance rate: 70.0% -> " in result.stdout) == listed
+    assert junit()[1].find("*/property[@name='engine_version']").get("value") == "2"
 
 
 def test_reports_of_two_kinds_are_not_compared():

@@ -1,8 +1,12 @@
 """The serving scenarios in an audit: what load it sends, and what that finds."""
 
+import shlex
+
 import pytest
+from typer.testing import CliRunner
 
 from losscheck import audit
+from losscheck.cli.main import app
 from losscheck.faults.servers import SERVER_FAULTS
 from losscheck.reference.engine import Parts, serve
 from losscheck.reference.engine.api import Api
@@ -58,7 +62,7 @@ def test_no_stress_sends_only_light_traffic_and_says_what_it_left_out(probe, cap
 )
 def test_a_fault_that_light_traffic_misses_is_caught_and_can_be_resent(probe, name, trigger):
     with SERVER_FAULTS[name].serve(probe) as url:
-        failed = [each for each in run(url, probe).findings if each.verdict == "fail"]
-        told = next(each for each in failed if trigger in (each.cause or ""))
-        assert "--resend" in told.replay
-        assert run(url, probe, resend=told.details["resend"]).verdict == "fail"
+        report = audit(url, model=probe.paths["target"], dtype="float32")
+        told = next(each for each in report.findings if trigger in (each.cause or ""))
+        assert (told.verdict, "--resend" in told.replay) == ("fail", True)
+        assert CliRunner().invoke(app, shlex.split(told.replay)[1:]).exit_code == 1

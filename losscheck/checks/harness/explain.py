@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from losscheck.checks.harness.distribution import SequenceDistribution
 from losscheck.checks.harness.outputs import CheckedOutput, after
 from losscheck.judges import mechanisms
-from losscheck.report import Chart, Series, Witness
+from losscheck.report import Witness
+from losscheck.report.exhibits import against_the_target
 
 Mistakes = Mapping[str, Sequence[NDArray]]
 """For each mistake, the rows that it would give in place of each step of a distribution."""
@@ -56,26 +57,8 @@ def explain(
             observed=observed[token],
         ),
         "cause": _best_fit(distribution, emitted, mistakes, sampled),
-        "charts": [
-            expected_against_observed(
-                after(prompt, prefix),
-                "token",
-                list(map(str, range(len(expected)))),
-                expected,
-                observed,
-            )
-        ],
+        "charts": [against_the_target(after(prompt, prefix), "token", expected, observed)],
     }
-
-
-def expected_against_observed(
-    title: str, axis: str, labels: list[str], expected: NDArray, observed: NDArray
-) -> Chart:
-    series = [
-        Series(name=name, y=values.tolist(), style="bars")
-        for name, values in (("expected", expected), ("observed", observed))
-    ]
-    return Chart(title=title, x_label=axis, y_label="probability", x=labels, series=series)
 
 
 def speculation_mistakes(p: Sequence[NDArray], q: Sequence[NDArray]) -> dict[str, list[NDArray]]:

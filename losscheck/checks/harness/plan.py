@@ -50,11 +50,14 @@ class CheckPlan:
     against: Subject | None = None  # a second function, which a replay must name too
 
     def __post_init__(self) -> None:
-        known = {f"{check}[{s.name}]" for s in self.scenarios for check in (*s.checks, "all")}
         for name in (*names_in(self.options.only), *names_in(self.options.skip)):
-            if ("[" in name or name == "all") and name not in known:
+            if ("[" in name or name == "all") and name not in self.labels:
                 listed = "; ".join(scenario.name for scenario in self.scenarios)
                 raise UsageError(f"this subject has no {name!r}; its scenarios are: {listed}")
+
+    @property
+    def labels(self) -> set[str]:
+        return {f"{check}[{s.name}]" for s in self.scenarios for check in (*s.checks, "all")}
 
     @property
     def selected(self) -> list[Scenario]:
@@ -86,7 +89,7 @@ class CheckPlan:
         )
         checks = {s.name: next(c for c in s.checks if options.selects(c, s.name)) for s in selected}
         central = [c for s in selected if (c := s.checks[0]) in CENTRAL and checks[s.name] == c]
-        replay = Replay.of(self.kind, self.subject, options, self.against)
+        replay = Replay.of(self.kind, self.subject, options, self.against, self.labels)
         left_out = len(self.scenarios) - len(selected)
         return Outline(blank, checks, left_out, central, self.review, replay, options.fail_fast)
 

@@ -15,7 +15,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from losscheck.checks.harness.distribution import Rows
-from losscheck.checks.harness.explain import expected_against_observed
 from losscheck.checks.harness.joint import with_inputs
 from losscheck.checks.harness.outputs import (
     Violation,
@@ -28,6 +27,7 @@ from losscheck.checks.harness.run import LEAST_TOKENS, Run
 from losscheck.checks.harness.sampling import order_details, settle
 from losscheck.checks.harness.triggers import ABSENT, SHOWN
 from losscheck.report import Finding, Witness
+from losscheck.report.exhibits import against_the_target
 from losscheck.stats.counts import cell_p_value, cell_tails, fit_p_value
 from losscheck.stats.ruler import Ruler
 from losscheck.stats.sequential import Decision, Tally
@@ -274,7 +274,7 @@ def _furthest_cell(decision: Decision) -> dict[str, Any]:
         "for, or a tail lost to rounding."
         if lost
         else None,
-        "charts": [expected_against_observed(tally.name, "mass", labels, expected, observed)],
+        "charts": [against_the_target(tally.name, "mass", expected, observed, labels.__getitem__)],
     }
 
 

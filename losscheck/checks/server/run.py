@@ -22,6 +22,7 @@ from losscheck.serving.judging import ANY_RESOLUTION
 from losscheck.serving.running import Campaign, resending, run_scenarios
 from losscheck.serving.subject import ServerUnderTest, limits_of
 from losscheck.serving.workload import Budget, Workload
+from losscheck.subjects.facts import facts_of
 from losscheck.subjects.server import Server
 from losscheck.subjects.waves import load_waves
 
@@ -50,6 +51,7 @@ def check_at(host: Host, options: ServerCheckOptions) -> Report:
                 strict=options.strict,
                 options=options.changed() | _described(host, server, options),
                 seconds=time.perf_counter() - started,
+                **facts_of(server),
             )
 
         try:
@@ -157,6 +159,4 @@ def _described(host: Host, server: Server, options: ServerCheckOptions) -> dict[
         "seed": options.seed,
         "alpha": options.alpha,
         "max_tokens": options.max_tokens,
-        "engine": server.engine and server.engine.name,
-        "engine_version": server.version,
     } | ({"serve": server.client.redact(options.serve)} if options.serve else {})

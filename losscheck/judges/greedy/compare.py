@@ -134,6 +134,7 @@ class _Explainer:
             tokens,
             [self._side(name, one, index) for name, one in zip(self.names, couple, strict=True)],
             explained,
+            prompt_tokens=len(first.prompt),
             prompt_text=first.generation.prompt or spell(tokenizer, first.prompt),
             shared_text=spell(tokenizer, first.tokens[:index], first.prompt),
             tables=[] if None in tokens or chose == 1 else [self._table(couple, index)],

@@ -18,6 +18,7 @@ from losscheck.models.compat import has_router
 from losscheck.models.devices import dtype_name
 from losscheck.models.loading import ModelCopies
 from losscheck.report import Chart, Finding, Series, Witness
+from losscheck.report.patterns import describe_places
 
 _LENIENT = "a lenient verifier, which accepts a draft that is merely close to the best token"
 
@@ -100,7 +101,16 @@ def _tokens_finding(
     gaps = np.concatenate([assessed.gaps[assessed.output.sampled] for assessed in side])
     faults = [(assessed, int(index)) for assessed in side for index in assessed.faults]
     beyond = [(assessed, int(index)) for assessed in side for index in assessed.beyond]
-    details = {"tokens": len(gaps), "unexplained": len(beyond), "faults": len(faults)}
+    details: dict[str, Any] = {
+        "tokens": len(gaps),
+        "unexplained": len(beyond),
+        "faults": len(faults),
+    }
+    firsts = [(int(one.faults[0]), len(one.output.prompt)) for one in side if len(one.faults)]
+    if len(firsts) > 1:
+        details["pattern"] = (
+            f"{len(firsts):,} of {len(side):,} outputs go wrong, {describe_places(firsts)}."
+        )
     common: dict[str, Any] = {"check": "greedy", "scenario": role, "details": details}
     whose = f"the {role}'s" if role else "the"
     if not len(gaps):

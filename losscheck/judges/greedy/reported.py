@@ -156,6 +156,7 @@ def _divergence(
         ids,
         sides,
         explained,
+        prompt_tokens=len(pair[0].prompt_token_ids or ()) or pair[0].prompt_token_count,
         prompt_text=pair[0].prompt or "",
         shared_text="".join(max(pieces, key=len)[:index]),
         tables=[] if ended or not any(lists) else [_table([t for (t,) in tokens], lists)],

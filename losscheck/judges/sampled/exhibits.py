@@ -13,6 +13,7 @@ from losscheck.judges.sampled.config import (
 )
 from losscheck.judges.sampled.evidence import Evidence
 from losscheck.report import Chart, Series, Table
+from losscheck.report.exhibits import against_the_target
 
 History = Sequence[tuple[int, float]]
 """Tokens judged and nats of evidence, after each batch."""
@@ -74,16 +75,31 @@ def details_of(candidate: Candidate, verdict: str) -> dict[str, Any]:
 
 
 def charts_of(candidate: Candidate, history: History) -> list[Chart]:
-    points = dict([(0, 0.0), *history, (candidate.evidence.tokens, candidate.evidence.log_e_value)])
-    if len(points) < 2:
+    if not candidate.evidence.tokens:
         return []
+    return [*_by_token(candidate.evidence), _by_sample_size(candidate, history)]
+
+
+def _by_token(evidence: Evidence) -> list[Chart]:
+    if not evidence.counts.ndim or not (total := evidence.counts[0].sum()):
+        return []
+    seen, expected, _ = evidence.counts / total
+    return [
+        against_the_target(
+            "The tokens against the target, over all positions", "id", expected, seen
+        )
+    ]
+
+
+def _by_sample_size(candidate: Candidate, history: History) -> Chart:
+    points = dict([(0, 0.0), *history, (candidate.evidence.tokens, candidate.evidence.log_e_value)])
     tokens = sorted(points)
     series = [
         Series(name="evidence", y=[points[count] / math.log(10) for count in tokens]),
         Series(name="proof", y=[candidate.needed / math.log(10)] * len(tokens), style="limit"),
     ]
     title, x = "Evidence against the stated distribution", [float(count) for count in tokens]
-    return [Chart(title=title, x_label="tokens", y_label="log10 of the odds", x=x, series=series)]
+    return Chart(title=title, x_label="tokens", y_label="log10 of the odds", x=x, series=series)
 
 
 def in_odds(nats: float) -> str:
