@@ -1,7 +1,9 @@
 """The manual's examples run, its links lead somewhere, and its command lines parse."""
 
+import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from itertools import takewhile
@@ -20,6 +22,15 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 COMMAND = re.compile(
     r"(?:^\s*(?:\$ |- run: |run: |Replay: )?)(?:\S*/)?losscheck ([a-z-]+(?: .*)?)$"
 )
+
+# The front page's example checks a whole decoder, which takes a minute.
+ONE_SCENARIO = """
+import functools, pytest
+
+@pytest.fixture
+def losscheck_check(losscheck_check):
+    return functools.partial(losscheck_check, only="distribution[plain]")
+"""
 
 
 def tokens_of(page):
@@ -79,12 +90,26 @@ def test_the_python_examples_run(page, tmp_path, monkeypatch):
     code, file = code_of(page), tmp_path / "test_example.py"
     file.write_text(code, encoding="utf-8")
     if re.search(r"^def test_", code, re.MULTILINE):
+        (tmp_path / "conftest.py").write_text(ONE_SCENARIO if page.name == "README.md" else "")
         command = [sys.executable, "-m", "pytest", file, "--rootdir", tmp_path]
         done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
     else:
         monkeypatch.setitem(sys.modules, "example", module := ModuleType("example"))
         exec(compile(code, file, "exec"), vars(module))
+
+
+# The other pages of jobs quote a real engine or a downloaded model.
+@each([ROOT / "docs" / "my-decoder.md", ROOT / "docs" / "my-rollouts.md"])
+def test_the_quoted_output_is_what_the_commands_print(page, tmp_path):
+    (session,) = (token.content for token in tokens_of(page) if token.info == "console")
+    commands = re.findall(r"^\$ (.*)\n", session, re.MULTILINE)
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    options = {"cwd": tmp_path, "env": os.environ | {"PATH": path}, "text": True}
+    done = subprocess.run(" && ".join(commands), shell=True, capture_output=True, **options)
+    for quoted in session.partition(commands[-1])[2].split("  ...\n"):
+        assert " ".join(quoted.split()) in " ".join(done.stdout.split()), done.stderr
 
 
 @each(PAGES)

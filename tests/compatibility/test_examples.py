@@ -14,19 +14,10 @@ from losscheck import audit
 from losscheck.cli.main import app
 from losscheck.transcript import read_transcript
 from tests.subjects.toy_language import pair, tokenizer
-from tests.test_docs import ROOT, command_lines, parses, tokens_of
+from tests.test_docs import ONE_SCENARIO, ROOT, command_lines, parses, tokens_of
 
 EXAMPLES = ROOT / "fixtures" / "released-examples.md"
 ROLLOUTS = ROOT / "fixtures" / "formats" / "transcript-v1-recorded-reference.jsonl"
-
-# The front page's example checks a whole decoder, which takes a minute.
-ONE_SCENARIO = """
-    import functools, pytest
-
-    @pytest.fixture
-    def losscheck_check(losscheck_check):
-        return functools.partial(losscheck_check, only="distribution[plain]")
-"""
 
 
 def code_of(language):
