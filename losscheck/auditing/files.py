@@ -97,7 +97,7 @@ def audit_saved(
         return  # without loading a second copy of the model
     sampled, judged = SampledAudit(options, reference), 0
     try:
-        for batch in batches(lines, BATCH_TOKENS):
+        for batch in batches(lines, max(BATCH_TOKENS, sampled.judge.least_batch)):
             sampled.add(batch)
             judged += len(batch)
             options.progress("Judging generations", judged, None)

@@ -28,6 +28,7 @@ from losscheck.subjects.waves import Wave
 from losscheck.transcript import Generation
 
 _BATCH_TOKENS = 256  # between two looks at the evidence
+_SPREAD_BATCH_TOKENS = 2048  # where each look reads the model anew; about what a pass takes
 _UNSEEDED_TOKENS = 800  # enough to show a temperature that is a fifth off, or a lost filter
 _TRIAL_TOKENS = 600  # about what all the trial requests draw
 _TRIAL_PROMPTS = 2
@@ -75,7 +76,8 @@ def audit_live(
     # Code that runs here draws from the generators that a seed would set, so it has no other path.
     unseeded = sampling and source.capabilities.seeds and not source.capabilities.local
     share = min(_UNSEEDED_TOKENS, options.max_tokens // 4) if unseeded else 0
-    drawing = _Drawing(options, results, recorded, options.max_tokens - kept_back)
+    size = _SPREAD_BATCH_TOKENS if sampled.judge.least_batch else _BATCH_TOKENS
+    drawing = _Drawing(options, results, recorded, options.max_tokens - kept_back, size)
     rest: list[Generation] = []
     try:
         drawn = drawing.until(
@@ -118,6 +120,7 @@ class _Drawing:
     results: Results
     source: Source
     budget: int
+    batch_tokens: int
     spent: int = 0
 
     @property
@@ -133,7 +136,7 @@ class _Drawing:
         leaving: int = 0,
     ) -> list[Generation]:
         drawn: list[Generation] = []
-        for batch in batches(self._within(stream, self.budget - leaving), _BATCH_TOKENS):
+        for batch in batches(self._within(stream, self.budget - leaving), self.batch_tokens):
             drawn += batch
             judge(batch)
             if self._may_stop and settled():

@@ -16,7 +16,7 @@ from losscheck.judges.rounding import Precision
 from losscheck.keywords import given
 from losscheck.models.compat import has_router
 from losscheck.models.devices import dtype_name, resolve_device, resolve_dtype
-from losscheck.models.loading import ModelCopies, copies_of
+from losscheck.models.loading import Loading, ModelCopies, copies_of
 from losscheck.models.padding import padded_alike
 from losscheck.settings import SETTING_NAMES
 from losscheck.subjects.prompts import gather_prompts
@@ -43,6 +43,10 @@ class AuditOptions:
     model: Any = None  # a hub name, a folder, a `transformers` model or a ModelPair
     draft: Any = None
     tokenizer: Any = None  # for a model that is in memory
+    revision: str | None = None
+    adapter: str | Path | None = None
+    trust_remote_code: bool = False
+    max_memory: int | str | None = None
     baseline: Any = None  # a source
     dtype: str | torch.dtype | None = None
     logit_tolerance: float | None = None
@@ -89,6 +93,7 @@ class AuditOptions:
             raise UsageError(f"unknown convention {self.convention!r}; known: {listed}")
         if not self.model and (self.draft or self.convention != "auto"):
             raise UsageError(f"--{'draft' if self.draft else 'convention'} needs --model")
+        _ = self.loading  # refuses a bad size before any work
         if self.resume and not self.record:
             raise UsageError("--resume needs --record FILE")
         object.__setattr__(self, "prompts", gather_prompts(self.prompt, self.prompts))
@@ -111,12 +116,25 @@ class AuditOptions:
         return cls(**keywords)
 
     @cached_property
+    def loading(self) -> Loading:
+        return Loading.of(
+            self.model,
+            self.device,
+            [self.dtype],
+            revision=self.revision,
+            adapter=self.adapter,
+            trust_remote_code=self.trust_remote_code,
+            max_memory=self.max_memory,
+        )
+
+    @cached_property
     def target(self) -> ModelCopies | None:
-        return copies_of(self.model, self.device, self.tokenizer)
+        return copies_of(self.model, self.device, self.tokenizer, self.loading)
 
     @cached_property
     def drafter(self) -> ModelCopies | None:
-        draft = copies_of(self.draft, self.device, self.tokenizer)
+        loading = self.target.loading if self.target else self.loading
+        draft = copies_of(self.draft, self.device, self.tokenizer, loading.for_draft())
         if draft and self.target and not padded_alike(draft.vocabulary, self.target.vocabulary):
             raise UsageError(f"the draft {draft.name} has another vocabulary than the target")
         return draft
@@ -169,4 +187,5 @@ class AuditOptions:
             "dtype": dtype_name(resolve_dtype(self.dtype)) if self.dtype else None,
             "device": str(self.device),
             "settings": {name: str(value) for name, value in self.settings.items()},
+            **self.loading.flags(),
         }

@@ -91,6 +91,7 @@ def resend_command(server: Server, options: AuditOptions, path: str) -> str:
     flags = {
         "resend": path,
         "model": options.model if isinstance(options.model, str | Path) else None,
+        **options.loading.flags(),
         "dtype": options.dtype and dtype_name(resolve_dtype(options.dtype)),
         "logit_tolerance": options.logit_tolerance,
         "chat": options.chat,

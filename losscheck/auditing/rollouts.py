@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -42,6 +43,10 @@ def check_rollouts(
     temperatures: Rows | None = None,
     settings: Mapping[str, Any] | None = None,
     model: Any = None,
+    revision: str | None = None,
+    adapter: str | Path | None = None,
+    trust_remote_code: bool = False,
+    max_memory: int | str | None = None,
     dtype: str | torch.dtype | None = None,
     logit_tolerance: float | None = None,
     device: str | torch.device = "auto",
@@ -56,6 +61,10 @@ def check_rollouts(
     stated = {**(settings or {}), **({} if temperature is None else {"temperature": temperature})}
     options = AuditOptions(
         model=model,
+        revision=revision,
+        adapter=adapter,
+        trust_remote_code=trust_remote_code,
+        max_memory=max_memory,
         settings=stated,
         dtype=dtype,
         logit_tolerance=logit_tolerance,

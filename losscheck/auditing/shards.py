@@ -30,7 +30,7 @@ def audit_shard(path: str, *, shard: tuple[int, int], **keywords: Any) -> dict[s
     options = with_fitted_model(lines.saved, options, results)
     take_stock(lines, options, results)
     sampled, digest = SampledAudit(options, shard=shard), hashlib.sha256()
-    for batch in batches(lines, BATCH_TOKENS * shard[1]):
+    for batch in batches(lines, max(BATCH_TOKENS, sampled.judge.least_batch) * shard[1]):
         sampled.add(batch)
         for line in batch:
             digest.update(repr(line).encode(errors="backslashreplace"))

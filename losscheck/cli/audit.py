@@ -23,6 +23,10 @@ def audit(
     source: Annotated[str, typer.Argument(metavar="SOURCE", show_default=False)],
     model: flags.Model = None,
     draft: flags.Draft = None,
+    revision: flags.Revision = None,
+    adapter: flags.Adapter = None,
+    trust_remote_code: flags.TrustRemoteCode = False,
+    max_memory: flags.MaxMemory = None,
     dtype: Annotated[
         str | None, option("T", "The subject's precision: float32, float16 or bfloat16.")
     ] = None,

@@ -63,6 +63,14 @@ def option(metavar: str, help: str, *names: str) -> Any:
 
 Model = Annotated[str | None, option("M", "The target: a hub name or a folder.")]
 Draft = Annotated[str | None, option("D", "The draft: a hub name or a folder.")]
+Revision = Annotated[str | None, option("REV", "The target's branch, tag or commit on the hub.")]
+Adapter = Annotated[str | None, option("A", "A LoRA adapter for it: a hub name or a folder.")]
+TrustRemoteCode = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Run the code that comes with the models.")
+]
+MaxMemory = Annotated[
+    str | None, option("SIZE", "The most that weights may take on each device, such as 40GB.")
+]
 LogitTolerance = Annotated[
     float | None, option("X", "For quantised engines: the rounding to allow, in nats.")
 ]

@@ -22,6 +22,10 @@ def diagnose(
     candidate: Annotated[str | None, option("SOURCE", "The other; reference by default.")] = None,
     model: flags.Model = None,
     draft: flags.Draft = None,
+    revision: flags.Revision = None,
+    adapter: flags.Adapter = None,
+    trust_remote_code: flags.TrustRemoteCode = False,
+    max_memory: flags.MaxMemory = None,
     dtype: Annotated[
         str | None, option("T,...", "The subjects' precision: float32, float16 or bfloat16.")
     ] = None,

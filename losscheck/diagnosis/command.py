@@ -12,6 +12,7 @@ from losscheck.errors import UsageError
 from losscheck.judges.options import Options
 from losscheck.keywords import Progress, names_its_keywords
 from losscheck.models.devices import resolve_dtype
+from losscheck.models.loading import Loading
 from losscheck.report import Report
 from losscheck.subjects.prompts import gather_prompts
 from losscheck.subjects.server import ServerOptions
@@ -28,6 +29,10 @@ def diagnose(
     model: Any = None,
     draft: Any = None,
     tokenizer: Any = None,
+    revision: str | None = None,
+    adapter: str | Path | None = None,
+    trust_remote_code: bool = False,
+    max_memory: int | str | None = None,
     prompt: str | Sequence[str] | None = None,
     prompts: str | Path | Sequence[str] | None = None,
     chat: bool = False,
@@ -58,6 +63,16 @@ def diagnose(
     model or a `vllm.LLM`. `model` and `draft` may be in memory, with `tokenizer` to read prompts.
     """
     first, second = (Path(path) if path else None for path in (save_baseline, save_candidate))
+    dtypes = [] if dtype is None else [resolve_dtype(name) for name in _listed(dtype)]
+    loading = Loading.of(
+        model,
+        device,
+        dtypes,
+        revision=revision,
+        adapter=adapter,
+        trust_remote_code=trust_remote_code,
+        max_memory=max_memory,
+    )
     plan = DiagnoseOptions(
         baseline=baseline,
         candidate=candidate,
@@ -66,7 +81,8 @@ def diagnose(
         model=model,
         draft=draft,
         tokenizer=tokenizer,
-        dtypes=[] if dtype is None else [resolve_dtype(name) for name in _listed(dtype)],
+        loading=loading,
+        dtypes=dtypes,
         logit_tolerance=logit_tolerance,
         batch_sizes=_numbers("--batch-sizes", batch_sizes),
         concurrency=_numbers("--concurrency", concurrency),

@@ -10,7 +10,7 @@ import torch
 from losscheck.errors import UsageError
 from losscheck.judges.greedy.outputs import completed, greedy_settings, has_prompt
 from losscheck.judges.options import Options
-from losscheck.models.loading import ModelCopies, encode_prompt, require_fit
+from losscheck.models.loading import Loading, ModelCopies, encode_prompt, require_fit
 from losscheck.settings import Settings
 from losscheck.subjects.local import is_local
 from losscheck.subjects.prompts import built_in_prompts
@@ -35,6 +35,7 @@ class DiagnoseOptions:
     model: Any = None  # a hub name, a folder or a `transformers` model
     draft: Any = None
     tokenizer: Any = None  # for a model that is in memory
+    loading: Loading = field(default_factory=Loading)
     dtypes: Sequence[torch.dtype] = ()
     logit_tolerance: float | None = None
     batch_sizes: Sequence[int] = (1,)

@@ -41,7 +41,7 @@ def reproduce(
     try:
         for done, each in enumerate(sorted(_DTYPES, key=lambda other: other != dtype)):
             track("Reproducing the flip", done, len(_DTYPES))
-            own, low_precision = each == dtype, model.at(each)
+            own, low_precision = each == dtype, model.runnable(each)
             stepped = own_steps if own else min(own_steps, _OTHER_STEPS)
             for shape, raw in logits_by_shape(
                 low_precision, context, stepped, batch_sizes if own else ()

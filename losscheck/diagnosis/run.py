@@ -50,7 +50,8 @@ def diagnose(plan: DiagnoseOptions, track: Track = lambda task, done, total: Non
         if path and path.exists() and not plan.resume:
             raise UsageError(f"{path} exists; choose another name, or continue it with --resume")
     device = resolve_device(plan.options.device)
-    model, draft = (copies_of(each, device, plan.tokenizer) for each in plan.model_names)
+    model = copies_of(plan.model_names[0], device, plan.tokenizer, plan.loading)
+    draft = copies_of(plan.model_names[1], device, plan.tokenizer, plan.loading.for_draft())
     sides: dict[str, SideSource] = {}
     so_far = Results([])
 
@@ -69,6 +70,7 @@ def diagnose(plan: DiagnoseOptions, track: Track = lambda task, done, total: Non
                 "device": str(device),
                 "seed": plan.options.seed,
                 "alpha": plan.options.alpha,
+                **plan.loading.flags(),
             },
             seconds=time.monotonic() - started,
             **vars(judgement),
@@ -96,6 +98,7 @@ def diagnose(plan: DiagnoseOptions, track: Track = lambda task, done, total: Non
 def _lost_requests(sides: Iterable[SideSource], plan: DiagnoseOptions) -> Iterator[Finding]:
     flags = {
         "model": plan.model if isinstance(plan.model, str | Path) else None,
+        **plan.loading.flags(),
         "chat": plan.chat,
         "served_model": plan.server.model,
         "api_key_env": plan.server.key_variable,

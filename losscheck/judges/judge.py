@@ -25,6 +25,7 @@ from losscheck.judges.scoring import Scoring
 from losscheck.judges.totals import SkipReason, Totals
 from losscheck.models.compat import has_router, vocabulary_size
 from losscheck.models.precision import rounded_copy
+from losscheck.models.scoring import tokens_worth_a_pass
 from losscheck.report import Finding, Verdict, worst
 from losscheck.settings import ORDERS, orders_of, pinned_orders
 from losscheck.transcript import Generation
@@ -156,6 +157,11 @@ class SampledJudge:
         """How many independent sampled tokens have been judged."""
         return self._history[-1][0] if self._history else 0
 
+    @property
+    def least_batch(self) -> int:
+        """How many tokens to `add` at once, if the model is read anew for each batch; else 0."""
+        return tokens_worth_a_pass(self._models.target) if self._models else 0
+
     def tally(self) -> LineCounts:
         judged = sum(sampled.lines for sampled in self._totals.sampled.values())
         skipped = {reason: count for reason, count in self._totals.skipped.items() if count}
@@ -211,7 +217,7 @@ class SampledJudge:
         self, pairs: Iterable[tuple[Generation, Generation | None]], live: bool
     ) -> Iterator[list[tuple[Line, Generation, int]]]:
         """This shard's lines, each with the holder of its top logprobs and their usable number."""
-        batch, size, most = [], 0, _BATCH_TOKENS
+        batch, size, most = [], 0, max(_BATCH_TOKENS, self.least_batch)
         if self._models:
             most = max(most, _BATCH_LOGITS // vocabulary_size(self._models.target))
         for generation, reference in pairs:

@@ -2,7 +2,11 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+import logging
+import re
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib import metadata
 from typing import Any
 
@@ -14,6 +18,7 @@ from losscheck.errors import UsageError
 
 # The layers whose whole state is one key and one value for each token.
 _ATTENTION_LAYERS = frozenset({"full_attention", "sliding_attention", "chunked_attention"})
+_ALWAYS_FLOAT32 = "_keep_in_fp32_modules_strict"
 _POSITIONS_FROM_MASK = frozenset({"bloom", "mpt", "opt"})
 
 
@@ -30,6 +35,61 @@ GPT2_TAKES_CACHE_OBJECTS = transformers_version() >= (4, 57)
 def dtype_keyword(dtype: torch.dtype) -> dict[str, torch.dtype]:
     """The keyword that makes `from_pretrained` or `from_config` use `dtype`."""
     return {"dtype" if transformers_version() >= (4, 56) else "torch_dtype": dtype}
+
+
+def loading_keywords(dtype: torch.dtype, quantisation: str | None) -> dict[str, Any]:
+    """Those that make `from_pretrained` use `dtype`, fetch no kernels, and find every scale."""
+    keywords: dict[str, Any] = dict(dtype_keyword(dtype))
+    if transformers_version() >= (5, 0):
+        keywords["use_kernels"] = False
+        if quantisation == "fp8":  # with one scale for a whole weight, it has this other name
+            keywords["key_mapping"] = {r"\.weight_scale$": ".weight_scale_inv"}
+    return keywords
+
+
+@contextmanager
+def loading_in_float32(kind: type, names: Sequence[str]) -> Iterator[None]:
+    """Keep `from_pretrained` from rounding the weights that end as these `names` do."""
+    from unittest.mock import patch
+
+    # A name's start changes as it loads, so only its last module is kept.
+    endings = {re.sub(r".*\.(?=\D\w*(\.\d+)*\.\w+$)", "", name) for name in names}
+    kept = [*endings, *(getattr(kind, _ALWAYS_FLOAT32, None) or ())]
+    with patch.object(kind, _ALWAYS_FLOAT32, kept, create=True):
+        yield
+
+
+def stays_in_float32(model: Any, name: str, dtype: torch.dtype) -> bool:
+    """Whether `from_pretrained` would leave this weight in float32, when asked for `dtype`."""
+    lists = [_ALWAYS_FLOAT32, *(["_keep_in_fp32_modules"] if dtype == torch.float16 else [])]
+    patterns = (pattern for each in lists for pattern in getattr(model, each, None) or ())
+    return any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns)
+
+
+def unmatched_weights(loaded: Any) -> list[str]:
+    """What `load_adapter` found no place for, or lacked. Before release 5 it does not tell."""
+    return sorted({*loaded.missing_keys, *loaded.unexpected_keys}) if loaded else []
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Hold back the progress bars, advice and warnings of transformers and accelerate."""
+    from transformers.utils import logging as theirs
+
+    loggers = [theirs.get_logger(), logging.getLogger("accelerate")]
+    levels, bars = [logger.level for logger in loggers], theirs.is_progress_bar_enabled()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for logger in loggers:
+            logger.setLevel(logging.ERROR)
+        theirs.disable_progress_bar()
+        try:
+            yield
+        finally:
+            for logger, level in zip(loggers, levels, strict=True):
+                logger.setLevel(level)
+            if bars:
+                theirs.enable_progress_bar()
 
 
 @functools.cache

@@ -2,16 +2,18 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from losscheck.models.dispatched import execution_device, idle_hooks, weights_of
+from losscheck.models.weights import StoredWeight, in_memory, product, read_as
+
 # Up to this many rows torch's own half-precision kernel is as fast as widening the weights.
 _NATIVE_ROWS = 4
-_WIDENED_WEIGHTS = 2**20  # widened at a time, so that they stay in the processor's cache
 
 
 class ScoringModel(ABC):
@@ -61,14 +63,7 @@ class WideningLinear(nn.Linear):
 
 def widened_product(layer: nn.Linear, input: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """What `layer` makes of `input`, computed in float32 and stored as `dtype`."""
-    wide = input.float()
-    output = input.new_empty(*input.shape[:-1], layer.out_features, dtype=dtype)
-    step = max(1, _WIDENED_WEIGHTS // layer.in_features)
-    for start in range(0, layer.out_features, step):
-        part = slice(start, start + step)
-        bias = None if layer.bias is None else layer.bias[part].float()
-        output[..., part] = nn.functional.linear(wide, layer.weight[part].float(), bias)
-    return output
+    return product(input.float(), layer.weight, layer.bias, dtype)
 
 
 def speed_up_half_precision(model: Any) -> Any:
@@ -84,8 +79,10 @@ def speed_up_half_precision(model: Any) -> Any:
             if type(layer) is nn.Linear:
                 setattr(parent, name, _widening(layer.weight, layer.bias))
             elif type(layer).__name__ == "Conv1D":
-                weight = nn.Parameter(layer.weight.T.contiguous(), requires_grad=False)
-                setattr(parent, name, _widening(weight, layer.bias))
+                weight = layer.weight.transpose(0, 1)
+                if not isinstance(weight, StoredWeight):
+                    weight = weight.contiguous()
+                setattr(parent, name, _widening(nn.Parameter(weight, False), layer.bias))
     return model
 
 
@@ -97,12 +94,42 @@ def rounded_copy(model: Any, dtype: torch.dtype) -> Any:
 
 
 def light_copy(model: Any, dtype: torch.dtype | None = None) -> Any:
-    """A copy that can be hooked, moved or cast without harm. Unless cast, it shares memory."""
-    weights = {
-        id(weight): nn.Parameter(weight.detach().to(dtype or weight.dtype), requires_grad=False)
-        for weight in model.parameters()
-    }
-    return copy.deepcopy(model, weights)
+    """A copy that can be hooked or moved without harm. It shares the weights, in any `dtype`."""
+    device = execution_device(model)
+    return _copy(model, lambda weight: read_as(weight, dtype or weight.dtype, device))
+
+
+def ordinary_copy(model: Any) -> Any:
+    """A copy that converts no weight as it runs. It takes `converted_size` more bytes."""
+    copies: dict[tuple[int, torch.Size], Tensor] = {}
+
+    def convert(weight: Tensor) -> Tensor:
+        if not isinstance(weight, StoredWeight):
+            return weight.detach()
+        key = weight.stored().data_ptr(), weight.shape  # tied weights stay one
+        if key not in copies:
+            copies[key] = weight.whole().contiguous()
+        return copies[key]
+
+    return _copy(model, convert)
+
+
+def converted_size(model: Any) -> int:
+    weights = model.parameters() if isinstance(model, nn.Module) else ()
+    return sum(each.nbytes for each in weights if isinstance(each, StoredWeight))
+
+
+def _copy(model: Any, convert: Callable[[Tensor], Tensor]) -> Any:
+    weights, device = weights_of(model), execution_device(model)
+    replaced: dict[int, Any] = idle_hooks(model)
+    for name, weight in model.named_parameters():
+        replaced[id(weight)] = nn.Parameter(convert(weights[name]), requires_grad=False)
+    for name, buffer in model.named_buffers():
+        replaced[id(buffer)] = in_memory(weights[name]).to(device, buffer.dtype, copy=True)
+    copied = copy.deepcopy(model, replaced)
+    for name in ("to", "cuda"):  # accelerate's stand-ins, which would move the original
+        vars(copied).pop(name, None)
+    return copied
 
 
 def _widening(weight: Any, bias: Any) -> WideningLinear:

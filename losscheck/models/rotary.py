@@ -25,7 +25,7 @@ def with_long_factors(model: ModelCopies) -> ModelCopies:
             if "long_mscale" in rope:
                 rope["short_mscale"] = rope["long_mscale"]
             _rebuild_rotary_layers(pinned, config)
-    copies = ModelCopies.of(pinned, model.tokenizer, model.name)
+    copies = ModelCopies.of(pinned, model.tokenizer, model.name, model.loading)
     vars(copies).update(eos_token_ids=model.eos_token_ids)
     return copies
 

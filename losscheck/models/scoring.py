@@ -1,5 +1,6 @@
 """Teacher-forced logits for given tokens: batched, in chunks, and flat in memory."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -8,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from losscheck.errors import UsageError
 from losscheck.models.compat import vocabulary_size
 from losscheck.models.devices import keep_freed_memory
 from losscheck.models.loading import require_fit
 from losscheck.models.precision import ScoringModel, widened_product, without_tf32
 from losscheck.models.rotary import short_length
+from losscheck.models.weights import is_spread
 
 Scored = tuple[Sequence[int], Sequence[int]]
 """A prompt, and the tokens that followed it."""
@@ -26,6 +29,10 @@ _CPU_LEAST_ROWS = 16  # with fewer, a matrix product waits on memory
 _GPU_BATCH_TOKENS = 8192
 _GPU_CHUNK_SHARE = 1 / 32  # of the free memory: a caller makes several copies of a chunk
 _PADDING_SHARE = 0.1  # the most work that one batch may waste
+# A spread model is read anew in each pass. From a disk of 2 GB/s that takes 1 ns a parameter, in
+# which 16 cores multiply 500 tokens and a GPU 20,000. Fewer passes are then worth more padding.
+_SPREAD_CPU_TOKENS, _SPREAD_GPU_TOKENS = 4096, 32_768
+_SPREAD_PADDING_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -49,15 +56,26 @@ def score(
     half-precision model's logits skip their last rounding, unless it scales or caps them.
     """
     keep_freed_memory()
-    on_cpu = model.device.type == "cpu"
-    batch_tokens = batch_tokens or (_CPU_BATCH_TOKENS if on_cpu else _GPU_BATCH_TOKENS)
+    usual = _CPU_BATCH_TOKENS if model.device.type == "cpu" else _GPU_BATCH_TOKENS
+    batch_tokens = batch_tokens or tokens_worth_a_pass(model) or usual
     for window in _windows(model, sequences, batch_tokens):
-        hidden, head = _hidden_states(model, [scored for _, scored in window], batch_tokens)
+        try:
+            hidden, head = _hidden_states(model, [scored for _, scored in window], batch_tokens)
+        except torch.OutOfMemoryError as error:
+            message = f"{model.device} ran out of memory; give the weights less with --max-memory"
+            raise UsageError(message) from error
         if unrounded and isinstance(head, torch.nn.Linear):
             head = partial(widened_product, head)
         spans = [(index, len(tokens)) for index, (_, tokens) in window]
         blocks = hidden.split(chunk_rows or _rows_that_fit(model, hidden.shape[-1]))
         yield from _dealt((_logits(head, block) for block in blocks), spans)
+
+
+def tokens_worth_a_pass(model: Any) -> int:
+    """How many tokens to gather before scoring them. 0 for a model that is all on its device."""
+    if not is_spread(model):
+        return 0
+    return _SPREAD_CPU_TOKENS if model.device.type == "cpu" else _SPREAD_GPU_TOKENS
 
 
 def _windows(
@@ -77,13 +95,15 @@ def _windows(
         yield window
 
 
-def _batches(lengths: list[int], size: int) -> Iterator[list[int]]:
+def _batches(lengths: list[int], size: int, spread: bool) -> Iterator[list[int]]:
     """Indices grouped so that their lengths are alike, the longest of each group first."""
     batch: list[int] = []
     used = 0
+    # The line that fills a window would otherwise take a pass of its own.
+    most, share = (2 * size, _SPREAD_PADDING_SHARE) if spread else (size, _PADDING_SHARE)
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
         padded = (len(batch) + 1) * lengths[batch[0]] if batch else 0
-        if padded > size or used + lengths[index] < (1 - _PADDING_SHARE) * padded:
+        if padded > most or used + lengths[index] < (1 - share) * padded:
             yield batch
             batch, used = [], 0
         batch.append(index)
@@ -110,7 +130,8 @@ def _hidden_states(
             for index, (ids, (prompt, _)) in enumerate(zip(inputs, window, strict=True))
             if (first := max(len(prompt) - 1, start)) < len(ids[:stop])
         ]
-        for batch in _batches([len(ids) for _, ids, _ in parts], batch_tokens) if parts else ():
+        lengths = [len(ids) for _, ids, _ in parts]
+        for batch in _batches(lengths, batch_tokens, is_spread(model)) if parts else ():
             # Padding on the right needs no mask: no token attends to a later one.
             rows = [parts[place] for place in batch]
             padded = [ids + [0] * (len(rows[0][1]) - len(ids)) for _, ids, _ in rows]
@@ -124,12 +145,13 @@ def _split_forward(model: Any, ids: Tensor) -> tuple[Tensor, Callable[[Tensor], 
     """Run the model up to its head, without making logits for every position.
 
     The head's output is swapped for a ramp. If the ramp comes back changed, the model scales or
-    caps its logits, and each chunk has to go through the model's own forward pass.
+    caps its logits, and each chunk has to go through the model's own forward pass, less its layers.
     """
     head = model.get_output_embeddings()
     if not isinstance(head, torch.nn.Linear):
         return _forward(model, ids), lambda logits: logits
     seen: list[Tensor] = []
+    body_outputs: list[Any] = []
     ramp = torch.linspace(-100, 100, head.out_features, device=ids.device).to(head.weight.dtype)
 
     def keep_input(_: Any, inputs: tuple[Tensor]) -> Tensor:
@@ -137,6 +159,7 @@ def _split_forward(model: Any, ids: Tensor) -> tuple[Tensor, Callable[[Tensor], 
         return inputs[0][:1, :0]
 
     with (
+        model.base_model.register_forward_hook(lambda *call: body_outputs.append(call[-1])),
         head.register_forward_pre_hook(keep_input),
         head.register_forward_hook(lambda *_: ramp.clone()[None, None]),
     ):
@@ -146,11 +169,23 @@ def _split_forward(model: Any, ids: Tensor) -> tuple[Tensor, Callable[[Tensor], 
     if torch.equal(logits.flatten().float(), ramp.float()):
         return seen[0], head
 
+    shell = _without_layers(model, body_outputs[-1]) if body_outputs else model
+
     def through_model(hidden: Tensor) -> Tensor:
         with head.register_forward_pre_hook(lambda *_: hidden[None]):
-            return _forward(model, ids[:1, :1])[0]
+            return _forward(shell, ids[:1, :1])[0]
 
     return seen[0], through_model
+
+
+def _without_layers(model: Any, output: Any) -> Any:
+    """A shallow copy of `model` whose body gives `output` at once, and so reads no weights."""
+    body, shell = copy.copy(model.base_model), copy.copy(model)
+    body.forward = lambda *_, **__: output
+    shell._modules = {
+        name: body if child is model.base_model else child for name, child in model._modules.items()
+    }
+    return shell
 
 
 def _forward(model: Any, ids: Tensor) -> Tensor:

@@ -70,7 +70,7 @@ def open_local(
             function = BUILT_IN.get(spec) or load_function(spec)
     assert callable(function)
     if isinstance(draft, str):
-        draft = ModelCopies(draft, pair.device)
+        draft = ModelCopies(draft, pair.device, pair.loading.for_draft())
     if draft:
         _require_same_vocabulary(pair, draft)
     name = spec if isinstance(spec, str) else getattr(spec, "__name__", "the function")
@@ -191,7 +191,7 @@ class Local:
             if inputs:  # plain decoding reads the prompt, and then one token in each pass
                 self._target_reads += inputs[0].shape[-1] - 1
 
-        target = _without_defaults(self.model.at(self.dtype))
+        target = _without_defaults(self.model.runnable(self.dtype))
         target.get_input_embeddings().register_forward_pre_hook(count)
         return target
 
@@ -200,7 +200,7 @@ class Local:
         def count(module: Any, inputs: Any) -> None:
             self._draft_passes += 1
 
-        draft = _without_defaults((self.draft or self.model).at(self.dtype))
+        draft = _without_defaults((self.draft or self.model).runnable(self.dtype))
         if self.draft is None:
             _blur(draft)
         for module in (draft, draft.get_input_embeddings()):

@@ -38,7 +38,7 @@ def test_pickled_weights_are_refused(folder):
         load_model(str(folder))
 
 
-def test_a_models_own_code_is_never_run(folder):
+def test_a_models_own_code_is_not_run_unasked(folder):
     (folder / "own.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
     edit_config(folder, model_type="own", auto_map={"AutoConfig": "own.Config"})
     with pytest.raises(UsageError, match="code of its own"):
