@@ -17,6 +17,9 @@ from losscheck.errors import UsageError
 from losscheck.grammars import Grammar, grammar_from
 from losscheck.transfers import ids_on, sent_to
 
+FILTERS = ("top_k", "top_p", "min_p")
+PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+
 _ORDER_ONLY = "-order"
 
 # What `Settings.order` may name: an engine, or its order of steps with the usual penalties.

@@ -14,13 +14,13 @@ from losscheck.judges.rounding import Precision
 from losscheck.models.loading import ModelCopies
 from losscheck.models.scoring import score
 from losscheck.report import Finding
-from losscheck.settings import Settings
+from losscheck.settings import PENALTIES, Settings
 from losscheck.transcript import Generation
 
 _MOST_JUDGED = 32  # each is scored again, so only the shortest are: outputs that were cut are those
 _ALPHA = 1e-6  # of doubting honest samples
 _OTHER_ENDS = ("stop", "stop_sequences", "grammar")
-_MOVING_LOGITS = {"logit_bias", "repetition_penalty", "presence_penalty", "frequency_penalty"}
+_MOVING_LOGITS = {"logit_bias", *PENALTIES}
 
 
 def ends_on_an_unseen_token(line: Generation, model: ModelCopies) -> bool:

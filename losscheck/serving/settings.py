@@ -7,10 +7,9 @@ from itertools import count
 from typing import Any
 
 from losscheck.serving.workload import Budget, ServerScenario, Workload
+from losscheck.settings import FILTERS, PENALTIES
 from losscheck.subjects.source import Request
 
-PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
-FILTERS = ("top_k", "top_p", "min_p")
 SETTINGS = ("temperature", *FILTERS, "logit_bias", *PENALTIES, "min_new_tokens")
 DEFAULTED = ("temperature", *FILTERS, *PENALTIES)  # those for which engines have defaults
 

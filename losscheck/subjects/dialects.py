@@ -11,6 +11,7 @@ from typing import Any
 from losscheck.engines import ENGINES, LLAMA_CPP, MLX_LM, OLLAMA, SGLANG, TRANSFORMERS, VLLM
 from losscheck.errors import UsageError
 from losscheck.grammars import Grammar
+from losscheck.settings import PENALTIES
 from losscheck.subjects.http import Client
 from losscheck.subjects.recognition import GENERIC as GENERIC
 from losscheck.subjects.recognition import identify
@@ -147,7 +148,6 @@ DIALECTS: Mapping[str, Dialect] = {
 _GENERIC_FIELDS = {name: sent for name, sent in VLLM.fields.items() if name != "eos_token_ids"}
 _BUDGET_FIELDS = {NATIVE: "n_predict", GENERATE: "num_predict"}
 _SENT_ONLY_WHEN_ON = ("logit_bias", "min_new_tokens", "eos_token_ids")
-_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 _BUDGETS = {"max_tokens", "max_completion_tokens", "n_predict"}
 _CORE = {"model", "prompt", "messages", "temperature", "logprobs", *_BUDGETS}
 _STANDARD = _CORE | {"top_logprobs", "top_p", "presence_penalty", "frequency_penalty", "seed"}
@@ -176,7 +176,7 @@ def setting_fields(form: Form) -> dict[str, str]:
     """The settings that this server takes, each with the field that carries it."""
     engine = ENGINES.get(form.dialect)
     fields = engine.fields if engine else _GENERIC_FIELDS
-    lost = _PENALTIES if form.refused & set(_window_fields(form)) else ()
+    lost = PENALTIES if form.refused & set(_window_fields(form)) else ()
     return {
         name: sent for name, sent in fields.items() if not (sent in form.refused or name in lost)
     }

@@ -5,14 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from losscheck.engines import LLAMA_CPP, MLX_LM, OLLAMA
-from losscheck.settings import SETTING_NAMES, Settings, engine_of
+from losscheck.settings import PENALTIES, SETTING_NAMES, Settings, engine_of
 from losscheck.transcript import request_fields as known
 from losscheck.transcript.generation import Generation
 
 APPLIED = frozenset(
     {*SETTING_NAMES, "order", "penalty_window", "grammar", "max_new_tokens", "seed", "stop"}
 )
-_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 _NO_SEED = (-1, 2**32 - 1)
 _WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=\w)[- ](?=\w)")
 _OFF = Settings().to_dict()
@@ -123,14 +122,14 @@ def _from_pairs(bias: list[Any]) -> dict[Any, Any]:
 def _settle_window(values: dict[str, Any], as_llama_cpp: bool) -> None:
     """One `penalty_window`, from llama.cpp's `repeat_last_n` or from mlx-lm's three sizes."""
     if as_llama_cpp and values["penalty_window"] == 0:
-        values |= {name: _OFF[name] for name in _PENALTIES}
+        values |= {name: _OFF[name] for name in PENALTIES}
     elif as_llama_cpp and values["penalty_window"] == -1:
         values["penalty_window"] = 0
     sizes = [values.pop(field, None) for field in MLX_LM.window_fields]
     usual = MLX_LM.defaults["penalty_window"]
     used = [
         usual if size is None else size
-        for name, size in zip(_PENALTIES, sizes, strict=True)
+        for name, size in zip(PENALTIES, sizes, strict=True)
         if name in values and not is_off(name, values[name])
     ]
     if used and any(size is not None for size in sizes):

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from losscheck.checks.decoder.calling import Decoder, DecoderCase
-from losscheck.checks.decoder.cases import FILTERS
 from losscheck.checks.decoder.long import Cases
 from losscheck.checks.decoder.rounds import Rounds
 from losscheck.checks.decoder.short import experiment
@@ -35,6 +34,7 @@ from losscheck.checks.harness.sampling import plan_looks
 from losscheck.checks.harness.tokens import tokens_missing
 from losscheck.exact import NotEnumerable
 from losscheck.report import Finding, Witness
+from losscheck.settings import FILTERS
 from losscheck.stats.counts import binomial_at_least
 from losscheck.stats.distance import samples_to_rule_out, total_variation, upper_margin
 from losscheck.stats.pairs import difference_p_value

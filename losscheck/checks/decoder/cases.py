@@ -18,8 +18,6 @@ from losscheck.subjects.decoder import capabilities_of
 from losscheck.subjects.function import Subject
 from losscheck.subjects.source import Capabilities
 
-FILTERS = ("top_k", "top_p", "min_p")
-PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 _HOLD_IDS = ("logit_bias", "eos_token_ids", "stop_sequences")
 
 # How far each draft is from the target: the share of its output layer that is replaced.

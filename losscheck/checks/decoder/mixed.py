@@ -15,7 +15,6 @@ from losscheck.checks.decoder.cases import (
     GOOD,
     IDENTICAL,
     MILD,
-    PENALTIES,
     STRONG,
     CaseFactory,
     ragged_prompts,
@@ -23,7 +22,7 @@ from losscheck.checks.decoder.cases import (
 )
 from losscheck.checks.harness.run import Scenario
 from losscheck.report import Finding
-from losscheck.settings import Settings
+from losscheck.settings import PENALTIES, Settings
 
 _VOCABULARY = 16
 _BUDGETS = (1, 2, 3, 5, 8, 11, 14, 17, 20, 24)

@@ -14,11 +14,9 @@ from losscheck.checks.decoder.calling import DRAFTS, Decoder, DecoderCase
 from losscheck.checks.decoder.cases import (
     BAD,
     FAIR,
-    FILTERS,
     GOOD,
     IDENTICAL,
     MILD,
-    PENALTIES,
     STRONG,
     combinations,
     echoing_prompt,
@@ -29,7 +27,7 @@ from losscheck.checks.decoder.watch.depths import judge_depths
 from losscheck.checks.harness.run import Run, Scenario
 from losscheck.checks.harness.search import search
 from losscheck.report import Finding
-from losscheck.settings import Settings
+from losscheck.settings import FILTERS, PENALTIES, Settings
 from losscheck.subjects.decoder import STOPS
 
 _TOKENS_A_ROW = 4000  # what a pass takes, so that a fault in one row is not lost among the others

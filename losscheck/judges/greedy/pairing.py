@@ -12,12 +12,13 @@ from losscheck.judges.greedy.outputs import (
     spell,
 )
 from losscheck.models.loading import ModelCopies
+from losscheck.settings import PENALTIES
 from losscheck.transcript import Generation
 from losscheck.transcript.stated import unapplied
 
 Pair = tuple[Generation, Generation]
 
-_SHAPING = ("logit_bias", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_SHAPING = ("logit_bias", *PENALTIES)
 _PROMPT_FIELDS = ("prompt_token_ids", "messages", "prompt")
 
 

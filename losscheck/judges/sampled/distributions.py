@@ -11,7 +11,7 @@ from torch import Tensor
 
 from losscheck.judges.rounding import FLOAT32_MARGIN, Allowance
 from losscheck.judges.sampled.blocks import ScoredBlock, to_numpy
-from losscheck.settings import Settings, process_logits
+from losscheck.settings import FILTERS, Settings, process_logits
 
 # The gap between two logits errs by 1.4 times what one does, so this is 5.7 of its deviations.
 _DEVIATIONS = 8
@@ -184,7 +184,7 @@ class TargetDistributions:
 
     def _shaped(self, rows: Tensor) -> Tensor:
         stated = self.block.settings
-        names = ("temperature", "top_k", "top_p", "min_p")
+        names = ("temperature", *FILTERS)
         steps = Settings(order=self.order, **{name: getattr(stated, name) for name in names})
         return process_logits(rows, steps)
 

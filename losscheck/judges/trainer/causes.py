@@ -8,6 +8,7 @@ from losscheck.judges.rounding import FAULT_FACTOR, Array
 from losscheck.judges.trainer import gaps
 from losscheck.judges.trainer.columns import SHIFTS
 from losscheck.judges.trainer.evidence import CLEAR, LEAN, growth, usual_size
+from losscheck.settings import FILTERS
 
 UNMASKED = "one column has 0.0 for tokens that it did not score: padding or a tool's, with no mask"
 TEMPERATURE = "a temperature is applied on one side only: the {}'s logprobs have the lower one"
@@ -93,7 +94,7 @@ def _temperature(sample: Array) -> str | None:
 
 def _filter(sample: Array, stated: Collection[str]) -> str | None:
     """A filter raises every token that it keeps, and a certain one least of all."""
-    if "temperature" in stated and not {"top_k", "top_p", "min_p"} & {*stated}:
+    if "temperature" in stated and {*stated}.isdisjoint(FILTERS):
         return None
     for after, before in (_SIDES, _SIDES[::-1]):
         rise = sample[after] - sample[before]

@@ -12,6 +12,7 @@ from scipy.special import logsumexp
 from losscheck.judges.logprobs.structure import NOT_REPORTED
 from losscheck.judges.rounding import FAULT_FACTOR, JUMP_RATE, LOWEST, Array, Precision
 from losscheck.judges.trainer import gaps
+from losscheck.settings import FILTERS
 from losscheck.stats.betting import excess_log_e_value
 from losscheck.transcript import Generation
 
@@ -142,7 +143,7 @@ class Columns:
     def _usable(self, batch: dict[str, Array]) -> Array:
         sampler, trainer, sampled = batch["sampler"], batch["trainer"], batch["sampled"]
         reported = batch["reported"] & (sampler != NOT_REPORTED) & (trainer != NOT_REPORTED)
-        if not self.stated.isdisjoint(("top_k", "top_p", "min_p")):
+        if not self.stated.isdisjoint(FILTERS):
             reported &= trainer != -np.inf  # rounding can move a token across a filter's edge
         valid = (sampler <= _ABOVE_ZERO) & (trainer <= _ABOVE_ZERO)
         wrong = np.flatnonzero(sampled & reported & ~valid)
