@@ -26,6 +26,7 @@ from losscheck.judges.losses import is_greedy, judgeable
 from losscheck.judges.results import Results
 from losscheck.judges.rotary import reference_for
 from losscheck.judges.rounding import Precision
+from losscheck.judges.wrong_logits import with_wrong_logits_blamed
 from losscheck.keywords import Progress, given, names_its_keywords
 from losscheck.models.loading import is_causal_model
 from losscheck.report import CHECK_NAMES, Report
@@ -191,7 +192,7 @@ def judge_whole_outputs(
 
 def report_of(results: Results, subject: str, **fields: Any) -> Report:
     _require_a_test(results)
-    findings = with_shortfalls(results.findings, results.coverage)
+    findings = with_shortfalls(with_wrong_logits_blamed(results.findings), results.coverage)
     return Report(
         kind="audit",
         subject=subject,
