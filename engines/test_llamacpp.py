@@ -19,8 +19,7 @@ from engines.results import (
     scenarios,
 )
 from engines.serving import llamacpp_command, serving
-from losscheck.subjects.local import default_prompts
-from losscheck.subjects.prompts import read_prompts
+from losscheck.subjects.prompts import built_in_prompts, read_prompts
 
 PROMPTS = Path(__file__).parents[1] / "fixtures" / "prompts.txt"
 
@@ -98,7 +97,7 @@ def test_the_unpermuted_conversion_fails():
 
 def test_q8_with_40_drafts_diverges_and_is_not_called_a_fault():
     # About one output in four diverges, and which ones do depends on the processor.
-    prompts = [*default_prompts(), *read_prompts(PROMPTS)[:32]]
+    prompts = [*built_in_prompts(chat=True), *read_prompts(PROMPTS)[:32]]
     for start in range(0, len(prompts), 4):
         report = smollm2.diagnosed(model=smollm2.MODEL, prompts=prompts[start : start + 4])
         # Its logprobs under speculation are a real fault, which has a test of its own.

@@ -17,7 +17,8 @@ from losscheck.judges.rounding import Precision
 from losscheck.models.devices import resolve_device, resolve_dtype
 from losscheck.models.loading import ModelCopies, encode_prompt
 from losscheck.models.toy import toy_model
-from losscheck.subjects.local import default_prompts, open_local
+from losscheck.subjects.local import open_local
+from losscheck.subjects.prompts import built_in_prompts
 from losscheck.subjects.source import Request
 
 DTYPES = ["float32", "float16", "bfloat16"]
@@ -114,7 +115,7 @@ def test_real_model(name, draft, device, losscheck_check):
     model = ModelCopies(name, device)
     prompts = [
         encode_prompt(model.tokenizer, text)[: 3 + row % 4]
-        for row, text in enumerate(default_prompts())
+        for row, text in enumerate(built_in_prompts(chat=True))
     ]
     rig = Rig(model, draft and ModelCopies(draft, device), prompts)
     budget = 6 if device.type == "cpu" else 64

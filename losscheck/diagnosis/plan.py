@@ -15,14 +15,13 @@ from losscheck.settings import Settings
 from losscheck.subjects.local import is_local
 from losscheck.subjects.prompts import built_in_prompts
 from losscheck.subjects.server import ServerOptions
-from losscheck.subjects.source import Request
+from losscheck.subjects.source import ALTERNATIVES, Request
 from losscheck.transcript import Generation
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_BUDGET = 64
 
-_ALTERNATIVES = 5  # the most that every server gives
 _MOST_NEW_TOKENS = 1_000_000
 
 
@@ -162,5 +161,5 @@ def _request(
 ) -> Request:
     seed = (plan.options.seed + index) % 2**31
     return Request(
-        ids, settings, budget, prompt=text, seed=seed, top_logprobs=_ALTERNATIVES, stop=stop
+        ids, settings, budget, prompt=text, seed=seed, top_logprobs=ALTERNATIVES, stop=stop
     )

@@ -9,7 +9,7 @@ from losscheck.diagnosis.shapes import logits_by_shape, parting_layers
 from losscheck.errors import UsageError
 from losscheck.judges.greedy.findings import quote
 from losscheck.judges.greedy.outputs import GreedyOutput
-from losscheck.judges.greedy.ranking import Track
+from losscheck.keywords import Progress
 from losscheck.models.devices import dtype_name
 from losscheck.models.loading import ModelCopies
 from losscheck.report import Divergence, Table
@@ -30,7 +30,7 @@ def reproduce(
     *,
     batch_sizes: Sequence[int],
     layers: bool,
-    track: Track,
+    track: Progress,
 ) -> Divergence:
     """`divergence` with a table of the choice at its position. `output` is either side's."""
     tokens = [t for t in (divergence.baseline_token, divergence.candidate_token) if t is not None]

@@ -9,7 +9,7 @@ import torch
 
 from losscheck.diagnosis.plan import DiagnoseOptions, with_prompts
 from losscheck.judges.greedy.pairing import require_greedy
-from losscheck.judges.greedy.ranking import Track
+from losscheck.keywords import Progress
 from losscheck.models.devices import dtype_name
 from losscheck.models.loading import ModelCopies
 from losscheck.subjects.recording import Recorded
@@ -69,7 +69,7 @@ class SideSource:
         self,
         requests: Sequence[Request],
         scenario: RunShape,
-        track: Track,
+        track: Progress,
         save: Path | None = None,
     ) -> SideRun:
         if scenario not in self._runs:
@@ -80,7 +80,7 @@ class SideSource:
         self.source.close()
 
     def _fresh(
-        self, requests: Sequence[Request], scenario: RunShape, track: Track, save: Path | None
+        self, requests: Sequence[Request], scenario: RunShape, track: Progress, save: Path | None
     ) -> SideRun:
         if self.saved is not None:
             if save:

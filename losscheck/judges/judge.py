@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import repeat
 from typing import Any, Self
 
@@ -12,17 +11,18 @@ from losscheck.judges.logprobs import values
 from losscheck.judges.logprobs.ranking import record_listed_ranks
 from losscheck.judges.logprobs.structure import record_structure
 from losscheck.judges.logprobs.verdicts import logprob_findings
-from losscheck.judges.options import Options
+from losscheck.judges.options import DEFAULT_RESOLUTION, Options
 from losscheck.judges.rounding import Precision
 from losscheck.judges.sampled.blocks import JudgeModels
-from losscheck.judges.sampled.causes import Strongest, strongest
+from losscheck.judges.sampled.candidates import Candidate, best_candidate
 from losscheck.judges.sampled.config import JudgeConfig
 from losscheck.judges.sampled.duplicates import Chances
+from losscheck.judges.sampled.exhibits import History
 from losscheck.judges.sampled.lines import EMPTY, SHARED_SEED, Line, LineFilter, listings
 from losscheck.judges.sampled.listed import READINGS, usable_width
-from losscheck.judges.sampled.verdicts import Candidate, History, best_candidate, sampling_findings
+from losscheck.judges.sampled.verdicts import sampling_findings
 from losscheck.judges.scoring import Scoring
-from losscheck.judges.totals import SkipReason, Totals
+from losscheck.judges.totals import Totals
 from losscheck.models.compat import has_router, vocabulary_size
 from losscheck.models.precision import rounded_copy
 from losscheck.models.scoring import tokens_worth_a_pass
@@ -34,16 +34,6 @@ PARTIAL_VERSION = 3
 _CHECKS = ("distribution", "support", "logprobs", "ranks")
 # Lines with the same settings are scored together, so a small vocabulary takes larger batches.
 _BATCH_TOKENS, _BATCH_LOGITS = 1024, 2**23
-
-
-@dataclass(frozen=True)
-class LineCounts:
-    """What became of the lines: each was judged, or was left out for one reason."""
-
-    lines: int
-    judged: int
-    tokens: int  # the independent ones among those judged
-    skipped: dict[SkipReason, int]
 
 
 class SampledJudge:
@@ -88,7 +78,7 @@ class SampledJudge:
         router = target is not None and has_router(target)
         self._config = JudgeConfig(
             alpha=options.alpha,
-            resolution=options.resolution or 0.05,
+            resolution=options.resolution or DEFAULT_RESOLUTION,
             distributions=orders if self._models else list(READINGS),
             conventions=_candidates("convention", convention, values.CONVENTIONS),
             checks=[check for check in _CHECKS if options.selects(check)],
@@ -162,20 +152,11 @@ class SampledJudge:
         """How many tokens to `add` at once, if the model is read anew for each batch; else 0."""
         return tokens_worth_a_pass(self._models.target) if self._models else 0
 
-    def tally(self) -> LineCounts:
-        judged = sum(sampled.lines for sampled in self._totals.sampled.values())
-        skipped = {reason: count for reason, count in self._totals.skipped.items() if count}
-        return LineCounts(judged + sum(skipped.values()), judged, self.tokens, skipped)
-
     def log_chance(self, generation: Generation) -> float:
         """The log of the most that an honest subject gives to this output; 0 if it is unknown."""
         if not (self._chances and generation.prompt_token_ids):
             return 0.0
         return self._chances.log_at_most(LineFilter(by_ids=True).admit(generation))
-
-    def strongest(self) -> Strongest | None:
-        """The token that speaks most against the model. Ask a part, whose lines it numbers."""
-        return strongest(self._best().evidence)
 
     @property
     def verdict(self) -> Verdict:

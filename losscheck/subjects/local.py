@@ -17,7 +17,7 @@ from losscheck.models.loading import ModelCopies, encode_prompt, quiet_transform
 from losscheck.models.padding import padded_alike
 from losscheck.models.precision import light_copy, without_tf32
 from losscheck.models.real_views import view_of
-from losscheck.settings import Settings
+from losscheck.settings import FILTERS, Settings
 from losscheck.subjects import built_in, transformers_generate
 from losscheck.subjects.decoder import (
     DRAFTS,
@@ -28,7 +28,6 @@ from losscheck.subjects.decoder import (
     capabilities_of,
 )
 from losscheck.subjects.function import describe_exception, load_function
-from losscheck.subjects.prompts import built_in_prompts
 from losscheck.subjects.source import Capabilities, Request, Source
 from losscheck.transcript import Generation
 
@@ -39,12 +38,8 @@ BUILT_IN: dict[str, Callable[..., Any]] = {
     "transformers-lookup": transformers_generate.prompt_lookup,
 }
 
-_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+_SAMPLING = ("temperature", *FILTERS)
 _BLURRED_LEADERS = 5
-
-
-def default_prompts() -> list[str]:
-    return built_in_prompts(chat=True)
 
 
 def is_local(spec: str) -> bool:

@@ -7,7 +7,6 @@ from typing import Any
 from losscheck.errors import UsageError
 from losscheck.probes import tokens as probe
 from losscheck.subjects.spelling import PART_OF_A_CHARACTER, spells
-from losscheck.subjects.stand_in_ids import FIRST_STAND_IN as FIRST_STAND_IN
 from losscheck.subjects.stand_in_ids import stand_ins
 from losscheck.subjects.token_names import from_names
 from losscheck.transcript import Generation

@@ -26,12 +26,16 @@ def test_a_slight_fault_in_every_part_shows_in_the_pool():
     assert finding(whole, "distribution").details["log_e_value"] == pytest.approx(alone, rel=0.01)
 
 
+def skipped(judged):
+    return {why: count for why, count in judged.partial()["totals"]["skipped"].items() if count}
+
+
 def test_a_seed_counts_once_over_all_the_parts():
     lines, whole = edited(sampled(lines=2), settings={"temperature": 1, "seed": 3}), judge([])
     first, second = whole.part(), whole.part()
     first.add(lines[:1])
     second.add(lines[1:])
-    assert (whole.tokens, second.tally().skipped) == (20, {"shared seed": 1})
+    assert (whole.tokens, skipped(second)) == (20, {"shared seed": 1})
 
 
 def test_every_line_that_is_left_out_is_counted_with_its_reason():
@@ -45,11 +49,10 @@ def test_every_line_that_is_left_out_is_counted_with_its_reason():
     ]
     whole = LossAwareJudge(judge([]), Limits(), 1e-6)
     whole.part().add([*lines, *left_out])
-    tally = whole.judge.tally()
-    assert (tally.lines, tally.judged, tally.tokens, whole.losses) == (9, 3, 60, 1)
+    assert (whole.judge.tokens, whole.losses) == (60, 1)
     reasons = {"greedy": 1, "no temperature": 2, "empty": 1, "failed": 1, "refused": 1}
-    assert tally.skipped == reasons
-    assert judge(lines, target=None).tally().skipped == {"no top logprobs": 3}
+    assert skipped(whole.judge) == reasons
+    assert skipped(judge(lines, target=None)) == {"no top logprobs": 3}
 
 
 def only_at(indices, fault):
@@ -66,7 +69,7 @@ def test_a_fault_at_few_positions_is_not_averaged_away(indices, where):
     judged = judge(edited(lines, settings={"temperature": 1, "max_new_tokens": LENGTH}))
     failed = finding(judged, "distribution")
     assert failed.verdict == "fail" and where in failed.cause and "greedily" in failed.cause
-    assert judged.strongest().index in indices
+    assert failed.details["strongest"]["index"] in indices
 
 
 def test_the_strongest_evidence_names_a_junk_token():
@@ -75,8 +78,8 @@ def test_the_strongest_evidence_names_a_junk_token():
     lines[17] = edited([lines[17]], token_ids=[*lines[17].token_ids[:11], 7])[0]
     part = judge(edited(sampled(lines=2, seed=1), settings=settings)).part()
     part.add(lines)
-    strongest = part.strongest()
-    assert (part.verdict, strongest.line, strongest.index) == ("fail", 17, 11)
+    strongest = finding(part, "distribution").details["strongest"]
+    assert (part.verdict, strongest["line"], strongest["index"]) == ("fail", 17, 11)
 
 
 def test_the_estimate_of_tokens_is_of_the_right_size():

@@ -16,8 +16,6 @@ from losscheck.keywords import Progress
 from losscheck.models.scoring import Chunk, score
 from losscheck.settings import Settings, process_logits
 
-Track = Progress
-
 LEADERS = 16  # enough to estimate one position's rounding error to within a fifth
 
 

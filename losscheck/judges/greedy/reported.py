@@ -23,7 +23,8 @@ from losscheck.judges.rounding import FAULT_FACTOR, Precision, cause_of
 from losscheck.report import Divergence, Finding, Side, Table
 from losscheck.report.divergence import Cause
 from losscheck.subjects.spelling import fit_of_names
-from losscheck.subjects.token_ids import FIRST_STAND_IN, with_ids
+from losscheck.subjects.stand_in_ids import FIRST_STAND_IN
+from losscheck.subjects.token_ids import with_ids
 from losscheck.transcript import Generation
 
 # A baseline that is noisier than any rounding must not hide the candidate's faults.
