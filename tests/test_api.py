@@ -65,6 +65,24 @@ def test_every_option_of_an_audit_is_a_keyword():
     assert keywords == {each.name for each in fields(AuditOptions)}
 
 
+def keywords_of(*functions):
+    parameters = (p for each in functions for p in inspect.signature(each).parameters.values())
+    return {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
+
+
+def test_the_plugin_takes_the_keywords_that_it_hands_on():
+    kinds = ("decoder", "verifier", "tree_verifier", "sampler", "ranks")
+    of_checks = keywords_of(*(FUNCTIONS[f"check_{kind}"] for kind in kinds))
+    assert of_checks <= keywords_of(Checker.__call__)
+    every = of_checks | keywords_of(losscheck.audit, losscheck.check_server)
+    # It makes a test of each scenario, and takes a server's command as the subject.
+    assert every - keywords_of(losscheck.parametrize_with_checks) == {
+        "fail_fast",
+        "resend",
+        "serve",
+    }
+
+
 @pytest.mark.parametrize("function", [*FUNCTIONS.values(), Checker.__call__])
 def test_a_public_function_spells_out_its_keywords(function):
     for each in inspect.signature(function).parameters.values():
@@ -125,3 +143,10 @@ def test_the_manual_lists_the_public_names_and_modules():
     listed = re.findall(r"`(losscheck\.[\w.]+)`", page.partition("## Public modules")[2])
     released = json.loads((ROOT / "fixtures" / "released-names.json").read_text())
     assert released.keys() <= {import_module(name).__name__ for name in listed}
+
+
+def test_the_manual_lists_every_flag():
+    listed = set(re.findall(r"--[a-z-]+", (ROOT / "docs" / "cli.md").read_text()))
+    commands = typer.main.get_command(app).commands.values()
+    flags = [[*each.opts, *each.secondary_opts] for command in commands for each in command.params]
+    assert [names for names in flags if names[0][0] == "-" and listed.isdisjoint(names)] == []

@@ -66,6 +66,7 @@ class Checker:
         only: str | Sequence[str] | None = None,
         skip: str | Sequence[str] | None = None,
         strict: bool | None = None,
+        fail_fast: bool | None = None,
         max_samples: int | None = None,
         shard: tuple[int, int] | None = None,
         timeout: float | None = None,

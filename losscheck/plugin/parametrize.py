@@ -58,6 +58,11 @@ def parametrize_with_checks(
     # Those of `audit`, for a transcript:
     model: Any = None,
     draft: Any = None,
+    revision: str | None = None,
+    adapter: str | PathLike[str] | None = None,
+    trust_remote_code: bool | None = None,
+    max_memory: int | str | None = None,
+    field: Mapping[str, str] | Sequence[str] | None = None,
     logit_tolerance: float | None = None,
     convention: str | None = None,
     prompt: str | Sequence[str] | None = None,
