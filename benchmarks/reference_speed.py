@@ -21,19 +21,21 @@ NEW_TOKENS = 32
 PROMPT = "The river rose all night, and by morning the river had covered the"
 
 
+def now(device: torch.device) -> float:
+    """CPU time on a CPU. On a GPU, the clock's time once all that is queued has run."""
+    if device.type == "cpu":
+        return time.process_time()
+    torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
 def seconds(calls: Sequence[Callable[[], Any]], device: torch.device, repeats: int) -> list[float]:
     """The median time of each call. They take turns, after a warm-up, so that drift hits all."""
 
-    def now() -> float:
-        if device.type == "cpu":
-            return time.process_time()
-        torch.cuda.synchronize(device)
-        return time.perf_counter()
-
     def once(call: Callable[[], Any]) -> float:
-        start = now()
+        start = now(device)
         call()
-        return now() - start
+        return now(device) - start
 
     rounds = [[once(call) for call in calls] for _ in range(repeats + 1)]
     return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
@@ -166,14 +168,20 @@ def small_llama_rows(device: torch.device) -> list[Any]:
     return decoding_rows("random Llama, 4 layers and 1", target, draft, [5, 6, 7, 8], 7)
 
 
-def sections(device: torch.device) -> list[str]:
-    """The measurements that need no download."""
+def one_verification(device: torch.device) -> list[str]:
     return [
         "## One verification",
         f"`reference.verify` on {ROWS} distinct rows, with K = {DRAFTS} and V = {VOCABULARY:,}. "
         "transformers' verifier takes logits and the others take probabilities, so the last row "
         "starts both sides from logits.",
         verifier_table(device),
+    ]
+
+
+def sections(device: torch.device) -> list[str]:
+    """The measurements that need no download."""
+    return [
+        *one_verification(device),
         "## Many draws from shared rows",
         f"`reference.draw_many` on {DRAFTS} rows, with V = {VOCABULARY:,}. With replacement, torch "
         "uses an inverse CDF too.",

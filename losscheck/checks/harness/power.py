@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from losscheck.checks.harness.run import Run
 from losscheck.stats.sequential import samples_to_refute
 
@@ -25,12 +27,16 @@ LOOPS = (
 )
 
 
+def sought_bias(device: torch.device) -> float:
+    return CPU_BIAS if device.type == "cpu" else GPU_BIAS
+
+
 def samples_for_power(run: Run, cells: int, tallies: int, tolerance: float) -> int:
     """Enough to refute a bias over so many `cells`, whatever its shape. 0 if none is sought."""
     if not run.scenario.main or run.options.shard:
         return 0
     # Where rounding is allowed more than the bias, far less than it is not worth seeking.
-    bias = max(CPU_BIAS if run.device.type == "cpu" else GPU_BIAS, tolerance)
+    bias = max(sought_bias(run.device), tolerance)
     wanted = samples_to_refute(cells, bias, tallies, run.alpha / 2, POWER)
     return min(wanted, run.options.max_samples or wanted)
 
