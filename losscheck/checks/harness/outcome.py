@@ -1,5 +1,6 @@
 """Running one scenario, and what it came to."""
 
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from losscheck.checks.harness.calls import Declined
@@ -7,6 +8,7 @@ from losscheck.checks.harness.run import Run
 from losscheck.errors import SubjectError
 from losscheck.generators import seed_generators
 from losscheck.report import Coverage, Finding, environment
+from losscheck.subjects.function import describe_exception
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,16 @@ def outcome_of(run: Run) -> Outcome:
         calls.drafted,
         environment(),
     )
+
+
+def unless_it_raises(run: Run, findings: Callable[[], Iterable[Finding]]) -> Iterator[Finding]:
+    """For an input that a subject need not take. Any exception at its first call declines it."""
+    try:
+        yield from findings()
+    except SubjectError as error:
+        if run.calls.answered or error.__cause__ is None:
+            raise
+        raise Declined(f"the subject raised {describe_exception(error.__cause__)}") from error
 
 
 def broken_off(scenario: str, check: str, message: str, answered: int) -> Outcome:

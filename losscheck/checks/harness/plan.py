@@ -111,6 +111,11 @@ def fixed_settings(subject: Subject, greedy: bool) -> Mapping[str, Any]:
     return {name: value for name, value in fixed.items() if value is not None}
 
 
+def untried_dtypes(options: RunOptions) -> list[str]:
+    """Kernels often have a path for each dtype, and may not be handed one that they do not take."""
+    return [] if options.dtype else ["inputs in float16 or bfloat16: set dtype"]
+
+
 def carry_out(plan: CheckPlan) -> Report:
     started, outline, selected = time.perf_counter(), plan.outline(), plan.selected
     outcomes: dict[str, Outcome] = {}

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from numpy.typing import NDArray
 
 from losscheck import strategies
-from losscheck.checks.harness.plan import CheckPlan, fixed_settings, read_options
+from losscheck.checks.harness.outcome import unless_it_raises
+from losscheck.checks.harness.plan import CheckPlan, fixed_settings, read_options, untried_dtypes
 from losscheck.checks.harness.pool import run_check
 from losscheck.checks.harness.run import Run, Scenario
 from losscheck.checks.harness.search import search
@@ -32,6 +33,8 @@ _SAMPLED = ("distribution", "support")
 # On this row each of these values bites alone, and each pair tells the engines' orders apart.
 _ROW = np.log([[0.07, 0.03, 0.3, 0.11, 0.21, 0.045, 0.15, 0.085]]) + 3
 _VALUES = {"temperature": 0.6, "top_k": 5, "top_p": 0.7, "min_p": 0.33}
+# Engines take another path below 1e-5 or 1e-6, where dividing by a temperature gets unsafe.
+_TINY_TEMPERATURE = 1e-7
 _MIXED: Sequence[Mapping[str, Any]] = (
     {},
     {"temperature": 0.0},
@@ -81,20 +84,24 @@ def check_sampler(
 def plan(f: Callable[..., Any], **keywords: Any) -> CheckPlan:
     options = read_options("sampler", keywords, ("order", "greedy"))
     subject = bind(f, ARGUMENTS)
-    scenarios = _Scenarios(subject, fixed_settings(subject, options.greedy))
+    fixed = fixed_settings(subject, options.greedy)
+    scenarios = _Scenarios(subject, fixed, options.precision == torch.float16)
     unnamed = [name for name in SETTINGS if name not in (*scenarios.free, *scenarios.fixed)]
     untested = [f"settings that the subject does not name: {', '.join(unnamed)}"] if unnamed else []
     if scalars := [BY_ROW[name] for name in scenarios.free if name not in scenarios.by_row]:
         untested.append(
             f"mixed settings in a batch, because the subject does not name {', '.join(scalars)}"
         )
-    return CheckPlan("sampler", subject, options, list(scenarios), untested)
+    return CheckPlan(
+        "sampler", subject, options, list(scenarios), untested + untried_dtypes(options)
+    )
 
 
 @dataclass(frozen=True)
 class _Scenarios:
     subject: Subject
     fixed: Mapping[str, Any]
+    narrow: bool  # in float16, whose range a quotient can leave
 
     @property
     def free(self) -> list[str]:
@@ -135,6 +142,9 @@ class _Scenarios:
         if "top_k" in self.free:
             tie = np.array([[1.0, 2.0, 0.0, 1.0, 1.0]])
             yield self._scenario("top_k with ties", judging.judge_row, tie.copy, {"top_k": 2})
+        if "temperature" in self.free and not self.narrow:
+            tiny = {"temperature": _TINY_TEMPERATURE}
+            yield self._scenario("tiny temperature", _judge_if_taken, _apart, tiny, ("support",))
         yield Scenario("search", _SAMPLED, self._search)
         yield self._scenario("many rows", judging.judge_rows, partial(_normal, 16, 32), _VALUES)
         by_row = partial(judging.judge_rows, by_row=True)
@@ -148,6 +158,11 @@ class _Scenarios:
         if "top_p" in self.free:
             yield rows("GPT-2, top_p", logits=partial(_real, "GPT-2"), values={"top_p": 0.9})
         yield rows("131,073 tokens", logits=_mostly_masked)
+        yield rows("edges of blocks", logits=_heavy_at_edges)
+        if "top_k" in self.free:
+            for top_k, size in ((40, 515), (1500, 2053)):
+                flat = partial(_stepped, size, top_k)
+                yield rows(f"top_k of {top_k:,}", logits=flat, values={"top_k": top_k})
 
     def _randomness(self) -> Iterator[Scenario]:
         flat, mixed = partial(np.zeros, (1, 16)), (True, True, False, False)
@@ -221,8 +236,36 @@ class _Scenarios:
         return Scenario(name, checks, run)
 
 
-def _normal(rows: int, vocabulary: int) -> NDArray:
-    return np.random.default_rng(vocabulary).standard_normal((rows, vocabulary))
+def _judge_if_taken(sampler: Sampler) -> Iterable[Finding]:
+    return unless_it_raises(sampler.run, partial(judging.judge_rows, sampler))
+
+
+def _normal(rows: int, vocabulary: int, scale: float = 1.0) -> NDArray:
+    return scale * np.random.default_rng(vocabulary).standard_normal((rows, vocabulary))
+
+
+def _apart() -> NDArray:
+    """Rows of either sign, whose best logit leads by 1: enough under any floor on a temperature."""
+    rows = _normal(32, 9) + np.linspace(-8, 4, 32)[:, None]
+    return rows + (rows == rows.max(-1, keepdims=True))
+
+
+def _stepped(size: int, best: int) -> NDArray:
+    """Flat, so that one token too many or too few shows, with a step that rounding cannot cross."""
+    rows = _normal(2, size, scale=0.3)
+    return rows + 0.5 * (rows >= np.sort(rows)[:, -best, None])
+
+
+def _heavy_at_edges() -> NDArray:
+    """Nearly all the mass is on the first ids, the last, and those either side of a power of two.
+
+    A kernel that works in blocks goes wrong there, and in a real row those ids weigh nothing.
+    """
+    size = 8195
+    edges = [0, 1, *(2**power + side for power in range(7, 14) for side in (-1, 0)), size - 1]
+    row = _normal(1, size, scale=0.3)
+    row[0, edges] += 9
+    return row - 5
 
 
 def _real(name: str) -> NDArray:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from losscheck.checks.harness.plan import CheckPlan, read_options
+from losscheck.checks.harness.plan import CheckPlan, read_options, untried_dtypes
 from losscheck.checks.harness.pool import run_check
 from losscheck.checks.harness.run import RunOptions
 from losscheck.checks.verifier.calling import ARGUMENTS
@@ -85,7 +85,7 @@ def check_tree_verifier(
 def plan(f: Callable[..., Any], **keywords: Any) -> CheckPlan:
     options = read_options("verifier", keywords, ("greedy", "batched"))
     scenarios = _scenarios(bind(f, (*ARGUMENTS, "draft_lengths")), options)
-    subject, untested = scenarios.subject, [_LOOP]
+    subject, untested = scenarios.subject, [_LOOP, *untried_dtypes(options)]
     if "draft_lengths" not in subject.names:
         untested.append("ragged drafts, because the subject does not name `draft_lengths`")
     return CheckPlan("verifier", subject, scenarios.options, list(scenarios.for_chains()), untested)
@@ -98,7 +98,8 @@ def plan_tree(f: Callable[..., Any], **keywords: Any) -> CheckPlan:
         raise UsageError("a tree verifier must name `parents`")
     notes = [f"Siblings were chosen by {scenarios.children}."]
     chosen = list(scenarios.for_trees())
-    return CheckPlan("tree", scenarios.subject, scenarios.options, chosen, [_LOOP], notes)
+    untested = [_LOOP, *untried_dtypes(options)]
+    return CheckPlan("tree", scenarios.subject, scenarios.options, chosen, untested, notes)
 
 
 def _scenarios(subject: Subject, options: RunOptions) -> Scenarios:

@@ -12,6 +12,7 @@ import torch
 
 from losscheck import strategies
 from losscheck.checks.harness.arrays import CHEAP_SAMPLES
+from losscheck.checks.harness.outcome import unless_it_raises
 from losscheck.checks.harness.run import Run, RunOptions, Scenario
 from losscheck.checks.harness.sampling import plan_looks
 from losscheck.checks.harness.search import search
@@ -87,6 +88,14 @@ class Scenarios:
         )
         for name in NAMES:
             yield self._large(name, partial(cases.real, name))
+        if ragged and self.subject.defaults.get("draft_lengths", 0) is None:
+            yield self._without("draft_lengths", cases.good)
+        # With no such argument, leaving out q could be the way to ask for a greedy match.
+        if "greedy" in self.subject.names:
+            for name in ("draft_probs", "draft_logits"):
+                if self.subject.defaults.get(name, 0) is None:
+                    yield self._without(name, cases.certain)
+        yield from self._greedy_too(Scenarios.for_chains)
 
     def for_trees(self) -> Iterator[Scenario]:
         if not self.options.greedy:
@@ -104,6 +113,34 @@ class Scenarios:
         yield self._large("deep", partial(synthetic, cases.good, 16, _DEEP, rows=7))
         yield self._large("ties", partial(synthetic, cases.tied, 5, _LOPSIDED, rows=7))
         yield self._large("1,025 tokens", partial(synthetic, cases.zipf, 1025, _LOPSIDED, rows=3))
+        yield from self._greedy_too(Scenarios.for_trees)
+
+    def _greedy_too(self, listed: Callable[..., Iterable[Scenario]]) -> Iterator[Scenario]:
+        """A subject that names `greedy` has two modes, and a pass must cover both."""
+        if self.options.greedy or "greedy" not in self.subject.names:
+            return
+        options = dataclasses.replace(self.options, greedy=True)
+
+        def judge(scenario: Scenario, run: Run) -> Iterable[Finding]:
+            return scenario.run(dataclasses.replace(run, options=options))
+
+        for each in listed(dataclasses.replace(self, options=options)):
+            if each.name not in NAMES:  # they add the time to load them, and nothing to an argmax
+                yield Scenario(f"greedy, {each.name}", each.checks, partial(judge, each))
+
+    def _without(self, argument: str, pair: cases.Pair) -> Scenario:
+        """An argument that may be None has a path of its own for that."""
+        subject = dataclasses.replace(self.subject, names=self.subject.names - {argument})
+
+        def judge(run: Run) -> Iterable[Finding]:
+            verifier = Verifier(subject, run, synthetic(pair, 5, chain(3), rows=7), self.children)
+            return unless_it_raises(run, partial(judging.judge_large, verifier))
+
+        return Scenario(f"no {argument}", self._checks, judge)
+
+    @property
+    def _checks(self) -> tuple[str, ...]:
+        return ("greedy", "length") if self.options.greedy else _SAMPLED
 
     def _randomness(self, parents: tuple[int, ...]) -> Iterator[Scenario]:
         def case(p: Any, q: Any) -> Callable[[], VerifierCase]:
@@ -146,8 +183,7 @@ class Scenarios:
         return dataclasses.replace(scenario, main=self.options.batched and name in _MAIN)
 
     def _large(self, name: str, case: Callable[[], VerifierCase]) -> Scenario:
-        checks = ("greedy", "length") if self.options.greedy else _SAMPLED
-        return self._scenario(name, checks, case, judging.judge_large)
+        return self._scenario(name, self._checks, case, judging.judge_large)
 
     def _scenario(
         self,

@@ -1,0 +1,98 @@
+"""Faults on the paths of a verifier or a sampler that ordinary inputs never take."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from losscheck import check_sampler, check_tree_verifier, check_verifier, reference
+from losscheck.checks import verifier
+
+
+def samples_when_greedy(draft_tokens, target_probs, draft_probs, greedy=False):
+    return reference.verify(draft_tokens, target_probs, draft_probs)
+
+
+def tree_samples_when_greedy(draft_tokens, parents, draft_probs, target_probs, greedy=False):
+    return reference.verify_tree_with_replacement(draft_tokens, parents, draft_probs, target_probs)
+
+
+def accepts_all_without_lengths(draft_tokens, target_probs, draft_probs, draft_lengths=None):
+    q = draft_probs * (draft_lengths is not None)
+    return reference.verify(draft_tokens, target_probs, q, draft_lengths)
+
+
+def uniform_without_q(draft_tokens, target_probs, draft_probs=None, greedy=False):
+    if draft_probs is None:
+        draft_probs = torch.ones_like(target_probs[:, 1:]).softmax(-1)
+    return reference.verify(draft_tokens, target_probs, draft_probs, greedy=greedy)
+
+
+def top_k_capped(logits, top_k):
+    return reference.sample(logits, top_k=min(top_k, 1024))
+
+
+def large_top_k_one_over(logits, top_k):
+    return reference.sample(logits, top_k=top_k + (top_k > 32))
+
+
+def skips_one_id(logits, skipped):
+    if logits.shape[-1] > 4096:
+        logits[:, skipped] = -torch.inf
+    return reference.sample(logits)
+
+
+def tiny_temperature_taken_for_unset(logits, temperature):
+    return reference.sample(logits, 1.0 if 0 < temperature < 1e-5 else temperature)
+
+
+CASES = [
+    (check_verifier, samples_when_greedy, "greedy[greedy, eight drafts]"),
+    (check_verifier, accepts_all_without_lengths, "distribution[no draft_lengths]"),
+    (check_verifier, uniform_without_q, "distribution[no draft_probs]"),
+    (check_sampler, top_k_capped, "distribution[top_k of 1,500]"),
+    (check_sampler, large_top_k_one_over, "support[top_k of 40]"),
+    (check_sampler, partial(skips_one_id, skipped=0), "distribution[edges of blocks]"),
+    (check_sampler, partial(skips_one_id, skipped=4096), "distribution[edges of blocks]"),
+    (check_sampler, tiny_temperature_taken_for_unset, "support[tiny temperature]"),
+]
+
+
+@pytest.mark.parametrize(("check", "faulty", "only"), CASES, ids=[case[2] for case in CASES])
+def test_the_fault_fails_where_the_reference_passes(check, faulty, only):
+    assert check(faulty, only=only).verdict == "fail"
+    correct = reference.verify if check is check_verifier else reference.sample
+    assert check(correct, only=only).verdict == "pass"
+
+
+def test_a_tree_verifier_is_checked_in_its_greedy_mode_too():
+    assert check_tree_verifier(tree_samples_when_greedy, only="greedy").verdict == "fail"
+
+
+def test_a_mode_that_is_bound_is_the_only_one_checked():
+    scenarios = verifier.plan(partial(samples_when_greedy, greedy=False)).scenarios
+    assert scenarios and not [each for each in scenarios if "greedy" in each.checks]
+
+
+def test_a_subject_may_raise_on_an_input_that_it_need_not_take():
+    def needs_lengths(draft_tokens, target_probs, draft_probs, draft_lengths=None):
+        return reference.verify(draft_tokens, target_probs, draft_probs, draft_lengths.long())
+
+    report = check_verifier(needs_lengths, only=["all[plain]", "all[no draft_lengths]"])
+    assert report.verdict == "pass"
+    assert any("no draft_lengths: the subject raised Attr" in line for line in report.untested)
+
+
+def test_but_it_may_not_return_nonsense():
+    def overflows(logits, temperature):
+        return reference.draw((logits / temperature).exp())
+
+    report = check_sampler(overflows, only="all[tiny temperature]")
+    assert report.verdict == "error"
+
+
+def test_half_precision_is_listed_as_untested_unless_a_dtype_is_given():
+    def listed(**options):
+        return "bfloat16" in str(verifier.plan(reference.verify, **options).untested)
+
+    assert listed() and not listed(dtype="bfloat16")
