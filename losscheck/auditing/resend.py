@@ -1,5 +1,6 @@
 """Sending saved requests again, and saving those that a server died on."""
 
+import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -88,9 +89,13 @@ def saving_what_is_lost(
 
 
 def resend_command(server: Server, options: AuditOptions, path: str) -> str:
+    # A model that was handed over loaded can still be named by its folder.
+    named = isinstance(options.model, str | Path) or (
+        options.target and os.path.isdir(options.target.name)
+    )
     flags = {
         "resend": path,
-        "model": options.model if isinstance(options.model, str | Path) else None,
+        "model": options.target.name if options.target and named else None,
         **options.loading.flags(),
         "dtype": options.dtype and dtype_name(resolve_dtype(options.dtype)),
         "logit_tolerance": options.logit_tolerance,

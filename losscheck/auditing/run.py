@@ -32,6 +32,7 @@ from losscheck.models.loading import is_causal_model
 from losscheck.report import CHECK_NAMES, Report
 from losscheck.report.coverage import with_shortfalls
 from losscheck.report.interrupted import Interrupted
+from losscheck.subjects.facts import facts_of
 from losscheck.subjects.server import ServerOptions
 from losscheck.subjects.source import Source
 from losscheck.subjects.sources import Saved, is_saved, is_served, open_source
@@ -97,7 +98,12 @@ def audit(
         def report() -> Report:
             seconds = time.perf_counter() - started
             return report_of(
-                results, subject.name, options=described, strict=strict, seconds=seconds
+                results,
+                subject.name,
+                options=described,
+                strict=strict,
+                seconds=seconds,
+                **facts_of(subject),
             )
 
         try:
@@ -106,7 +112,7 @@ def audit(
                 _warn_of_a_speculating_baseline(plain, results)
         except KeyboardInterrupt:
             raise Interrupted(report()) from None
-    return report()
+        return report()
 
 
 def _judge(

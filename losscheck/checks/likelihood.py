@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 
-from losscheck.checks.harness.calls import Calls, Declined, Input, own_traceback
+from losscheck.checks.harness.calls import Calls, Declined, Input
 from losscheck.errors import SubjectError, UsageError
 from losscheck.judges.rounding import FLOAT32_MARGIN
 from losscheck.keywords import names_its_keywords
 from losscheck.models.scoring import Scored, score
 from losscheck.report import Coverage, Finding, Report
 from losscheck.subjects.function import Subject, bind
+from losscheck.subjects.tracebacks import with_traceback
 
 # Model-written. In all but the first two, the halves tokenise differently together and apart.
 PAIRS = (
@@ -84,7 +85,7 @@ def check_loglikelihood(
         for pair in pairs:
             said.append(_asked(calls, subject, *pair))
     except (SubjectError, Declined) as error:  # it has one scenario, so it cannot decline that
-        message = f"{error}\n{own_traceback(error)}".rstrip()
+        message = with_traceback(str(error), error)
         finding = Finding(check="logprobs", scenario="likelihood", verdict="error", message=message)
         counts = counts.model_copy(update={"sent": len(said) + 1, "answered": len(said)})
     else:

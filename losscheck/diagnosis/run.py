@@ -20,6 +20,7 @@ from losscheck.models.loading import copies_of
 from losscheck.report import Finding, Report
 from losscheck.report.coverage import with_shortfalls
 from losscheck.report.interrupted import Interrupted
+from losscheck.subjects.facts import facts_of
 from losscheck.subjects.sources import is_served
 
 
@@ -54,6 +55,7 @@ def diagnose(plan: DiagnoseOptions, track: Progress = lambda task, done, total: 
             },
             seconds=time.monotonic() - started,
             **vars(judgement),
+            **(facts_of(sides["candidate"].source) if "candidate" in sides else {}),
         )
 
     with ExitStack() as stack:
@@ -72,7 +74,7 @@ def diagnose(plan: DiagnoseOptions, track: Progress = lambda task, done, total: 
             if not (lost := list(_lost_requests(sides.values(), plan))):
                 raise
             so_far = replace(so_far, findings=[*so_far.findings, *lost])
-    return report(so_far)
+        return report(so_far)
 
 
 def _lost_requests(sides: Iterable[SideSource], plan: DiagnoseOptions) -> Iterator[Finding]:

@@ -2,22 +2,28 @@
 
 from losscheck.report import CHECK_NAMES, Finding, Report, answer
 from losscheck.report.problems import WORST_FIRST, problems_of
-from losscheck.report.text import Line
+from losscheck.report.text import Line, some
 
 PASSES_IN_FULL = 3
+_NAMED = 4  # problems beside the worst
 
 
 def opening(report: Report) -> list[Line]:
     """The answer to the worst problem, or what a pass covered."""
+    problems = problems_of(report)
     if report.verdict == "pass":
-        parts = (answer.harmless, answer.passed, answer.covered, answer.bounds, answer.engine)
-        return [line for part in parts for line in part(report)]
-    if not (problems := problems_of(report)):
-        return [Line("Unsettled", answer.NOTHING_JUDGED)]
-    lines = answer.answer_to(problems[0], report) + answer.engine(report)
-    if report.kind == "pytest":
-        lines.insert(0, Line("Subject", str(problems[0].first.details.get("subject", ""))))
-    return lines
+        parts = (answer.harmless, answer.passed, answer.covered, answer.bounds)
+        lines = [line for part in parts for line in part(report)]
+    elif not problems:
+        lines = [Line("Unsettled", answer.NOTHING_JUDGED)]
+    else:
+        worst, *problems = problems
+        subject = [Line("Subject", str(worst.first.details.get("subject")))]
+        lines = subject * (report.kind == "pytest") + answer.answer_to(worst, report)
+    if problems:
+        names = (f"{each.verdict} in {answer.name_of(each, report)}" for each in problems)
+        lines.append(Line("Also", f"{some(names, _NAMED, '; ')}."))
+    return lines + answer.engine(report)
 
 
 def by_subject(report: Report) -> list[Report]:

@@ -180,13 +180,14 @@ def _where(problem: Problem, has_pattern: bool) -> Iterator[Line]:
     for finding in problem.findings:
         by_trigger.setdefault(cause_and_trigger(finding)[1], []).append(finding)
     rest = by_trigger.pop("", [])
+    named = any(finding.scenario for finding in rest)
     if by_trigger:
         each = (f"{trigger}, in {_labels(found)}" for trigger, found in by_trigger.items())
         also = f" It also shows in {_labels(rest)}." * bool(rest)
         yield Line("Trigger", sentence(some(each, _TRIGGERS, "; ")) + also)
     elif problem.verdict == "fail" and not has_pattern:
-        yield Line("Trigger", f"none was singled out. It shows in {_labels(rest)}.")
-    else:
+        yield Line("Trigger", "none was singled out." + f" It shows in {_labels(rest)}." * named)
+    elif named:
         yield Line("Seen in", f"{_labels(rest)}.")
     if problem.unexplained:
         yield Line("Also failing, with no cause fitted", f"{_labels(problem.unexplained)}.")

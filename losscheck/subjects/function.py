@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from losscheck.errors import UsageError
+from losscheck.subjects.tracebacks import describe_crash
 
 _LOADED = "_losscheck_subject_"  # how the name of a module loaded from a file begins
 
@@ -144,24 +145,11 @@ def load_function(address: str) -> Callable[..., Any]:
     try:
         module = _import_file(path)
     except (Exception, SystemExit) as error:
-        raise UsageError(f"importing {file} raised {describe_exception(error)}") from error
+        raise UsageError(describe_crash(f"importing {file}", error)) from error
     function = getattr(module, name, None)
     if not callable(function):
         raise UsageError(f"{file} has no function named {name!r}")
     return function
-
-
-def describe_exception(error: BaseException) -> str:
-    """The exception in one line, with the innermost place outside installed libraries."""
-    frames = traceback.extract_tb(error.__traceback__)
-    ours = str(Path(__file__).parents[1])
-    own = [
-        frame
-        for frame in frames
-        if "site-packages" not in frame.filename and not frame.filename.startswith((ours, "<"))
-    ]
-    place = f" ({Path(own[-1].filename).name}:{own[-1].lineno} in {own[-1].name})" if own else ""
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}{place}"
 
 
 def show_call(subject: Subject, arguments: Mapping[str, Any]) -> str:

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import redirect_stdout
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import tee
 from typing import Any
@@ -27,8 +27,10 @@ from losscheck.subjects.decoder import (
     bind_decoder,
     capabilities_of,
 )
-from losscheck.subjects.function import describe_exception, load_function
+from losscheck.subjects.facts import DraftTally, EngineFacts
+from losscheck.subjects.function import load_function
 from losscheck.subjects.source import Capabilities, Request, Source
+from losscheck.subjects.tracebacks import describe_crash
 from losscheck.transcript import Generation
 
 BUILT_IN: dict[str, Callable[..., Any]] = {
@@ -89,6 +91,7 @@ class Local:
     dtype: torch.dtype
     batch_size: int
     num_draft_tokens: int
+    tally: DraftTally = field(default_factory=DraftTally)  # shared with its copies at other dtypes
 
     def __post_init__(self) -> None:
         self.subject = bind_decoder(self.function)
@@ -127,7 +130,10 @@ class Local:
             prompt, ids = request.prompt_token_ids or [], generation.token_ids or []
             if ids[: len(prompt)] == prompt and len(ids) == len(prompt) + request.max_new_tokens:
                 raise SubjectError(f"{self.name} returned its prompt too; return only the new ids")
-            yield generation
+            yield self.tally.add(generation)
+
+    def engine_facts(self) -> EngineFacts:
+        return EngineFacts(acceptance_rate=self.tally.rate)
 
     def speculation_ran(self) -> bool | None:
         if self.drafts:
@@ -178,7 +184,7 @@ class Local:
         except UsageError:
             raise
         except (Exception, SystemExit) as error:
-            raise SubjectError(f"{self.name} raised {describe_exception(error)}") from error
+            raise SubjectError(describe_crash(self.name, error)) from error
 
     @cached_property
     def _target(self) -> Any:

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from losscheck.engines import VLLM
 from losscheck.errors import SubjectError, UsageError
-from losscheck.subjects.function import describe_exception
+from losscheck.subjects.facts import EngineFacts, acceptance_rate
 from losscheck.subjects.source import Capabilities, Request
+from losscheck.subjects.tracebacks import describe_crash
 from losscheck.subjects.vllm_kernels import vllm_module
 from losscheck.transcript import Generation
 
@@ -46,18 +48,24 @@ class OfflineVllm:
             try:
                 outputs = self.llm.generate(prompts, parameters, use_tqdm=False)
             except Exception as error:
-                raise SubjectError(f"{self.name} raised {describe_exception(error)}") from error
+                raise SubjectError(describe_crash(self.name, error)) from error
             yield from (_generation(*pair) for pair in zip(batch, outputs, strict=True))
 
     def speculation_ran(self) -> bool | None:
+        drafted = self._total("draft")
+        return None if drafted is None else drafted > 0
+
+    def engine_facts(self) -> EngineFacts:
+        rate = acceptance_rate(self._total("draft"), self._total("accepted"))
+        return EngineFacts(VLLM.name, vllm_module("version").__version__, rate)
+
+    def _total(self, kind: str) -> int | None:
         try:
             metrics = self.llm.get_metrics()
         except AssertionError:  # statistics are off
             return None
-        drafted = [
-            each.value for each in metrics if each.name == "vllm:spec_decode_num_draft_tokens"
-        ]
-        return sum(drafted) > 0 if drafted else None
+        values = [m.value for m in metrics if m.name == f"vllm:spec_decode_num_{kind}_tokens"]
+        return sum(values) if values else None
 
 
 def sampling_parameters(request: Request) -> Any:

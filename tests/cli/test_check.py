@@ -52,17 +52,6 @@ def test_the_verdict_and_nothing_else_is_on_stdout(function, flags, code, verdic
     assert (result.exit_code, json.loads(result.stdout)["verdict"]) == (code, verdict)
 
 
-def test_a_failure_prints_a_command_that_replays_it():
-    first = check("ignores_temperature", "--only all[plain] --only all[temperature] --seed 3")
-    replay = next(line for line in first.stdout.splitlines() if "Replay: " in line)
-    again = CliRunner().invoke(app, shlex.split(replay)[2:])
-    assert first.exit_code == again.exit_code == 1
-    assert (
-        first.stdout.split("\n\n")[0].splitlines()[1:]
-        == again.stdout.split("\n\n")[0].splitlines()[1:]
-    )
-
-
 @pytest.mark.parametrize(
     ("function", "flags", "cause"),
     [

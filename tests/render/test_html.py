@@ -2,12 +2,16 @@ import math
 import re
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
+from losscheck import check_sampler
+from losscheck.reference import sample
 from losscheck.render import html, to_html
 from losscheck.render.charts import to_svg
-from losscheck.report import Chart, Series
-from tests.render.samples import charts, failure, full_report, report
+from losscheck.report import Chart, Finding, Series
+from losscheck.report.exhibits import against_the_target
+from tests.render.samples import charts, failure, full_report, report, success
 
 STYLES = ("line", "points", "bars", "band", "limit")
 
@@ -32,6 +36,29 @@ def test_the_header_holds_the_answer():
         *("Wrong", "Likely cause", "Trigger", "Next", "Replay")
     ]
     assert failure().cause in header
+
+
+def test_the_header_of_a_pass_names_its_warning_and_what_it_left_out():
+    warning = Finding(check="seeding", verdict="warning", message="The seed is ignored.")
+    page = to_html(report(success(), warning, untested=["min_p"]))
+    header = re.search("<header.*</header>", page, re.DOTALL)[0]
+    assert "warning in seeding" in header and "min_p" in header
+
+
+@pytest.mark.parametrize("method", ["exact", "sample"])
+def test_a_real_pass_is_drawn_against_the_target(method):
+    passed = check_sampler(lambda logits: sample(logits), only="distribution[plain]", method=method)
+    against, *convergence = passed.findings[0].charts
+    target, observed = (series.y for series in against.series)
+    assert (sum(target), observed) == (pytest.approx(1), pytest.approx(target, abs=0.03))
+    assert [chart.x_label for chart in convergence] == ["samples"] * (method == "sample")
+    assert to_html(passed).count("<svg") == 1 + len(convergence)
+
+
+def test_of_many_cells_the_one_that_is_off_is_drawn():
+    target = np.linspace(2, 1, 1000) / 1500
+    chart = against_the_target("", "id", target, target + 0.01 * (np.arange(1000) == 900))
+    assert {"0", "900"} <= set(chart.x) and len(chart.x) <= 20
 
 
 def test_a_chart_past_the_limit_is_named_and_not_drawn(monkeypatch):

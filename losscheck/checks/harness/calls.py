@@ -1,23 +1,20 @@
 """The calls of a subject in one scenario: how they are counted, and which of them it declines."""
 
 import sys
-import traceback
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import FrameType
 from typing import Any, NamedTuple
 
 from losscheck.errors import SubjectError
 from losscheck.exact.compat import raise_statement
 from losscheck.settings import Settings
-from losscheck.subjects.function import Subject, describe_exception
+from losscheck.subjects.function import Subject
+from losscheck.subjects.tracebacks import describe_exception
 
 PROMISED_POSITIONS = 512  # a subject may rely on a prompt and its output fitting in so many
 
-_HARNESS = ("losscheck.checks.", "losscheck.exact.", "losscheck.subjects.function")
 _SAMPLING_ONLY = ("temperature", "top_k", "top_p", "min_p")  # these do nothing to a greedy token
-_FRAMES = 12  # of a traceback, the innermost
 
 Watch = Callable[[int | None], None]
 """Told the positions of each call as it begins, and None as it ends."""
@@ -91,28 +88,6 @@ BEYOND_PROMISE = f"the subject crashes beyond {PROMISED_POSITIONS} positions"
 
 def too_long(crash: str) -> str:
     return f"Beyond the {PROMISED_POSITIONS} positions that it must take, the subject {crash}."
-
-
-def own_traceback(error: BaseException) -> str:
-    """The traceback of the subject's exception behind `error`, less the harness's frames."""
-    cause: BaseException | None = error
-    while isinstance(cause, SubjectError):
-        cause = cause.__cause__
-    parts: list[str] = []
-    while cause is not None and len(parts) < 3:  # the exception, and what it was raised from
-        frames = traceback.StackSummary.extract(list(_subjects_frames(cause))[-_FRAMES:])
-        if frames:
-            stack = "".join(frames.format())
-            last = f"{type(cause).__name__}: {' '.join(str(cause).split())[:300]}"
-            parts.insert(0, f"Traceback (most recent call last):\n{stack}{last}")
-        cause = cause.__cause__
-    return "\nThat caused:\n".join(parts)
-
-
-def _subjects_frames(error: BaseException) -> Iterator[tuple[FrameType, int]]:
-    for frame, line in traceback.walk_tb(error.__traceback__):
-        if not frame.f_globals.get("__name__", "").startswith(_HARNESS):
-            yield frame, line
 
 
 def _declines(subject: Subject, error: BaseException) -> bool:

@@ -30,6 +30,7 @@ from losscheck.checks.harness.sampling import order_details, plan_looks, settle
 from losscheck.exact import NotEnumerable
 from losscheck.judges.options import FLOAT32_TOLERANCE, names_in
 from losscheck.report import Finding
+from losscheck.report.exhibits import against_the_target
 from losscheck.stats.distance import total_variation
 from losscheck.stats.sequential import Tally
 
@@ -127,7 +128,16 @@ def _exactly(run: Run, trial: Trial, exact: Enumerated, tolerance: float) -> Fin
     if distance > run.resolution:
         verdict = "inconclusive"
         message += " Rounding could do that, but a fault could too; float32 would settle it."
-    return run.finding("distribution", verdict, message, method="exact", details=details)
+    chart = against_the_target(
+        "Whole outputs against the target",
+        "output",
+        distribution.joint,
+        _whole_sequences(distribution, exact.distribution),
+        lambda cell: " ".join(map(str, distribution.prefix_of(len(distribution.steps), cell))),
+    )
+    return run.finding(
+        "distribution", verdict, message, method="exact", details=details, charts=[chart]
+    )
 
 
 def _sampled(

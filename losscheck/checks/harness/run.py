@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from losscheck.checks.harness.calls import Calls, own_traceback
+from losscheck.checks.harness.calls import Calls
 from losscheck.errors import SubjectError, UsageError
 from losscheck.judges.options import DEFAULT_RESOLUTION, FLOAT32_TOLERANCE, Options
 from losscheck.judges.options import LEAST_TOKENS as LEAST_TOKENS
@@ -22,6 +22,7 @@ from losscheck.probes.toys import TOYS
 from losscheck.report import Finding
 from losscheck.settings import ORDERS, USUAL_ORDERS, pinned_orders
 from losscheck.subjects.function import Subject
+from losscheck.subjects.tracebacks import with_traceback
 
 MOST_RESERVED = 256  # a toy's vocabulary reaches the highest such id, and a larger one is slow
 
@@ -198,4 +199,4 @@ class Run:
         )
 
     def error(self, error: SubjectError) -> Finding:
-        return self.finding(self.check, "error", f"{error}\n{own_traceback(error)}".rstrip())
+        return self.finding(self.check, "error", with_traceback(str(error), error))

@@ -7,6 +7,7 @@ import numpy as np
 
 from losscheck.checks.harness.run import DEFAULT_RESOLUTION, Run
 from losscheck.report import Chart, Finding, Series
+from losscheck.report.exhibits import against_the_target
 from losscheck.settings import engine_of
 from losscheck.stats.distance import lower_bound, samples_to_rule_out
 from losscheck.stats.sequential import RISK, Decision, Tally, decide, further_looks, look_sizes
@@ -115,7 +116,7 @@ def conclude(
         scenario=scenario,
         method="sample",
         details=details,
-        charts=[_convergence(decision)] if len(decision.looks) > 1 else [],
+        charts=_charts(decision),
     )
 
 
@@ -160,6 +161,16 @@ def _part(
         method="sample",
         details={"shard": part},
     )
+
+
+def _charts(decision: Decision) -> list[Chart]:
+    """A fail is drawn where it went wrong, by `with_location`."""
+    charts = [_convergence(decision)] if len(decision.looks) > 1 else []
+    widest = decision.looks[-1].widest
+    if decision.verdict == "fail" or not widest.samples:
+        return charts
+    title, observed = f"The sample over {widest.name}", widest.counts / widest.samples
+    return [against_the_target(title, "cell", widest.probabilities, observed), *charts]
 
 
 def _convergence(decision: Decision) -> Chart:
