@@ -62,7 +62,7 @@ def test_no_stress_sends_only_light_traffic_and_says_what_it_left_out(probe, cap
 )
 def test_a_fault_that_light_traffic_misses_is_caught_and_can_be_resent(probe, name, trigger):
     with SERVER_FAULTS[name].serve(probe) as url:
-        report = audit(url, model=probe.paths["target"], dtype="float32")
+        report = run(url, probe)
         told = next(each for each in report.findings if trigger in (each.cause or ""))
         assert (told.verdict, "--resend" in told.replay) == ("fail", True)
         assert CliRunner().invoke(app, shlex.split(told.replay)[1:]).exit_code == 1
