@@ -8,7 +8,7 @@ from losscheck.checks.harness.run import Run
 from losscheck.errors import SubjectError
 from losscheck.generators import seed_generators
 from losscheck.report import Coverage, Finding, environment
-from losscheck.subjects.function import describe_exception
+from losscheck.subjects.tracebacks import describe_exception
 
 
 @dataclass(frozen=True)
