@@ -133,7 +133,7 @@ class Server:
     def engine_facts(self) -> EngineFacts:
         """Where no reply counts its drafts, the rate is that of all the server's clients."""
         rate = self._tally.rate
-        if rate is None and not self.in_flight.gone:
+        if rate is None and not (self._open or self.in_flight.lost):  # never wait on a hung server
             gained = self._watch.gained()
             rate = acceptance_rate(gained.drafted, gained.accepted)
         return EngineFacts(self.engine.name if self.engine else None, self.version, rate)

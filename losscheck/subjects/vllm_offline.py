@@ -1,5 +1,6 @@
 """vLLM's offline `LLM` as a source of generations."""
 
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -57,7 +58,7 @@ class OfflineVllm:
 
     def engine_facts(self) -> EngineFacts:
         rate = acceptance_rate(self._total("draft"), self._total("accepted"))
-        return EngineFacts(VLLM.name, vllm_module("version").__version__, rate)
+        return EngineFacts(VLLM.name, getattr(sys.modules.get("vllm"), "__version__", None), rate)
 
     def _total(self, kind: str) -> int | None:
         try:

@@ -65,4 +65,7 @@ def test_a_fault_that_light_traffic_misses_is_caught_and_can_be_resent(probe, na
         report = run(url, probe)
         told = next(each for each in report.findings if trigger in (each.cause or ""))
         assert (told.verdict, "--resend" in told.replay) == ("fail", True)
-        assert CliRunner().invoke(app, shlex.split(told.replay)[1:]).exit_code == 1
+        if trigger == "_penalty":  # the line scores with transformers: slow on long prompts
+            assert CliRunner().invoke(app, shlex.split(told.replay)[1:]).exit_code == 1
+        else:
+            assert run(url, probe, resend=told.details["resend"]).verdict == "fail"
