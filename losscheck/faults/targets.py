@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import random
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from losscheck import reference
 from losscheck.models import compat
+from losscheck.models.stateful import State
 from losscheck.reference import CachedModel, Steps, loop
 from losscheck.reference.snapshots import Snapshots
 from losscheck.settings import Settings
@@ -80,6 +82,64 @@ def _cut_to_the_draft(**arguments: Any) -> list[int]:
     return reference.decode(**arguments)
 
 
+def snapshot_not_restored(
+    target_stateful: Any, draft_fn: Any, prompt: list[int], max_new_tokens: int
+) -> list[int]:
+    """It treats every layer as attention, and a recurrent one has no axis to cut."""
+    ids, end, state = list(prompt), len(prompt) + max_new_tokens, State(0, ())
+    while len(ids) < end:
+        draft = int(draft_fn(ids)[-1].argmax())
+        logits, state = target_stateful([*ids[state.position :], draft], state)
+        best = logits[-2:].argmax(-1).tolist()
+        ids += best if best[0] == draft else best[:1]
+        kept = len(ids) - 1
+        layers = (
+            {name: each[:, :kept] for name, each in layer.items()} if "keys" in layer else layer
+            for layer in state.layers
+        )
+        state = State(kept, tuple(layers))
+    return ids[len(prompt) : end]
+
+
+def tree_positions_in_a_row(
+    target_tree: Any, draft_fn: Any, prompt: list[int], max_new_tokens: int
+) -> list[int]:
+    """Two siblings, under the right mask. It has no cache, so the next round reads them rightly."""
+    ids, end = list(prompt), len(prompt) + max_new_tokens
+    while len(ids) < end:
+        start, children = len(ids), draft_fn(ids)[-1].topk(2).indices.tolist()
+        mask = torch.ones(start + 2, start + 2, dtype=torch.bool).tril()
+        mask[-1, -2] = False
+        best = target_tree(ids + children, list(range(start + 2)), mask).argmax(-1).tolist()
+        ids.append(best[start - 1])
+        if ids[-1] in children:
+            ids.append(best[start + children.index(ids[-1])])
+    return ids[len(prompt) : end]
+
+
+def own_drafts(
+    target_static: Any,
+    prompt: list[int],
+    max_new_tokens: int,
+    temperature: float,
+    bonus_row: int = -1,
+) -> list[int]:
+    """Correct as it stands. Its five drafts are blind guesses, as those of an untrained head."""
+    ids, end, cached = list(prompt), len(prompt) + max_new_tokens, 0
+    guesses = random.Random(str(prompt))
+    while len(ids) < end:
+        drafts = guesses.choices(range(target_static.config.vocab_size), k=5)
+        fed = torch.tensor([ids[cached:] + drafts], device=target_static.device)
+        logits = target_static(fed, torch.arange(cached, len(ids) + 5))[0, -6:]
+        tokens = reference.sample(logits[[*range(5), bonus_row]], temperature).tolist()
+        accepted = next((i for i, draft in enumerate(drafts) if tokens[i] != draft), 5)
+        ids += tokens[: accepted + 1]
+        cached = len(ids) - 1
+    return ids[len(prompt) : end]
+
+
+own_bonus_greedy = partial(own_drafts, temperature=0.0, bonus_row=-2)
+own_bonus_sampled = partial(own_drafts, temperature=1.0, bonus_row=-2)
 state_not_rolled_back = partial(reference.decode, steps=Steps(cached=_StateNotRolledBack))
 ring_overwritten = partial(reference.decode, steps=Steps(cached=_RingOverwritten))
 one_expert_for_blocks = partial(reference.decode, steps=Steps(cached=_OneExpertForBlocks))

@@ -31,17 +31,27 @@ def searching() -> Iterator[None]:
 
 
 def with_trials(
-    findings: Iterable[Finding], run: Run, needed: Callable[[Finding], Iterable[str]]
+    findings: Iterable[Finding],
+    run: Run,
+    needed: Callable[[Finding], Iterable[str]],
+    observed: Callable[[Finding], str | None],
 ) -> Iterator[Finding]:
-    """A failed distribution gets the conditions that `needed` finds for it."""
-    for finding in findings:
-        conditions: list[str] = []
-        if (finding.check, finding.verdict) == ("distribution", "fail") and run.wants(
-            finding.check
-        ):
-            with searching():
-                conditions.extend(needed(finding))
-        yield with_cause(finding, finding.cause, conditions)
+    """A fail gets the cause that `observed` sees, and the conditions that `needed` finds.
+
+    Wrong frequencies and impossible tokens on one input are explained together.
+    """
+    findings = list(findings)
+    failed = [each for each in findings if any_fails([each])]
+    if not any(run.wants(each.check) for each in failed):
+        yield from findings
+        return
+    cause, conditions = failed[0].cause, list[str]()
+    with searching():
+        cause = observed(failed[0]) or cause
+    with searching():
+        conditions.extend(needed(failed[0].model_copy(update={"cause": cause})))
+    for each in findings:
+        yield with_cause(each, cause, conditions) if any_fails([each]) else each
 
 
 def is_gone(failed: Finding, run: Run, judge: Callable[[Run], Iterable[Finding]]) -> bool:
@@ -50,7 +60,7 @@ def is_gone(failed: Finding, run: Run, judge: Callable[[Run], Iterable[Finding]]
     if any_fails(findings):
         return False
     ours: Any = findings[0].details.get("samples", 0)
-    theirs: Any = failed.details.get("samples")
+    theirs: Any = failed.details.get("samples") or run.calls.tokens
     if findings[0].method == "exact" or (theirs and ours >= SAMPLE_MARGIN * theirs):
         return True
     raise Unsettled

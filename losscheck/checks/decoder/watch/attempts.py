@@ -7,16 +7,17 @@ import numpy as np
 import torch
 
 from losscheck.checks.decoder.calling import Decoder, DecoderCase, judge_ending
-from losscheck.checks.decoder.target import in_order, logit_error, rows_along
+from losscheck.checks.decoder.target import in_order, logit_error
 from losscheck.checks.decoder.watch.blocks import Block, blocks_of
 from losscheck.checks.decoder.watch.passes import Pass
-from losscheck.checks.harness.distribution import Rows
+from losscheck.checks.harness.distribution import Rows, next_token_distribution
 from losscheck.checks.harness.outputs import CheckedOutput
 from losscheck.checks.harness.run import RunOptions
-from losscheck.settings import distinct_orders
+from losscheck.models.toy import Array, exact_logits
+from losscheck.settings import contexts_along, distinct_orders
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Attempt:
     """One output, with every pass of the target during the call that gave it."""
 
@@ -25,6 +26,7 @@ class Attempt:
     output: CheckedOutput
     passes: tuple[Pass, ...]
     options: RunOptions
+    logprobs: tuple[float | None, ...] | None = None  # if it gave one for each token of the output
 
     @property
     def prompt(self) -> tuple[int, ...]:
@@ -39,6 +41,12 @@ class Attempt:
         return blocks_of(self.passes, self.prompt, self.emitted)
 
     @functools.cached_property
+    def logits(self) -> Array:
+        """The right ones for each token of the output."""
+        text = [*self.prompt, *self.output.tokens[:-1]]
+        return exact_logits(self.case.target, [text])[0, len(self.prompt) - 1 :]
+
+    @functools.cached_property
     def rows(self) -> Rows:
         """The distribution of each token, in the order of settings that fits best."""
         case, tokens = self.case, self.output.tokens
@@ -47,7 +55,8 @@ class Attempt:
             for order in distinct_orders(case.settings, self.options.orders)
         ]
         error = logit_error(case.target, self.dtype)
-        every = rows_along(case.target, settings, [(self.prompt, tokens)], error)
+        contexts = list(contexts_along(self.prompt, tokens))
+        every = (next_token_distribution(self.logits, each, contexts, error) for each in settings)
         return max(every, key=lambda rows: rows.possible[np.arange(len(tokens)), tokens].sum())
 
     @functools.cached_property
@@ -62,12 +71,15 @@ def attempts(decoder: Decoder, case: DecoderCase) -> list[Attempt]:
     """One for each prompt. The decoder must have been given a list for its passes."""
     assert decoder.passes is not None
     decoder.passes.clear()
-    outputs, options = decoder(case), decoder.run.options
+    lines, options = [line for _, line in decoder.generate([case])], decoder.run.options
     passes, own_stops = tuple(decoder.passes), options.baseline is not None
-    return [
-        Attempt(one, tuple(ids), judge_ending(one, one.prompt, ids, own_stops), passes, options)
-        for one, ids in zip(rows_of(case), outputs, strict=True)
-    ]
+    made = []
+    for one, line in zip(rows_of(case), lines, strict=True):
+        ids, values = line.token_ids or [], line.logprobs or []
+        output = judge_ending(one, one.prompt, ids, own_stops)
+        logprobs = tuple(values[: len(output.tokens)]) if len(values) == len(ids) else None
+        made.append(Attempt(one, tuple(ids), output, passes, options, logprobs))
+    return made
 
 
 def rows_of(case: DecoderCase) -> list[DecoderCase]:

@@ -7,9 +7,13 @@ from dataclasses import dataclass, field
 
 from losscheck.checks.decoder.calling import TARGETS, Decoder, DecoderCase
 from losscheck.checks.decoder.cases import CaseFactory
-from losscheck.checks.decoder.watch import choices, conditions
+from losscheck.checks.decoder.watch import choices, conditions, logprobs
 from losscheck.checks.decoder.watch.attempts import Attempt, attempts
-from losscheck.checks.decoder.watch.contexts import first_wrong_logits, had_right_logits
+from losscheck.checks.decoder.watch.contexts import (
+    first_wrong_logits,
+    logits_are_to_blame,
+    went_unwatched,
+)
 from losscheck.checks.decoder.watch.trials import (
     Cases,
     Shown,
@@ -51,7 +55,8 @@ def with_causes(
         ending = finding.check in _OF_ENDINGS
         # The rows of a batch that depend on each other are no fault of any one output.
         by_output = finding.check == "batching" and "length" in run.scenario.checks
-        explicable = ending or by_output or finding.check in _OF_TOKENS
+        values = finding.check == "logprobs" and not finding.cause and baseline is None
+        explicable = ending or by_output or values or finding.check in _OF_TOKENS
         if finding.verdict != "fail" or not explicable or not run.wants(finding.check):
             yield finding
             continue
@@ -78,6 +83,8 @@ def _explained(
 
 def _failing_cases(finding: Finding, answered: Sequence[DecoderCase]) -> Cases:
     """The case of the witness, or else one of each kind."""
+    if finding.check == "logprobs":
+        return logprobs.without_settings(answered)[:_CASES]
     batches = finding.check == "batching"
     cases = [case for case in answered if len(case.prompts) > batches]
     prompt = tuple(finding.witness.prompt) if finding.witness else ()
@@ -110,28 +117,42 @@ def _search(
         return
     first = attempts(trials.decoder, cases[0])
     first += trials.attempts(cases, max(_FIRST_LOOK, sum(map(cost_of, cases))) - cost_of(cases[0]))
-    if any(first_wrong_logits(each) for each in first):
-        _of_logits(found, first, Shown.of(trials, cases, _wrong_logits), cases, factory)
+    if _of_logits(found, first, cases, trials, factory):
         return
-    if not all(map(had_right_logits, first)):
+    if any(map(went_unwatched, first)):
         found.told = UNWATCHED
-    if finding.check == "batching" and any(each.output.violations for each in first):
+    if finding.check == "logprobs":
+        found.cause = logprobs.wrong_logprobs(first)
+    elif finding.check == "batching" and any(each.output.violations for each in first):
         _of_endings(found, Shown.of(trials, cases, _wrong_ending), cases, factory)
     elif _is_small(cases) and not cases[0].settings.greedy:
         _of_short_outputs(found, finding, cases, trials, factory)
     elif finding.check in ("greedy", "support") or any(each.impossible for each in first):
-        _of_tokens(found, Shown.of(trials, cases, _impossible), cases, factory)
+        shown = Shown.of(trials, cases, _impossible)
+        # Logits that are seldom wrong may have been right throughout the first look.
+        if not _of_logits(found, shown.every, cases, trials, factory):
+            _of_tokens(found, shown, cases, factory)
     else:
-        found.cause = choices.lost_tail(first) or found.cause
+        found.cause = choices.lost_ids(first) or choices.lost_tail(first) or found.cause
         if finding.check != "batching":
+            found.conditions.extend(conditions.bias_begins(first, trials.decoder.run.rng))
             _of_samples(found, cases, trials, factory)
 
 
 def _of_logits(
-    found: _Explanation, first: Sequence[Attempt], shown: Shown, cases: Cases, factory: CaseFactory
-) -> None:
-    """Of the mistakes seen, the commonest kind stands, in the output where it came soonest."""
-    outputs = [*first, *(attempt for attempt, _ in shown.failures)]
+    found: _Explanation,
+    first: Sequence[Attempt],
+    cases: Cases,
+    trials: Trials,
+    factory: CaseFactory,
+) -> bool:
+    """Whether wrong logits explain the fail. The commonest mistake stands, at its earliest."""
+    if not any(map(first_wrong_logits, first)):
+        return False
+    shown = Shown.of(trials, cases, _wrong_logits)
+    outputs = [*first, *shown.every]
+    if not logits_are_to_blame(outputs):
+        return False
     wrong = [(each, logits) for each in outputs if (logits := first_wrong_logits(each))]
     ((kind, count),) = Counter(logits.mistake.kind for _, logits in wrong).most_common(1)
     alike = (pair for pair in wrong if pair[1].mistake.kind == kind)
@@ -139,11 +160,16 @@ def _of_logits(
     found.cause = logits.cause if 2 * count > len(wrong) else None
     found.told = logits.describe(attempt)
     _add_conditions(found, shown, cases, factory, shown.fails, exact=True)
+    return True
 
 
 def _of_tokens(found: _Explanation, shown: Shown, cases: Cases, factory: CaseFactory) -> None:
-    if found.told is None:
-        found.cause = choices.wrong_choice(shown.every) or found.cause
+    if any(went_unwatched(each) for each, _ in shown.failures):
+        found.told = UNWATCHED
+    if found.told is None and shown.failures:
+        found.cause = (
+            choices.lost_ids(shown.every) or choices.wrong_choice(shown.every) or found.cause
+        )
         found.told = "Watched: the target's logits were right, so the fault is in their use."
     _add_conditions(found, shown, cases, factory, shown.fails_or_is_biased)
     if not found.conditions:
@@ -189,6 +215,7 @@ def _add_conditions(
         found.conditions.extend(conditions.settings_needed(factory, cases, without_settings))
         found.conditions.extend(conditions.length_needed(factory, cases, shown, exact))
         found.conditions.extend(conditions.drafts_needed(factory, cases, shown.fails))
+        found.conditions.extend(conditions.smaller_draft_needed(cases, shown.fails))
 
 
 def _is_small(cases: Cases) -> bool:

@@ -41,6 +41,16 @@ def wrong_choice(attempts: Sequence[Attempt]) -> str | None:
     return f"{_ROLES[role]}."
 
 
+def lost_ids(attempts: Sequence[Attempt]) -> str | None:
+    """Whether the tokens that a smaller draft lacks never came, though many should have."""
+    cut = [each for each in attempts if each.case.draft.cut_from and each.output.tokens]
+    if any(max(each.output.tokens) >= each.case.draft.vocabulary for each in cut):
+        return None
+    if sum(each.rows.p[:, each.case.draft.vocabulary :].sum() for each in cut) < _UNSEEN_MASS:
+        return None
+    return "the tokens that the draft lacks are never emitted."
+
+
 def lost_tail(attempts: Sequence[Attempt]) -> str | None:
     """A rank that no sampled token went beyond, though many should have."""
     sampled = [each for each in attempts if each.output.tokens]

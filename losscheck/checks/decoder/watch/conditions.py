@@ -1,6 +1,6 @@
 """Varying one thing in the failing cases: a setting, the batch, the drafts or a length."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,13 +8,18 @@ import numpy as np
 from losscheck.checks.decoder.calling import DecoderCase
 from losscheck.checks.decoder.cases import CaseFactory
 from losscheck.checks.decoder.target import without
+from losscheck.checks.decoder.watch.attempts import Attempt
 from losscheck.checks.decoder.watch.trials import Cases, Shown
-from losscheck.checks.harness.triggers import least_failing, with_rows, with_setting
+from losscheck.checks.harness.triggers import ABSENT, SHOWN, least_failing, with_rows, with_setting
 from losscheck.settings import Settings
+from losscheck.stats.counts import fit_p_value
+from losscheck.stats.ruler import Ruler
 
 Fails = Callable[[Cases], bool]
 
 _SHORT = 16  # tokens. Below that a length says little: a fault may need some rounds to show
+_LONG_PROMPT = 512  # tokens. Past that, a bisection costs more than all the other trials
+_BINS = 8
 _ROTATIONS = 8  # of a batch, from which a smaller one is cut
 
 
@@ -68,6 +73,15 @@ def drafts_needed(factory: CaseFactory, cases: Cases, fails: Fails) -> Iterator[
             yield f"with num_draft_tokens of {least} or more"
 
 
+def smaller_draft_needed(cases: Cases, fails: Fails) -> Iterator[str]:
+    whole = [
+        replace(case, draft=replace(case.draft, vocabulary=case.target.vocabulary, cut_from=None))
+        for case in cases
+    ]
+    if whole != list(cases) and not fails(whole):
+        yield "with a draft that lacks some of the target's tokens"
+
+
 def batch_needed(cases: Cases, fails: Fails) -> Iterator[str]:
     def at_most(count: int) -> Cases:
         return [
@@ -91,6 +105,9 @@ def length_needed(factory: CaseFactory, cases: Cases, shown: Shown, exact: bool)
         return
     prompt = max(len(each) for case in cases for each in case.prompts)
     earliest = min(index for _, index in shown.failures)
+    if prompt > _LONG_PROMPT:
+        yield from _length_of_long_prompts(cases, shown, prompt)
+        return
     if earliest < _SHORT:
         edge = least_failing(_SHORT, prompt, lambda n: shown.fails(_cut(cases, prompt=n))) - 1
         if edge < _SHORT:
@@ -114,6 +131,46 @@ def length_needed(factory: CaseFactory, cases: Cases, shown: Shown, exact: bool)
         yield f"past {_safe(prompt + edge, exact):,} tokens of prompt and output"
     else:
         yield f"past {edge:,} new tokens"
+
+
+def _length_of_long_prompts(cases: Cases, shown: Shown, prompt: int) -> Iterator[str]:
+    """By powers of 2 from the top, since only a trial that does not show the fault is dear."""
+    if shown.fails(_cut(cases, prompt=_SHORT)):
+        return
+    budget = max(case.max_new_tokens for case in cases)
+    edge = _safe(prompt + budget - 1, exact=False)
+    while edge >= 2 * budget:
+        if not shown.fails(_cut(cases, prompt=edge - budget)):
+            yield f"past {edge:,} tokens of prompt and output"
+            return
+        edge //= 2
+
+
+def bias_begins(attempts: Sequence[Attempt], rng: np.random.Generator) -> Iterator[str]:
+    """The power of 2 up to which the longest output is right, and after which it is biased.
+
+    An output of thousands of tokens is too dear to draw again and again, and is its own control.
+    """
+    longest = max(attempts, key=lambda each: len(each.output.tokens))
+    tokens, start = np.array(longest.output.tokens), len(longest.prompt)
+    if len(tokens) < 16 * _SHORT:
+        return
+    ruler = Ruler(longest.rows.p, longest.rows.p)
+    places = ruler.place(np.arange(len(tokens)), tokens, rng.random(len(tokens)))
+    bins = (places * _BINS).astype(int).clip(max=_BINS - 1)
+
+    def p_value(first: int, last: int) -> float:
+        counts = np.bincount(bins[max(first, 0) : last], minlength=_BINS)
+        return fit_p_value(counts, np.full(_BINS, 1 / _BINS))
+
+    sizes = [_SHORT << power for power in range(len(tokens).bit_length())]
+    for edge in sizes[2:]:
+        if 0 < (index := edge - start) < len(tokens):
+            # The bias must show in half as many tokens as came before it, and in no run of those.
+            shows = p_value(index, index + index // 2) <= SHOWN
+            if shows and all(p_value(index - size, index) > ABSENT for size in sizes):
+                yield f"past {edge:,} tokens of prompt and output"
+                return
 
 
 def _safe(edge: int, exact: bool) -> int:

@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from losscheck.checks.decoder.watch.states import sketch_of_cache
 from losscheck.models import toy
-from losscheck.models.compat import cache_keyword, layer_types, sliding_window, states_of
+from losscheck.models.compat import cache_keyword, layer_types, sliding_window
 from losscheck.models.toy import Array
 from losscheck.models.views import Model
 
@@ -39,9 +40,9 @@ class Pass:
     keys: Array | None = None  # [B, S]: a mark for each entry of the cache; None without one
     entries: Mapping[int, Entry] = field(default_factory=dict)  # what each mark stands for
     opaque: bool = False  # whether it had a cache that cannot be read
-    # Hashes of the recurrent layers' states.
-    state_before: frozenset[int] = frozenset()
-    state_after: frozenset[int] = frozenset()
+    # Sketches `[B, parts, N]` of a recurrent layer's states.
+    state_before: Array | None = None
+    state_after: Array | None = None
     window: Array | None = None  # [B, S]: the marks that a sliding layer held before the pass
     window_size: int = 0
 
@@ -115,7 +116,7 @@ class WatchedModel(Model):
             with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
                 if output is None:
                     before.clear()
-                    before["state_before"] = _states(cache)
+                    before["state_before"] = sketch_of_cache(module, cache, len(given["input_ids"]))
                     before["window"] = _marks_in(module, cache, "sliding_attention")
                 else:
                     cache = getattr(output, cache_keyword(), None) if cache is None else cache
@@ -145,7 +146,7 @@ class WatchedModel(Model):
         self.passes[-1] = dataclasses.replace(
             self.passes[-1],
             opaque=total > length and keys is None,
-            state_after=_states(cache),
+            state_after=sketch_of_cache(module, cache, len(ids)),
             window_size=sliding_window(module) or 0,
             **before,
         )
@@ -195,18 +196,6 @@ def _marks_in(module: Any, cache: Any, kind: str) -> Array | None:
             # With the values, since the keys of a probe's first layer depend on position alone.
             return _marks(np.concatenate([_array(layer.keys), _array(layer.values)], -1))
     return None
-
-
-def _states(cache: Any) -> frozenset[int]:
-    layers = getattr(cache, "layers", ())
-    if not any(hasattr(layer, "recurrent_states") for layer in layers):
-        return frozenset()
-    return frozenset(
-        hash(_array(state).tobytes())
-        for layer, states in zip(layers, states_of(cache), strict=True)
-        for state in states
-        if hasattr(layer, "recurrent_states") and state is not None
-    )
 
 
 def _visible(mask: Any, length: int, total: int) -> Array | None:

@@ -26,6 +26,7 @@ Symptom = Callable[[Attempt], int | None]
 
 _BUDGET = 24_000  # tokens, for all the trials of one finding
 _PROMPT_SHARE = 8  # a prompt's token costs no more than this part of a new one
+_PAIRS = 2**14  # of tokens that attend to each other, which cost as much as a new one
 _WIDE = 512  # a row of so many tokens takes about as long to judge as to draw
 _FAILURES, _FAILURES_IF_LONG = 10, 3  # outputs that must show the fault before anything is varied
 _TO_FIND_THEM = 2500  # tokens
@@ -131,7 +132,8 @@ def by_sampling(trials: Trials, cases: Cases) -> Callable[[Cases], bool]:
 
 
 def cost_of(case: DecoderCase) -> int:
-    return sum(case.max_new_tokens + len(prompt) // _PROMPT_SHARE for prompt in case.prompts)
+    reading = (len(each) // _PROMPT_SHARE + len(each) ** 2 // _PAIRS for each in case.prompts)
+    return case.max_new_tokens * len(case.prompts) + sum(reading)
 
 
 def renewed(case: DecoderCase, decoder: Decoder) -> DecoderCase:
