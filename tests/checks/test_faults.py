@@ -1,4 +1,6 @@
-"""Each planted fault is caught by the scenario named for it, at its default strength."""
+"""Each planted fault is caught by the scenario named for it, and gets the cause that it states."""
+
+from functools import partial
 
 import pytest
 
@@ -6,20 +8,41 @@ from losscheck.checks.harness.run import LEAST_TOKENS
 from losscheck.checks.kinds import check
 from losscheck.faults import CATALOGUE
 
+# These only take inputs or samples away, to save time. benchmarks/causes.py runs the defaults.
+TWO_TOKENS = {"max_new_tokens": 2}
+BOUND = {
+    "loops.resample_from_p": TWO_TOKENS,
+    "loops.unfiltered_q": TWO_TOKENS,
+    "loops.temperature_ignored": TWO_TOKENS,
+    "loops.penalty_ignored": TWO_TOKENS,
+    "loops.ring_of_coins": {"max_new_tokens": 6},
+    "loops.top_k_capped": {"top_p": 1.0},
+    "loops.penalty_window": {"presence_penalty": 0.0, "frequency_penalty": 0.0},
+}
+MOST_SAMPLES = {
+    "loops.last_row_resamples_from_p": 4000,
+    "samplers.float16_noise": 1500,
+    **{
+        name: 600
+        for name, fault in CATALOGUE.items()
+        if "batching[" in fault.caught_by and name.startswith("batches")
+    },
+}
+
 
 @pytest.mark.parametrize("name", CATALOGUE)
 def test_fault_is_caught(name):
     fault = CATALOGUE[name]
-    report = check(fault.subject, only=fault.caught_by, **fault.options)
+    subject = partial(fault.subject, **BOUND[name]) if name in BOUND else fault.subject
+    options = {"max_samples": MOST_SAMPLES.get(name), **fault.options}
+    report = check(subject, only=fault.caught_by, **options)
     found = [finding for finding in report.findings if finding.verdict == fault.verdict]
     assert found, str(report)
     assert found[0].label == fault.caught_by
     assert found[0].replay
     assert (report.verdict == "fail") == (fault.verdict == "fail")
-    if fault.cause is None:
-        assert found[0].cause is None
-    else:
-        assert fault.cause and fault.cause in (found[0].cause or "")
+    assert fault.cause
+    assert fault.is_explained_by(found[0]), found[0].cause
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ from losscheck.checks.harness.joint import Trial, judge_joint
 from losscheck.checks.harness.outputs import CheckedOutput, Violation, impossible_token
 from losscheck.checks.harness.run import Run
 from losscheck.checks.harness.tokens import Contexts, Draws, Stream, judge_greedy, judge_tokens
+from losscheck.checks.sampler.mistakes import known_mistakes
 from losscheck.report import Finding
 from losscheck.settings import Settings, distinct_orders
 from losscheck.subjects.function import Subject
@@ -152,13 +153,8 @@ def judge_row(sampler: Sampler) -> Iterator[Finding]:
         return CheckedOutput(tuple(sampler(np.zeros(1, int)).tolist()))
 
     def mistakes(order: str) -> dict[str, list[NDArray]]:
-        settings, off = dataclasses.replace(sampler.settings, order=order), Settings().to_dict()
-        return {
-            f"{name} is ignored.": [
-                sampler.distribution(dataclasses.replace(settings, **{name: off[name]})).p
-            ]
-            for name in settings.active()
-        }
+        settings = dataclasses.replace(sampler.settings, order=order)
+        return {cause: [p] for cause, p in known_mistakes(sampler.logits, settings).items()}
 
     experiment = Experiment(sample, once, 2048)
     distributions = {

@@ -4,6 +4,7 @@ from losscheck.faults import batches
 from losscheck.faults.catalogue.fault import Fault
 
 _MIXED, _ROW_SEEDS = "batching[mixed settings]", "seeding[seeds in a batch]"
+_TOGETHER = ("with 2 or more requests at once",)
 _SEED_LEAKS = "a seed leaks between the rows"
 
 FAULTS = {
@@ -13,6 +14,7 @@ FAULTS = {
         _MIXED,
         options={"settings": ["temperature"]},
         cause="differ in temperature:",
+        needs=_TOGETHER,
     ),
     "batches.top_k_of_another_row": Fault(
         "Rows move down when one leaves, and their top_k stays behind",
@@ -20,6 +22,7 @@ FAULTS = {
         _MIXED,
         options={"settings": ["top_k"]},
         cause="differ in top_k:",
+        needs=_TOGETHER,
     ),
     "batches.first_sampler_kept": Fault(
         "A running batch keeps the top_p of the request that began it",
@@ -27,6 +30,7 @@ FAULTS = {
         _MIXED,
         options={"settings": ["top_p"]},
         cause="differ in top_p:",
+        needs=_TOGETHER,
     ),
     "batches.greedy_row_divided_by_zero": Fault(
         "Beside a sampled row, a greedy one is divided by its temperature of 0",
@@ -34,6 +38,7 @@ FAULTS = {
         _MIXED,
         options={"settings": ["temperature"]},
         cause="differ in temperature:",
+        needs=_TOGETHER,
     ),
     "batches.unseeded_noise_unwritten": Fault(
         "In a batch with seeded rows, the others' noise is never written",
@@ -41,6 +46,7 @@ FAULTS = {
         "batching[seeded and unseeded]",
         options={"settings": ["seed"]},
         cause="differ in having a seed",
+        needs=_TOGETHER,
     ),
     "batches.slot_not_cleared": Fault(
         "A slot keeps the penalty counts of the request that held it before",
@@ -48,6 +54,7 @@ FAULTS = {
         "batching[greedy mixed settings]",
         options={"settings": ["temperature", "presence_penalty"]},
         cause="even with equal settings",
+        needs=_TOGETHER,
     ),
     "batches.generators_not_moved": Fault(
         "Rows move down when one leaves, and their generators stay behind",

@@ -3,18 +3,19 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from losscheck.checks.decoder.calling import TARGETS, Decoder, DecoderCase
 from losscheck.checks.decoder.cases import CaseFactory
 from losscheck.checks.decoder.watch import choices, conditions, logprobs
-from losscheck.checks.decoder.watch.attempts import Attempt, attempts
+from losscheck.checks.decoder.watch.attempts import Attempt
 from losscheck.checks.decoder.watch.contexts import (
     first_wrong_logits,
     logits_are_to_blame,
     went_unwatched,
 )
 from losscheck.checks.decoder.watch.trials import (
+    LONG,
     Cases,
     Shown,
     Trials,
@@ -30,6 +31,7 @@ from losscheck.subjects.function import Subject
 _OF_TOKENS, _OF_ENDINGS = ("distribution", "support", "greedy"), ("length", "stopping")
 _CASES = 12  # that are watched, of a scenario whose fail points to none
 _FIRST_LOOK = 300  # tokens in which to meet wrong logits
+_PAST_THE_WITNESS = 128  # tokens of a long output that are drawn after its first wrong one
 _ENUMERABLE = 256  # sequences
 _ALONE = "each row is right when it is decoded alone."
 
@@ -95,8 +97,12 @@ def _failing_cases(finding: Finding, answered: Sequence[DecoderCase]) -> Cases:
     # Where cases share a prompt, the message names the one that failed.
     named = [case for case in own if _names(finding.message, case)]
     witness = min(reversed(named or own), key=lambda case: len(case.prompts))
-    # One budget or one stop cannot tell the mistakes in ending apart.
-    return [witness, *spread] if finding.check in _OF_ENDINGS else [witness]
+    if finding.check in _OF_ENDINGS:  # one budget or one stop cannot tell those mistakes apart
+        return [witness, *spread]
+    if witness.max_new_tokens > LONG and finding.witness and finding.witness.prefix:
+        budget = min(witness.max_new_tokens, len(finding.witness.prefix) + _PAST_THE_WITNESS)
+        return [replace(witness, max_new_tokens=budget)]
+    return [witness]
 
 
 def _names(message: str, case: DecoderCase) -> bool:
@@ -115,8 +121,7 @@ def _search(
             shown = Shown.of(trials, cases, trials.differs_from_baseline)
             _add_conditions(found, shown, cases, factory, shown.fails)
         return
-    first = attempts(trials.decoder, cases[0])
-    first += trials.attempts(cases, max(_FIRST_LOOK, sum(map(cost_of, cases))) - cost_of(cases[0]))
+    first = list(trials.attempts(cases, max(_FIRST_LOOK, sum(map(cost_of, cases)))))
     if _of_logits(found, first, cases, trials, factory):
         return
     if any(map(went_unwatched, first)):
@@ -128,7 +133,7 @@ def _search(
     elif _is_small(cases) and not cases[0].settings.greedy:
         _of_short_outputs(found, finding, cases, trials, factory)
     elif finding.check in ("greedy", "support") or any(each.impossible for each in first):
-        shown = Shown.of(trials, cases, _impossible)
+        shown = Shown.of(trials, cases, _impossible, first)
         # Logits that are seldom wrong may have been right throughout the first look.
         if not _of_logits(found, shown.every, cases, trials, factory):
             _of_tokens(found, shown, cases, factory)
@@ -149,8 +154,8 @@ def _of_logits(
     """Whether wrong logits explain the fail. The commonest mistake stands, at its earliest."""
     if not any(map(first_wrong_logits, first)):
         return False
-    shown = Shown.of(trials, cases, _wrong_logits)
-    outputs = [*first, *shown.every]
+    shown = Shown.of(trials, cases, _wrong_logits, first)
+    outputs = [*first, *shown.every[len(first) :]]
     if not logits_are_to_blame(outputs):
         return False
     wrong = [(each, logits) for each in outputs if (logits := first_wrong_logits(each))]

@@ -9,7 +9,7 @@ from losscheck.checks.decoder.calling import DecoderCase
 from losscheck.checks.decoder.cases import CaseFactory
 from losscheck.checks.decoder.target import without
 from losscheck.checks.decoder.watch.attempts import Attempt
-from losscheck.checks.decoder.watch.trials import Cases, Shown
+from losscheck.checks.decoder.watch.trials import LONG, Cases, Shown
 from losscheck.checks.harness.triggers import ABSENT, SHOWN, least_failing, with_rows, with_setting
 from losscheck.settings import Settings
 from losscheck.stats.counts import fit_p_value
@@ -18,7 +18,6 @@ from losscheck.stats.ruler import Ruler
 Fails = Callable[[Cases], bool]
 
 _SHORT = 16  # tokens. Below that a length says little: a fault may need some rounds to show
-_LONG_PROMPT = 512  # tokens. Past that, a bisection costs more than all the other trials
 _BINS = 8
 _ROTATIONS = 8  # of a batch, from which a smaller one is cut
 
@@ -105,8 +104,12 @@ def length_needed(factory: CaseFactory, cases: Cases, shown: Shown, exact: bool)
         return
     prompt = max(len(each) for case in cases for each in case.prompts)
     earliest = min(index for _, index in shown.failures)
-    if prompt > _LONG_PROMPT:
+    if prompt > LONG:
         yield from _length_of_long_prompts(cases, shown, prompt)
+        return
+    if earliest > LONG:  # each of the outputs was right that far, so they need no trial
+        if shown.evidence is not None:
+            yield f"past {_safe(prompt + earliest, exact=False):,} tokens of prompt and output"
         return
     if earliest < _SHORT:
         edge = least_failing(_SHORT, prompt, lambda n: shown.fails(_cut(cases, prompt=n))) - 1

@@ -24,6 +24,7 @@ Cases = Sequence[DecoderCase]
 Symptom = Callable[[Attempt], int | None]
 """The index of the first token that shows the fault, if one does."""
 
+LONG = 512  # tokens. A prompt or an output of more is too dear to vary freely
 _BUDGET = 24_000  # tokens, for all the trials of one finding
 _PROMPT_SHARE = 8  # a prompt's token costs no more than this part of a new one
 _PAIRS = 2**14  # of tokens that attend to each other, which cost as much as a new one
@@ -49,14 +50,15 @@ class Trials:
             raise Unsettled
         self.left -= tokens
 
-    def attempts(self, cases: Cases, tokens: int) -> Iterator[Attempt]:
-        """For about so many tokens. The cases take turns, each time with new prompts."""
-        for case in itertools.cycle(cases):
+    def attempts(self, cases: Cases, tokens: int, anew: bool = False) -> Iterator[Attempt]:
+        """For about so many tokens. The cases take turns: as they are, then with new prompts."""
+        again = (renewed(case, self.decoder) for case in itertools.cycle(cases))
+        for case in again if anew else itertools.chain(cases, again):
             if tokens <= 0:
                 return
             self.spend(cost_of(case))
             tokens -= cost_of(case)
-            yield from attempts(self.decoder, renewed(case, self.decoder))
+            yield from attempts(self.decoder, case)
 
     def differs_from_baseline(self, attempt: Attempt) -> int | None:
         assert self.baseline is not None
@@ -91,10 +93,14 @@ class Shown:
     evidence: int | None  # the tokens without it that show its absence; None if it is too rare
 
     @classmethod
-    def of(cls, trials: Trials, cases: Cases, symptom: Symptom) -> "Shown":
+    def of(
+        cls, trials: Trials, cases: Cases, symptom: Symptom, known: Sequence[Attempt] = ()
+    ) -> "Shown":
+        """`known` holds outputs for these cases that have been drawn already."""
         every, failures, tokens = [], [], 0
-        long_ones = _FAILURES_IF_LONG * cost_of(cases[0])
-        for attempt in trials.attempts(cases, max(_TO_FIND_THEM, long_ones)):
+        most = max(_TO_FIND_THEM, _FAILURES_IF_LONG * cost_of(cases[0]))
+        left = most - sum(cost_of(each.case) for each in known)
+        for attempt in itertools.chain(known, trials.attempts(cases, left, anew=bool(known))):
             every.append(attempt)
             tokens += cost_of(attempt.case)
             if (index := symptom(attempt)) is not None:
