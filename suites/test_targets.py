@@ -10,7 +10,7 @@ import pytest
 
 import losscheck
 from losscheck import reference
-from losscheck.faults import CATALOGUE
+from losscheck.faults import CATALOGUE, targets
 from losscheck.subjects.transformers_generate import assisted
 
 FAMILIES = pytest.mark.parametrize("family", ["window", "hybrid", "moe"])
@@ -29,6 +29,10 @@ def test_a_recurrent_state_is_rolled_back_exactly(losscheck_check):
 def test_head_of_depth_8(losscheck_check):
     subject = partial(reference.decode_head, num_draft_tokens=8)
     losscheck_check(subject, only=["all[greedy]", "all[deep drafts]"])
+
+
+def test_own_drafts(losscheck_check):
+    losscheck_check(targets.own_drafts, only=["all[own drafts]", "all[own drafts, peaked]"])
 
 
 def test_smaller_draft(losscheck_check):

@@ -6,7 +6,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from losscheck.settings import Settings, process_logits
+from losscheck.settings import Settings, probabilities, process_logits
 
 # Over fewer tokens, any faint bias lies close to one rounding or another.
 _FEWEST_FOR_ROUNDING = 8
@@ -16,7 +16,7 @@ def known_mistakes(logits: Tensor, settings: Settings) -> dict[str, NDArray]:
     """For each cause, the distribution `[R, V]` that it gives."""
     logits, off = logits.cpu().double(), Settings().to_dict()
     rows = {
-        f"{name} is ignored.": _probabilities(
+        f"{name} is ignored.": probabilities(
             logits, dataclasses.replace(settings, **{name: off[name]})
         )
         for name in settings.active()
@@ -28,14 +28,14 @@ def known_mistakes(logits: Tensor, settings: Settings) -> dict[str, NDArray]:
 
 def _rounded(logits: Tensor, settings: Settings, name: str) -> dict[str, Tensor]:
     dtype: torch.dtype = getattr(torch, name)
-    p = _probabilities(logits.float(), settings)
+    p = probabilities(logits.float(), settings)
     order = p.argsort(-1, descending=True)
 
     def summed(rows: Tensor) -> Tensor:
         return rows.to(dtype).cumsum(-1).double().diff(prepend=torch.zeros(len(rows), 1))
 
     return {
-        f"the logits are rounded to {name}.": _probabilities(logits.to(dtype).double(), settings),
+        f"the logits are rounded to {name}.": probabilities(logits.to(dtype).double(), settings),
         f"the softmax is taken in {name}.": process_logits(logits, settings).to(dtype).softmax(-1),
         f"the probabilities are rounded to {name}.": p.to(dtype),
         f"the cumulative sum is taken in {name}.": summed(p),
@@ -43,10 +43,6 @@ def _rounded(logits: Tensor, settings: Settings, name: str) -> dict[str, Tensor]
             -1, order, summed(p.gather(-1, order))
         ),
     }
-
-
-def _probabilities(logits: Tensor, settings: Settings) -> Tensor:
-    return process_logits(logits, settings).softmax(-1)
 
 
 def _normalised(rows: Tensor) -> NDArray:
