@@ -24,7 +24,7 @@ def planted(names: Iterable[str] = CATALOGUE) -> Iterator[Row]:
         findings = check(fault.subject, only=fault.caught_by, **fault.options).findings
         found = next((each for each in findings if each.verdict == fault.verdict), None)
         cause = found and found.cause
-        right = cause and fault.cause and fault.cause in cause
+        right = found and fault.is_explained_by(found)
         yield Row(name, fault.mechanism, cause or "", _result(found, cause, right))
 
 
@@ -64,8 +64,9 @@ def write(known: Sequence[Row], new: Sequence[Row]) -> None:
         '"only with top_k", counts as right if the fault does need it.',
         section(
             "Planted faults",
-            f"{len(known)} of the catalogue's {len(CATALOGUE)} were run. The causes were "
-            "developed on these. One is right if it holds the words that the catalogue states.",
+            "These are all of `CATALOGUE`, and the causes were developed on them. One is right if "
+            "it holds the words that the catalogue states, and names no condition that the fault "
+            "does not need.",
             known,
         ),
         section(

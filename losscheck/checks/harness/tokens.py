@@ -40,6 +40,11 @@ _BY_P, _BY_RATIO, _BY_ID = "from least to most likely", "by q/p", "by id"
 # not on the token drawn, so it biases nothing. The rest add their slack to the tolerance.
 _MOST_SLACK = 1e-3
 
+THIN_TAIL = (
+    "unlikely tokens are too rare: a filter or a lower temperature that was not asked for, or a "
+    "tail lost to rounding."
+)
+
 _WITHOUT_DISTRIBUTION = 512  # the tokens to draw in a scenario that judges no distribution
 
 
@@ -270,10 +275,7 @@ def _furthest_cell(decision: Decision) -> dict[str, Any]:
     return {
         "message": f"In {tally.name}, the mass from {labels[cell]} {figures}",
         "witness": witness,
-        "cause": "unlikely tokens are too rare: a filter or a lower temperature that was not asked "
-        "for, or a tail lost to rounding."
-        if lost
-        else None,
+        "cause": THIN_TAIL if lost else None,
         "charts": [against_the_target(tally.name, "mass", expected, observed, labels.__getitem__)],
     }
 

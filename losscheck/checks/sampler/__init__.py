@@ -191,7 +191,7 @@ class _Scenarios:
             what, seeded = f"{len(mixed)} input rows", (True, False, True)
             pattern = seeded if "seeds" in self.subject.names and small else (True,)
             sampler = Sampler(self.subject, run, logits, fullest, what, pattern, mixed)
-            return judging.judge_rows(sampler, by_row=small)
+            return judge_and_shrink(sampler, partial(judging.judge_rows, by_row=small), self.free)
 
         yield Scenario("mixed settings", _SAMPLED, partial(judge, small=False))
         yield Scenario("mixed settings, small batches", _SAMPLED, partial(judge, small=True))

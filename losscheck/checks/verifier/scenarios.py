@@ -168,7 +168,7 @@ class Scenarios:
         allowed = run.tolerance(4.5 * torch.finfo(options.precision).eps)
         chance = min(0.5, allowed + (_SHARED_NATS - math.log(options.alpha)) / planned)
         case = cases.faint_residual(chance)
-        return judging.judge_small(Verifier(self.subject, run, case, self.children))
+        return judge_and_shrink(Verifier(self.subject, run, case, self.children))
 
     def _search(self, run: Run) -> Iterable[Finding]:
         def judge(inner: Run, rows: Any) -> Iterable[Finding]:

@@ -23,6 +23,7 @@ from losscheck.checks.decoder.watch.trials import (
     cost_of,
 )
 from losscheck.checks.harness.run import Run
+from losscheck.checks.harness.tokens import THIN_TAIL
 from losscheck.checks.harness.triggers import searching, trial_run, with_cause, with_rows
 from losscheck.generators import seed_generators
 from losscheck.report import Finding
@@ -138,6 +139,8 @@ def _search(
         if not _of_logits(found, shown.every, cases, trials, factory):
             _of_tokens(found, shown, cases, factory)
     else:
+        if found.cause == THIN_TAIL and choices.leans_on_drafts(first):
+            found.cause = None
         found.cause = choices.lost_ids(first) or choices.lost_tail(first) or found.cause
         if finding.check != "batching":
             found.conditions.extend(conditions.bias_begins(first, trials.decoder.run.rng))

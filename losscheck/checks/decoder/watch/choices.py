@@ -4,9 +4,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import torch
 
+from losscheck.checks.decoder.target import probabilities_along
 from losscheck.checks.decoder.watch.attempts import Attempt
 from losscheck.checks.decoder.watch.blocks import Block, corrected, without_own_token
+from losscheck.judges import mechanisms
 
 _BY_CHANCE = 1e-3  # how seldom a pattern may arise from wrong tokens that fall anywhere
 _FEWEST = 8  # wrong tokens, each of which fits a given row by chance at most half the time
@@ -62,6 +65,29 @@ def lost_tail(attempts: Sequence[Attempt]) -> str | None:
     if np.sort(p)[:, :-rank].sum() < _UNSEEN_MASS:
         return None
     return f"no token beyond the best {rank:,} was drawn: a filter that was not asked for."
+
+
+def leans_on_drafts(attempts: Sequence[Attempt]) -> bool:
+    """Whether drafts that are favoured explain a thin tail better than any lower temperature."""
+    own = [each for each in attempts if each.output.tokens and not each.case.draft.cut_from]
+    if not own:
+        return False
+    p = np.concatenate([each.rows.p for each in own])
+    q = np.concatenate(
+        [
+            probabilities_along(e.case.draft, e.case.settings, [(e.prompt, e.output.tokens)])
+            for e in own
+        ]
+    )
+    tokens = np.concatenate([each.output.tokens for each in own])
+
+    def likelihood(rows: np.ndarray) -> float:
+        chances = rows[np.arange(len(rows)), tokens] / rows.sum(-1)
+        return float(np.log(chances.clip(min=1e-300)).sum())
+
+    favoured = mechanisms.argmax_drafts(torch.from_numpy(p), torch.from_numpy(q)).numpy()
+    colder = max(likelihood(p**power) for power in np.geomspace(1, 16, 17))
+    return likelihood(favoured + p) > colder  # not every position is drafted
 
 
 def wrong_ending(attempts: Sequence[Attempt]) -> str | None:

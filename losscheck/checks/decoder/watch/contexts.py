@@ -161,8 +161,8 @@ def _next_round(passes: Sequence[Pass], last: Spot | None, right: list[int]) -> 
     if call + 1 < len(passes) and last.column == passes[last.call].columns[-1]:
         each = passes[call]
         row = min(last.row, len(each.ids) - 1)
-        *before, first = tokens_of(each.seen(row, each.columns[0], each.held(row))) or [None]
-        return call + (before == right[:-1] and first != right[-1])
+        seen = tokens_of(each.seen(row, each.columns[0], each.held(row)))
+        return call + (seen[:-1] == right[:-1] and seen != right)
     return call
 
 
