@@ -14,6 +14,7 @@ from safetensors import safe_open
 
 from losscheck.errors import UsageError
 from losscheck.models.compat import quiet_transformers
+from losscheck.models.placement import require_disk
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -55,13 +56,11 @@ class Checkpoint:
 
     def file(self, name: str) -> Path | None:
         """One of its files, fetched if need be. None if it has no such file."""
-        if self.is_folder:
-            return path if (path := Path(self.place, name)).is_file() else None
+        if (path := self._at_hand(name)) or self.is_folder:
+            return path
         from huggingface_hub import hf_hub_download
         from huggingface_hub.utils import EntryNotFoundError
 
-        if cached := self._cached(self.place, name):
-            return Path(cached)
         with self.explaining(), suppress(EntryNotFoundError):
             return Path(hf_hub_download(self.place, name, revision=self.revision))
         return None
@@ -77,16 +76,15 @@ class Checkpoint:
         if self.is_folder:
             whole = self.file(_WEIGHTS) or self.file(_SHARDS)
             return bool(self.file(ADAPTER_CONFIG) and not whole)
-        return not self._cached(self.place, "config.json") and bool(self.file(ADAPTER_CONFIG))
+        return not self._at_hand("config.json") and bool(self.file(ADAPTER_CONFIG))
 
     def floats(self) -> dict[str, tuple[torch.dtype, int]]:
         """The dtype and size of each weight that is not quantised, from the files' headers."""
-        shards = {} if self.file(_WEIGHTS) else self.read_json(_SHARDS).get("weight_map", {})
         found = {}
-        for name in sorted(set(shards.values())) or [_WEIGHTS]:
+        for name in self._weight_files():
             if not (path := self.file(name)):
                 raise UsageError(
-                    f"cannot load model {self.name!r}: it has no {name}, and only safetensors "
+                    f"cannot load model {self.name!r}: found no {name}, and only safetensors "
                     "are read"
                 )
             with self.explaining(), safe_open(path, "numpy") as file:
@@ -101,7 +99,7 @@ class Checkpoint:
         import transformers
 
         files = _TOKENIZER_FILES if loader == "AutoTokenizer" else ("config.json",)
-        at_hand = not self.is_folder and any(self._cached(self.place, file) for file in files)
+        at_hand = not self.is_folder and any(map(self._at_hand, files))
         load = getattr(transformers, loader).from_pretrained
         options |= {"revision": self.revision} if self.revision else {}
         if loader.startswith("Auto"):
@@ -122,6 +120,24 @@ class Checkpoint:
             raise
         except Exception as error:  # transformers, safetensors and the hub share no base class
             raise UsageError(f"cannot load model {self.name!r}: {_reason(error)}") from error
+
+    def _weight_files(self) -> list[str]:
+        """Their names, once it is known that the disk has room for those still to be fetched."""
+        from huggingface_hub import constants
+
+        if self._at_hand(_WEIGHTS) or not (index := self.read_json(_SHARDS)):
+            return [_WEIGHTS]
+        with self.explaining():
+            names = sorted(set(index["weight_map"].values()))
+            if not self.is_folder:
+                lacking = sum(not self._at_hand(name) for name in names) / len(names)
+                size = index.get("metadata", {}).get("total_size", 0)
+                require_disk(lacking * size, constants.HF_HUB_CACHE, "HF_HOME", self.name)
+        return names
+
+    def _at_hand(self, name: str) -> Path | None:
+        path = Path(self.place, name) if self.is_folder else self._cached(self.place, name)
+        return Path(path) if path and Path(path).is_file() else None
 
     def _on_the_hub(self) -> str:
         from huggingface_hub import get_hf_file_metadata, hf_hub_url

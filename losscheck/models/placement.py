@@ -87,10 +87,11 @@ class Memory:
         for module, place in places.items():
             taken[place] += sizes[module]
         if rewritten:
-            _require_disk(taken["disk"], name)
+            require_disk(taken["disk"], tempfile.gettempdir(), "TMPDIR", name)
         self._taken += taken
-        # accelerate refuses a map that names only the disk.
-        return {**places, "no module": "cpu"}
+        if set(taken) == {"disk"}:  # accelerate refuses a map that names nothing else
+            places["no module"] = "cpu"
+        return dict(places)
 
 
 def place_of(device: torch.device) -> Place:
@@ -107,6 +108,15 @@ def free_memory(place: Place) -> int:
     return psutil.virtual_memory().available
 
 
+def require_disk(needed: float, folder: str, variable: str, name: str) -> None:
+    """`variable` is the one in the environment that moves `folder`."""
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise UsageError(
+            f"model {name!r} cannot fit on the disk: it needs {describe_size(needed)} in {folder}, "
+            f"which has {describe_size(free)} free. Set {variable} to a folder on a larger one"
+        )
+
+
 def _put_head_first(skeleton: Any) -> None:
     """Modules are placed in order. A layer is read once in a pass, and the head for each chunk."""
     head = skeleton.get_output_embeddings()
@@ -114,12 +124,3 @@ def _put_head_first(skeleton: Any) -> None:
         if child is not head:
             delattr(skeleton, name)
             skeleton.add_module(name, child)
-
-
-def _require_disk(needed: int, name: str) -> None:
-    folder = tempfile.gettempdir()
-    if needed > (free := shutil.disk_usage(folder).free):
-        raise UsageError(
-            f"model {name!r} cannot fit: {describe_size(needed)} of its weights exceed the memory, "
-            f"and the disk has {describe_size(free)} free in {folder}. Set TMPDIR to a larger one"
-        )

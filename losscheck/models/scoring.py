@@ -151,7 +151,7 @@ def _split_forward(model: Any, ids: Tensor) -> tuple[Tensor, Callable[[Tensor], 
     if not isinstance(head, torch.nn.Linear):
         return _forward(model, ids), lambda logits: logits
     seen: list[Tensor] = []
-    body_outputs: list[Any] = []
+    body, body_outputs = getattr(model, "base_model", model), []
     ramp = torch.linspace(-100, 100, head.out_features, device=ids.device).to(head.weight.dtype)
 
     def keep_input(_: Any, inputs: tuple[Tensor]) -> Tensor:
@@ -159,7 +159,7 @@ def _split_forward(model: Any, ids: Tensor) -> tuple[Tensor, Callable[[Tensor], 
         return inputs[0][:1, :0]
 
     with (
-        model.base_model.register_forward_hook(lambda *call: body_outputs.append(call[-1])),
+        body.register_forward_hook(lambda *call: body_outputs.append(call[-1])),
         head.register_forward_pre_hook(keep_input),
         head.register_forward_hook(lambda *_: ramp.clone()[None, None]),
     ):
@@ -169,7 +169,8 @@ def _split_forward(model: Any, ids: Tensor) -> tuple[Tensor, Callable[[Tensor], 
     if torch.equal(logits.flatten().float(), ramp.float()):
         return seen[0], head
 
-    shell = _without_layers(model, body_outputs[-1]) if body_outputs else model
+    apart = body_outputs and head not in body.modules()  # an adapter's wrapper holds both
+    shell = _without_layers(model, body_outputs[-1]) if apart else model
 
     def through_model(hidden: Tensor) -> Tensor:
         with head.register_forward_pre_hook(lambda *_: hidden[None]):

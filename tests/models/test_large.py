@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import json
 import shutil
 import tempfile
 from types import SimpleNamespace
@@ -10,10 +11,12 @@ from unittest.mock import Mock
 import pytest
 import torch
 import transformers
+from typer.testing import CliRunner
 
 import losscheck
+from losscheck.cli.main import app
 from losscheck.errors import UsageError
-from losscheck.models import placement, precision, weights
+from losscheck.models import placement, precision
 from losscheck.models.loading import Loading, ModelCopies, quiet_transformers
 from losscheck.models.placement import Memory, parse_size
 from losscheck.models.scoring import score
@@ -21,14 +24,9 @@ from losscheck.models.weights import StoredWeight, is_spread
 from tests.diagnose import lab
 from tests.models.checkpoints import TEXT, assert_same, build, logits, own_logits, save
 
+pytestmark = pytest.mark.usefixtures("as_if_large")
+
 CAP = "70kB"  # more than any one weight here, and under half of any model
-
-
-@pytest.fixture(autouse=True)
-def as_if_large(monkeypatch):
-    """No weight is small enough to be copied, and each takes several tiles."""
-    for name, size in {"_SMALL": 0, "_CPU_TILE": 3000, "_CPU_WIDE_TILE": 5000}.items():
-        monkeypatch.setattr(weights, name, size)
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +67,15 @@ def test_every_precision_shares_one_copy(llama):
     copies, count = ModelCopies(llama, "cpu"), build("llama").num_parameters()
     assert 2 * count <= held_bytes(*map(copies.at, ("fp32", "bf16", "fp16"))) < 2.05 * count
     assert held_bytes(capped(llama).precise) <= parse_size(CAP)
+
+
+def test_inference_mode_makes_no_second_copy(llama):
+    with torch.inference_mode():
+        copies = ModelCopies(llama, "cpu")
+        models = [copies.precise, precision.light_copy(copies.precise), capped(llama).precise]
+        assert held_bytes(*models[:2]) < 2.05 * build("llama").num_parameters()
+    for model in models:
+        assert_same(model, build("llama"))
 
 
 def test_a_target_and_its_draft_share_the_cap(llama):
@@ -139,6 +146,18 @@ def test_a_decoder_gets_ordinary_weights_where_there_is_room(llama):
         assert torch.equal(tight.lm_head.weight.t(), build("llama").lm_head.weight.T)
 
 
+def test_the_flags_reach_the_loader(llama, tmp_path):
+    path = lab.write(tmp_path / "a.jsonl", lab.decode(build("llama"), lab.prompts(1), 2))
+    for command in (["audit", path], ["diagnose", "--baseline", path, "--candidate", path]):
+        for flags, phrase in {
+            ("--max-memory", "1kB"): "cannot fit in --max-memory, 1 kB",
+            ("--revision", "v2"): "is a folder",
+            ("--adapter", llama): "has no adapter_model.safetensors",
+        }.items():
+            words = [*map(str, command), "--model", llama, "--trust-remote-code", *flags]
+            lab.assert_refused(CliRunner().invoke(app, words), phrase)
+
+
 @pytest.mark.parametrize("dispatched", [False, True])
 def test_a_model_in_memory_is_neither_copied_nor_changed(llama, tmp_path, dispatched):
     places = {"device_map": "auto", "max_memory": {"cpu": 130_000}, "offload_folder": tmp_path}
@@ -167,6 +186,15 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_read(tmp_path
     )
     with pytest.raises(UsageError, match=r"--max-memory, 1 GB: .*embed_tokens.* 2\.1 GB"):
         _ = capped(str(tmp_path), "1GB").precise
+
+
+def test_a_download_that_the_disk_cannot_hold_is_not_begun(hub_cache):
+    folder = hub_cache("main")
+    build("llama").config.save_pretrained(folder)
+    index = {"metadata": {"total_size": 9e17}, "weight_map": {"a": "model-1.safetensors"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(UsageError, match=r"cannot fit on the disk.*HF_HOME"):
+        _ = ModelCopies("some/model", "cpu").precise
 
 
 def test_converted_weights_need_room_on_the_disk_and_are_removed(tmp_path, monkeypatch):

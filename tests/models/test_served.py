@@ -2,7 +2,6 @@
 
 import json
 
-import huggingface_hub
 import peft
 import pytest
 import torch
@@ -14,6 +13,8 @@ from losscheck.models.loading import Loading, ModelCopies, load_model
 from losscheck.models.placement import Memory
 from tests.diagnose import lab
 from tests.models.checkpoints import TEXT, assert_same, build, logits, own_logits, save
+
+pytestmark = pytest.mark.usefixtures("as_if_large")
 
 FP8 = torch.float8_e4m3fn
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -31,11 +32,6 @@ WRAPPERS = {
     "qwen2_5_vl": _QWEN,
     "qwen3_vl": _QWEN | {"vision_config": _QWEN["vision_config"] | {"num_position_embeddings": 4}},
 }
-
-
-@pytest.fixture(autouse=True)
-def as_if_large(monkeypatch):
-    monkeypatch.setattr(weights, "_SMALL", 0)
 
 
 def both_ways(folder, cap="70kB", **options):
@@ -156,7 +152,7 @@ def test_mxfp4_is_dequantised(tmp_path):
 @pytest.fixture
 def tuned(tmp_path):
     """A model with its adapter, saved in tmp_path/base and tmp_path/adapter."""
-    model = build("llama")
+    model = build("gemma2")  # which caps its logits after the head
     model.name_or_path = save(model, tmp_path / "base")
     config = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
     with torch.random.fork_rng():
@@ -190,7 +186,7 @@ def test_an_adapter_decides_which_rollouts_are_the_models(tuned, tmp_path):
 
 
 def test_a_pickled_adapter_or_one_for_another_model_is_refused(tuned, tmp_path):
-    shallow = build("mistral", **TEXT | {"num_hidden_layers": 1})
+    shallow = build("qwen3", **TEXT | {"num_hidden_layers": 1})
     with pytest.raises(UsageError, match="not for this model"):
         both_ways(save(shallow, tmp_path / "other"), adapter=tmp_path / "adapter")
     tuned.save_pretrained(tmp_path / "pickled", safe_serialization=False)
@@ -200,21 +196,16 @@ def test_a_pickled_adapter_or_one_for_another_model_is_refused(tuned, tmp_path):
         losscheck.audit("plain", model=lab.target(), adapter=tmp_path / "adapter")
 
 
-def test_a_revision_is_read_from_the_hubs_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    repository = tmp_path / "models--some--model"
+def test_a_revision_is_read_from_the_hubs_cache(hub_cache):
     models = {"main": lab.build(), "step-100": lab.build(seed=1)}
-    (repository / "refs").mkdir(parents=True)
-    for digit, (revision, model) in enumerate(models.items()):
-        lab.save(model, repository / "snapshots" / (str(digit) * 40))
-        (repository / "refs" / revision).write_text(str(digit) * 40)
+    for revision, model in models.items():
+        lab.save(model, hub_cache(revision))
     for revision, model in ((None, models["main"]), ("step-100", models["step-100"])):
         assert_same(ModelCopies("some/model", "cpu", Loading(revision=revision)).precise, model)
     with pytest.raises(UsageError, match="at revision 'step-200'"):
         both_ways("some/model", revision="step-200")
     with pytest.raises(UsageError, match="is a folder"):
-        both_ways(repository / "snapshots" / ("0" * 40), revision="main")
+        both_ways(hub_cache("main"), revision="main")
 
 
 OWN_CODE = """
