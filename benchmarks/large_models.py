@@ -138,7 +138,8 @@ def main() -> None:
         "large-models",
         "Large models",
         f"{MODEL} has {count / 1e9:.2f} billion parameters, in bfloat16. Its {ROWS} samples of "
-        f"{NEW} tokens are audited with `--dtype bfloat16`. An audit's time includes loading; the "
+        f"{NEW} tokens are audited with `--dtype bfloat16`; a pass takes more tokens than that. "
+        "An audit's time includes loading; the "
         "single pass has ordinary float32 weights, already loaded. Memory is the resident set, "
         "which counts the mapped pages of the checkpoint.",
         table(["Run", "Verdict", "Processor, s", "Clock, s", "Peak memory", "Added by it"], runs),
@@ -156,7 +157,8 @@ def main() -> None:
         "- **GPU** is one H200. It computes at the rate of a 14B audit on that card, 18 s, which "
         f"was measured with release 0.1.0 and a whole float32 copy. It reads {GPU_PASSES} times.\n"
         "- **Reading** is all charged at this disk's rate, even where the CPU's memory would hold "
-        "the weights. An FP8 or mixture-of-experts checkpoint is first written out once more.",
+        "the weights, and falls in proportion on a faster disk. "
+        "An FP8 or mixture-of-experts checkpoint is first written out once more.",
     )
 
 

@@ -33,13 +33,15 @@ def read_weights(
             f"model {name!r} is quantised with {method}, and only {', '.join(_DEQUANTISED)} can be "
             "read. Give the model that it was made from, with --logit-tolerance"
         )
-    skeleton = _skeleton(checkpoint, config, torch.bfloat16)
+    skeleton = _skeleton(checkpoint, config, torch.bfloat16, constants=False)
     memory.require_a_fit(skeleton, device, name)  # before anything large is downloaded
     floats = checkpoint.floats()
     dtype = _commonest(floats)
     if method:
         dtype = torch.float32 if exact and method != "mxfp4" else torch.bfloat16
     others = [key for key, (own, _) in floats.items() if own != dtype]
+    if others and not method and not compat.LOADS_MIXED_DTYPES:
+        dtype = torch.float32
     rewritten = bool(method) or compat.has_router(config)  # experts are joined as they load
     places = memory.place(skeleton.to(dtype), device, name, rewritten)
     folder = tempfile.TemporaryDirectory(prefix="losscheck-") if "disk" in places.values() else None
@@ -122,8 +124,10 @@ def _dequantising(config: Any) -> Any:
     return config
 
 
-def _skeleton(checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> Any:
-    """The model with its constants, and weights that take no memory."""
+def _skeleton(
+    checkpoint: Checkpoint, config: Any, dtype: torch.dtype, constants: bool = True
+) -> Any:
+    """The model with weights that take no memory."""
     import transformers
     from accelerate import init_empty_weights
 
@@ -132,7 +136,7 @@ def _skeleton(checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> Any:
         vars(part).pop("quantization_config", None)
     options = {"trust_remote_code": checkpoint.trust_remote_code, **compat.dtype_keyword(dtype)}
     with checkpoint.explaining():
-        with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=()):
+        with init_empty_weights(include_buffers=not constants), torch.random.fork_rng(devices=()):
             model = getattr(transformers, _auto_class(config)).from_config(config, **options)
         model.tie_weights()
     return model.eval().requires_grad_(False)

@@ -30,6 +30,8 @@ def transformers_version() -> tuple[int, int]:
 
 # Older releases of GPT-2 return their cache as tuples, and the oldest accept nothing else.
 GPT2_TAKES_CACHE_OBJECTS = transformers_version() >= (4, 57)
+# Older releases round every weight to the one dtype that they are asked for.
+LOADS_MIXED_DTYPES = transformers_version() >= (5, 0)
 
 
 def dtype_keyword(dtype: torch.dtype) -> dict[str, torch.dtype]:

@@ -17,6 +17,7 @@ import losscheck
 from losscheck.cli.main import app
 from losscheck.errors import UsageError
 from losscheck.models import placement, precision
+from losscheck.models.compat import dtype_keyword
 from losscheck.models.loading import Loading, ModelCopies, quiet_transformers
 from losscheck.models.placement import Memory, parse_size
 from losscheck.models.scoring import score
@@ -26,6 +27,7 @@ from tests.models.checkpoints import TEXT, assert_same, build, logits, own_logit
 
 pytestmark = pytest.mark.usefixtures("as_if_large")
 
+BF16 = dtype_keyword(torch.bfloat16)
 CAP = "70kB"  # more than any one weight here, and under half of any model
 
 
@@ -56,7 +58,7 @@ def test_stored_weights_give_the_float32_models_logits(kind, spread, tmp_path):
     assert_same(copies.precise, model)
     assert is_spread(copies.precise) == spread
     with quiet_transformers():
-        native = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+        native = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **BF16)
     ours, theirs = (
         each - own_logits(model) for each in (logits(copies.at("bf16")), own_logits(native))
     )
@@ -163,7 +165,7 @@ def test_a_model_in_memory_is_neither_copied_nor_changed(llama, tmp_path, dispat
     places = {"device_map": "auto", "max_memory": {"cpu": 130_000}, "offload_folder": tmp_path}
     with quiet_transformers():
         load = transformers.AutoModelForCausalLM.from_pretrained
-        model = load(llama, **places if dispatched else {}).train()
+        model = load(llama, **BF16, **places if dispatched else {}).train()
 
     def state():
         modules = [(type(m), m.training, len(m._forward_hooks), *vars(m)) for m in model.modules()]
