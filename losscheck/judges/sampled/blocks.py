@@ -22,6 +22,7 @@ from losscheck.settings import Settings
 # Logits in a chunk from the model's head, which is fastest on many rows at once, and in a block,
 # whose dozen working copies should stay in a CPU's cache.
 _CHUNK_LOGITS = 2**24
+_CPU_CHUNK_ROWS = 192  # more are hardly faster there, and each model holds two chunks at a time
 _CPU_BLOCK_LOGITS = 2**21
 _MOST_ROWS = 1024
 
@@ -98,6 +99,8 @@ def _blocks(models: JudgeModels, lines: Sequence[Line]) -> Iterator[ScoredBlock]
     size = min(_MOST_ROWS, max(1, budget // width))
     sequences = [(line.prompt, line.tokens) for line in lines]
     chunk_rows = max(1, _CHUNK_LOGITS // width)
+    if models.target.device.type == "cpu":
+        chunk_rows = min(chunk_rows, max(_CPU_CHUNK_ROWS, _CHUNK_LOGITS // 2 // width))
     inputs = dict.fromkeys(present, sequences)
     if models.draft is not None:
         inputs["draft"] = _for_draft(models, lines)
