@@ -19,7 +19,7 @@ _IN_FULL, _IN_BRIEF = 3, 5  # problems
 _FEW_PASSES = 3  # so few are quoted, not counted
 _SCENARIO = re.compile(r" \([^()]*\)$")
 # The order in which the parts are given what room is left.
-_BY_NEED = ("warnings", "untested", "divergences", "covered", "passed", "notes")
+_BY_NEED = ("warnings", "untested", "divergences", "covered", "bounds", "passed", "notes")
 
 Versions = list[list[Line]]
 """The ways to show one part of the screen, from the shortest to the fullest."""
@@ -54,8 +54,8 @@ def _of_a_pass(report: Report, warnings: Sequence[Problem], width: int) -> dict[
     return {
         "divergences": [harmless, *([*harmless, *lines] for lines in examples)],
         "passed": [cut(answer.passed(report), 2), *[quoted] * (len(passes) <= _FEW_PASSES)],
-        "covered": [cut(covered[:count], 3) for count in range(1, ROWS)],
-        "bounds": [cut(answer.bounds(report), 2)],
+        "covered": [cut(covered[:1], 3), *(covered[:count] for count in range(1, ROWS))],
+        "bounds": [cut(answer.bounds(report), 2), answer.bounds(report)],
         "warnings": _listing("Warning", warned, width),
     }
 
