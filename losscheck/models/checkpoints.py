@@ -20,7 +20,9 @@ ADAPTER_CONFIG = "adapter_config.json"
 
 _FULL_NAMES = {"gpt2": "openai-community/gpt2", "distilgpt2": "distilbert/distilgpt2"}
 _CONFIGS = ("config.json", ADAPTER_CONFIG)
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
+# A download that is under way, or was cut short, can leave the others without these.
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model")
+_TOKENIZER_FILES = (*_VOCABULARIES, "vocab.json", "tokenizer_config.json")
 _WEIGHTS, _SHARDS = "model.safetensors", "model.safetensors.index.json"
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float32}
 _HUB_TIMEOUT = 10  # seconds; the hub's own client retries for much longer on a name that is wrong
@@ -98,7 +100,7 @@ class Checkpoint:
         """Call a `from_pretrained`. It goes to the hub only for what the hub's cache lacks."""
         import transformers
 
-        files = _TOKENIZER_FILES if loader == "AutoTokenizer" else ("config.json",)
+        files = _VOCABULARIES if loader == "AutoTokenizer" else ("config.json",)
         at_hand = not self.is_folder and any(map(self._at_hand, files))
         load = getattr(transformers, loader).from_pretrained
         options |= {"revision": self.revision} if self.revision else {}

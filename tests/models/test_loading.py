@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+from huggingface_hub import constants, hf_hub_download
 from safetensors.torch import load_file, save_file
 
 from losscheck.errors import UsageError
@@ -71,3 +72,10 @@ def test_an_encoder_is_refused(folder):
 def test_an_unknown_name_is_refused(name):
     with pytest.raises(UsageError, match="unknown model"):
         load_model(name)
+
+
+def test_a_tokenizer_whose_download_was_cut_short_is_fetched(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    for file in ("config.json", "tokenizer_config.json"):
+        hf_hub_download("openai-community/gpt2", file, cache_dir=tmp_path)
+    assert load_tokenizer("gpt2").encode("a") == [64]
