@@ -59,8 +59,8 @@ def test_a_long_toy_remembers_only_what_two_sequences_share():
 
 
 def test_a_report_names_the_families_left_out_and_replays_those_chosen():
-    only = "greedy[window: long prompts]"
-    report = check_decoder(targets.ring_overwritten, families="window,attention", only=only)
+    only, subject = "greedy[window: long prompts]", targets.ring_overwritten
+    report = check_decoder(subject, families="window,attention", only=only)
     assert any(line.endswith("did not ask for: hybrid, moe") for line in report.untested)
     assert "families=['attention', 'window']" in report.findings[0].replay
 

@@ -12,7 +12,6 @@ from losscheck.faults import CATALOGUE
 TWO_TOKENS = {"max_new_tokens": 2}
 BOUND = {
     "loops.resample_from_p": TWO_TOKENS,
-    "loops.unfiltered_q": TWO_TOKENS,
     "loops.temperature_ignored": TWO_TOKENS,
     "loops.penalty_ignored": TWO_TOKENS,
     "loops.ring_of_coins": {"max_new_tokens": 6},
@@ -20,7 +19,6 @@ BOUND = {
     "loops.penalty_window": {"presence_penalty": 0.0, "frequency_penalty": 0.0},
 }
 MOST_SAMPLES = {
-    "loops.last_row_resamples_from_p": 4000,
     "samplers.float16_noise": 1500,
     **{
         name: 600
@@ -58,6 +56,13 @@ def test_sampling_catches_it_too(name):
     report = check(fault.subject, only=fault.caught_by, method="sample", **fault.options)
     assert report.verdict == "fail"
     assert report.findings[0].method == "sample"
+
+
+def test_of_mistakes_that_fit_equally_none_is_named_alone():
+    fault = CATALOGUE["loops.unfiltered_q"]  # over two tokens, it equals resampling from p
+    (found,) = check(partial(fault.subject, **TWO_TOKENS), only=fault.caught_by).findings
+    assert found.verdict == "fail"
+    assert ("drawn from p" in found.cause) == ("unprocessed q" in found.cause)
 
 
 def test_a_warning_fails_only_under_strict():

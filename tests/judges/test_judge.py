@@ -21,7 +21,7 @@ def test_a_pass_states_what_it_rules_out():
     assert (judged.verdict, judged.tokens) == ("pass", 3000)
     assert passed.details["bound"] <= 0.05
     assert "resampling from p" in passed.message and "temperature x1.1" in passed.message
-    assert passed.charts[0].x[-1] == 3000
+    assert passed.charts[-1].x[-1] == 3000
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from losscheck.judges.sampled.bets import Trail, score_block
-from losscheck.judges.sampled.blocks import Block
+from losscheck.judges.sampled.blocks import ScoredBlock
 from losscheck.judges.sampled.distributions import Allowance, TargetDistributions
 from losscheck.judges.sampled.lines import Line
 from losscheck.settings import Settings, probabilities
@@ -26,7 +26,7 @@ def totals_by_token(settings, logits):
     for token in range(logits.shape[-1]):
         line = Line(0, Generation(), settings, CONTEXT, [token], [True])
         distributions = TargetDistributions(
-            Block([(line, 0)], logits, draft=draft), settings.order, Allowance(MARGIN)
+            ScoredBlock([(line, 0)], logits, draft=draft), settings.order, Allowance(MARGIN)
         )
         yield score_block(distributions, Trail({("rank", 0): 0.9, ("id", 0): 0.1}))
 

@@ -147,8 +147,14 @@ def _best_fit(
     if len(p) >= 8 and not sampled:
         fits.append((np.arange(len(p)), _FIT_BY_PREFIX))
     for groups, needed in fits if total > 0 else ():
-        shares = {cause: share(cause, groups) for cause in mistakes}
-        best = max(shares, key=lambda cause: round(shares[cause], 3))
-        if shares[best] >= needed:
-            return best
+        shares = {cause: round(share(cause, groups), 3) for cause in mistakes}
+        if (best := max(shares.values())) >= needed:
+            return _either([cause for cause in shares if shares[cause] == best])
     return None
+
+
+def _either(causes: Sequence[str]) -> str | None:
+    """Mistakes that fit equally are not told apart. Three or more say too little."""
+    if len(causes) == 2:
+        return f"either {causes[0].removesuffix('.')}, or {causes[1]}"
+    return causes[0] if len(causes) == 1 else None

@@ -32,7 +32,7 @@ def _rounded(logits: Tensor, settings: Settings, name: str) -> dict[str, Tensor]
     order = p.argsort(-1, descending=True)
 
     def summed(rows: Tensor) -> Tensor:
-        return rows.to(dtype).cumsum(-1).double().diff(prepend=torch.zeros(len(rows), 1))
+        return rows.to(dtype).cumsum(-1).double().diff(prepend=logits.new_zeros(len(rows), 1))
 
     return {
         f"the logits are rounded to {name}.": probabilities(logits.to(dtype).double(), settings),

@@ -122,7 +122,7 @@ def length_needed(factory: CaseFactory, cases: Cases, shown: Shown, exact: bool)
             return
         prompt, earliest = _SHORT, index
     while (edge := _safe(earliest, exact)) >= _SHORT:
-        if (index := shown.first_in(_cut(cases, budget=edge))) is None:
+        if (index := shown.first_in(_cut(cases, budget=edge), varied=True)) is None:
             break
         earliest = min(index, edge - 1)
     else:

@@ -111,12 +111,22 @@ class Shown:
         always = len(failures) == len(every)
         return cls(trials, symptom, every, failures, tokens if always else None)
 
-    def first_in(self, cases: Cases) -> int | None:
-        """The index of the wrong token in the first output that has one."""
+    def first_in(self, cases: Cases, varied: bool = False) -> int | None:
+        """The index of the wrong token in the first output that has one.
+
+        A rare fault may miss the few texts that a small vocabulary repeats. With `varied`, its
+        absence counts only if most of the outputs differ.
+        """
         if self.evidence is None:
             raise Unsettled
-        indices = map(self.symptom, self.trials.attempts(cases, self.evidence))
-        return next((index for index in indices if index is not None), None)
+        clean = []
+        for attempt in self.trials.attempts(cases, self.evidence):
+            if (index := self.symptom(attempt)) is not None:
+                return index
+            clean.append((attempt.case.target, *attempt.prompt, *attempt.output.tokens))
+        if varied and 2 * len(set(clean)) < len(clean):
+            raise Unsettled
+        return None
 
     def fails(self, cases: Cases) -> bool:
         return self.first_in(cases) is not None
