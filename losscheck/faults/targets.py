@@ -64,6 +64,41 @@ def _late_rows_shifted(logits: Tensor, outputs: Any, drafts: Any, settings: Sett
     return loop.target_rows(logits.roll(1, 1) if late else logits, outputs, drafts, settings)
 
 
+def _late_temperature_lost(logits: Tensor, outputs: Any, drafts: Any, settings: Settings) -> Tensor:
+    late = len(outputs[0].tokens) > 2048 and not settings.greedy
+    return loop.target_rows(
+        logits * settings.temperature if late else logits, outputs, drafts, settings
+    )
+
+
+def _deep_bonus_untempered(logits: Tensor, outputs: Any, drafts: Any, settings: Settings) -> Tensor:
+    if logits.shape[1] == 9 and not settings.greedy:
+        logits = torch.cat([logits[:, :-1], logits[:, -1:] * settings.temperature], 1)
+    return loop.target_rows(logits, outputs, drafts, settings)
+
+
+def replayed_and_shifted(
+    target: Any, draft_fn: Any, prompt: list[int], max_new_tokens: int, shift: int = 1
+) -> list[int]:
+    """Greedy. It undoes a rejection by a snapshot and a replay, and is correct with no shift."""
+    ids, end, offset = list(prompt), len(prompt) + max_new_tokens, 0
+
+    def read(tokens: list[int], start: int, cache: Any) -> tuple[list[int], Any]:
+        fed = torch.tensor([tokens], device=target.device)
+        positions = torch.arange(start, start + len(tokens), device=target.device)[None]
+        out = target(fed, position_ids=positions, use_cache=True, **{compat.cache_keyword(): cache})
+        return out.logits[0].argmax(-1).tolist(), out[compat.cache_keyword()]
+
+    cache = read(ids[:-1], 0, None)[1] if len(ids) > 1 else None
+    while len(ids) < end:
+        draft, snapshot = int(draft_fn(ids)[-1].argmax()), copy.deepcopy(cache)
+        best, cache = read([ids[-1], draft], len(ids) - 1 + offset, cache)
+        if best[0] != draft:
+            cache, offset = read(ids[-1:], len(ids) - 1, snapshot)[1], shift
+        ids += best[: 1 + (best[0] == draft)]
+    return ids[len(prompt) : end]
+
+
 def _bonus_from_previous_row(x: Tensor, p: Tensor, *rest: Any) -> Tensor:
     if x.shape[1] == 8:
         p = torch.cat([p[:, :-1], p[:, -2:-1]], 1)
@@ -145,6 +180,10 @@ ring_overwritten = partial(reference.decode, steps=Steps(cached=_RingOverwritten
 one_expert_for_blocks = partial(reference.decode, steps=Steps(cached=_OneExpertForBlocks))
 positions_wrap = partial(reference.decode, steps=Steps(cached=_PositionsWrap))
 late_rows_shifted = partial(reference.decode, steps=Steps(target_rows=_late_rows_shifted))
+late_temperature_lost = partial(reference.decode, steps=Steps(target_rows=_late_temperature_lost))
+deep_bonus_untempered = partial(
+    reference.decode, num_draft_tokens=8, steps=Steps(target_rows=_deep_bonus_untempered)
+)
 head_bonus_from_previous_row = partial(
     reference.decode_head, num_draft_tokens=8, steps=Steps(verify=_bonus_from_previous_row)
 )

@@ -49,6 +49,15 @@ MILD: Mapping[str, Mapping[str, Any]] = {
     "min_p": {"min_p": 0.2},
 }
 
+# Each leaves about one token possible, so a single row that lacks it shows. The temperature is the
+# least that vLLM does not raise.
+DECISIVE: Mapping[str, Mapping[str, Any]] = {
+    **{name: {**values, "temperature": 0.01} for name, values in MILD.items()},
+    "top_k": {"top_k": 1},
+    "top_p": {"top_p": 0.05},
+    "min_p": {"min_p": 0.95},
+}
+
 
 @dataclass(frozen=True)
 class CaseFactory:

@@ -12,7 +12,7 @@ import torch
 from losscheck.checks.decoder import baseline, long
 from losscheck.checks.decoder.builder import GREEDY, SAMPLED, Builder
 from losscheck.checks.decoder.calling import DRAFTS, Decoder, DecoderCase
-from losscheck.checks.decoder.cases import BAD, FAIR, GOOD, IDENTICAL, echoing_prompt
+from losscheck.checks.decoder.cases import BAD, DECISIVE, FAIR, GOOD, IDENTICAL, echoing_prompt
 from losscheck.checks.decoder.long_baseline import compare_long
 from losscheck.checks.harness.run import MOST_RESERVED, Scenario
 from losscheck.report import Finding
@@ -22,6 +22,9 @@ _LONG, _LONGEST = 640, 4400  # past 512 and 4,096, with room for a fault there t
 _PROMPTS = ((610, 48), (2100, 48), (4200, 96))  # each with its budget
 _PEAKED = ("support", "length")
 _GREEDY = {"temperature": 0.0}
+# Each filter is the tightest on some rows. In half precision, their edges would cost many rows.
+_WARM = {"temperature": 1.5}
+_FILTERED = {**_WARM, "top_k": 6, "top_p": 0.95, "min_p": 0.03}
 _NO_CACHE = (
     f"outputs of more than {_LONG} tokens, because the subject reads its whole context at each step"
 )
@@ -37,6 +40,7 @@ class Lengths(Builder):
         self = dataclasses.replace(self, factory=factory.without_stops())
         if self.baseline is None:
             yield from self._deep_drafts()
+            yield from self._settings_at_every_depth()
         if "prompt" not in factory.subject.bound:
             yield from self._on_toys() if self.baseline is None else self._against_baseline()
 
@@ -74,7 +78,13 @@ class Lengths(Builder):
             toy: dict[str, Any] = {"scale": scale, "sharpness": 4.0}
             if decoder.run.options.precision != torch.float32:  # both would amplify its rounding
                 toy = {"scale": 1.0 if checks == SAMPLED else scale}
-            make: Any = functools.partial(self._case, values=values, **toy)
+            late = _FILTERED if decoder.run.options.precision == torch.float32 else _WARM
+
+            def make(rng: np.random.Generator, shape: tuple[int, int]) -> DecoderCase:
+                """A setting may be lost late in an output, as when a buffer is made anew."""
+                long_and_sampled = checks == SAMPLED and shape[1] >= _LONG
+                return self._case(rng, shape, late if long_and_sampled else values, **toy)
+
             rounds: Iterator[Shapes] = itertools.repeat(shapes)
             if _rereads(decoder, make(np.random.default_rng(0), (480, 30))):
                 # Its cost grows with the cube of the length. Short outputs make up the sample.
@@ -116,6 +126,20 @@ class Lengths(Builder):
             judge = functools.partial(short, length, drafts)
             yield self._scenario(f"prompt of {length}", checks, judge)
         yield self._scenario("very long, sampled", checks, outputs)
+
+    def _settings_at_every_depth(self) -> Iterator[Scenario]:
+        """A setting lost on one row of nine, such as the bonus token's, hardly moves a mean."""
+        factory = self.factory
+        if factory.samples and factory.settings and not factory.subject.names.isdisjoint(DRAFTS):
+            yield self._long(
+                "settings at every depth",
+                _PEAKED,
+                lambda rng: [
+                    factory.case(16, 46, 8, noise, DECISIVE[name], [echoing_prompt(rng, 16)])
+                    for name in factory.settings
+                    for noise in (IDENTICAL, IDENTICAL, GOOD)
+                ],
+            )
 
     def _deep_drafts(self) -> Iterator[Scenario]:
         """The token after a whole draft, for a subject whose draft length cannot be made short."""

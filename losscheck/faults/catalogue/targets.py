@@ -55,6 +55,26 @@ FAULTS = {
         "distribution[very long, sampled]",
         cause="only past 4,096 tokens of prompt and output",
     ),
+    "targets.late_temperature_lost": Fault(
+        "After 2,048 sampled tokens, the temperature is 1",
+        targets.late_temperature_lost,
+        "distribution[very long, sampled]",
+        cause="only past 2,048 tokens of prompt and output",
+    ),
+    "targets.deep_bonus_untempered": Fault(
+        "After all of its 8 drafts, the bonus token is drawn at a temperature of 1",
+        targets.deep_bonus_untempered,
+        "support[settings at every depth]",
+        cause=_BONUS,
+        needs=("with a temperature other than 1",),
+    ),
+    "targets.replayed_and_shifted": Fault(
+        "After a snapshot is restored and replayed, the next round's positions are too high",
+        targets.replayed_and_shifted,
+        "greedy[greedy]",
+        options={"greedy": True},
+        cause="positions are 1 too high",
+    ),
     "targets.head_bonus_from_previous_row": Fault(
         "After all 8 drafts of a head, the bonus token comes from the row before",
         targets.head_bonus_from_previous_row,

@@ -57,7 +57,14 @@ class Attempt:
         error = logit_error(case.target, self.dtype)
         contexts = list(contexts_along(self.prompt, tokens))
         every = (next_token_distribution(self.logits, each, contexts, error) for each in settings)
-        return max(every, key=lambda rows: rows.possible[np.arange(len(tokens)), tokens].sum())
+
+        def fit(rows: Rows) -> tuple[int, float]:
+            """Tokens after the first wrong one would favour the order that rules out least."""
+            chosen = np.arange(len(tokens)), list(tokens)
+            right = rows.possible[chosen].cumprod().astype(bool)
+            return right.sum(), np.log(rows.p[chosen][right] + 1e-300).sum()
+
+        return max(every, key=fit)
 
     @functools.cached_property
     def impossible(self) -> list[int]:

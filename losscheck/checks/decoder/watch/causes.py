@@ -127,13 +127,16 @@ def _search(
         return
     if any(map(went_unwatched, first)):
         found.told = UNWATCHED
+    if finding.check == "distribution":
+        found.conditions.extend(conditions.bias_begins(first, trials.decoder.run.rng))
+    late = bool(found.conditions)  # such outputs are too dear for any other trial
     if finding.check == "logprobs":
         found.cause = logprobs.wrong_logprobs(first)
     elif finding.check == "batching" and any(each.output.violations for each in first):
         _of_endings(found, Shown.of(trials, cases, _wrong_ending), cases, factory)
     elif _is_small(cases) and not cases[0].settings.greedy:
         _of_short_outputs(found, finding, cases, trials, factory)
-    elif finding.check in ("greedy", "support") or any(each.impossible for each in first):
+    elif finding.check in ("greedy", "support") or (not late and any(e.impossible for e in first)):
         shown = Shown.of(trials, cases, _impossible, first)
         # Logits that are seldom wrong may have been right throughout the first look.
         if not _of_logits(found, shown.every, cases, trials, factory):
@@ -142,8 +145,7 @@ def _search(
         if found.cause == THIN_TAIL and choices.leans_on_drafts(first):
             found.cause = None
         found.cause = choices.lost_ids(first) or choices.lost_tail(first) or found.cause
-        if finding.check != "batching":
-            found.conditions.extend(conditions.bias_begins(first, trials.decoder.run.rng))
+        if finding.check != "batching" and not late:
             _of_samples(found, cases, trials, factory)
 
 

@@ -105,7 +105,7 @@ def wrong_ending(attempts: Sequence[Attempt]) -> str | None:
         return "a block is not capped by the budget."
     if places <= {"across", "across and inside"} and "across" in places:
         return "a stop sequence that spans two blocks is missed."
-    if places <= {"inside", "across and inside"}:
+    if places <= {"inside", "across and inside"} and "inside" in places:
         return "stops are tested only at the end of a block of accepted tokens."
     return None
 

@@ -118,8 +118,14 @@ def _right_so_far(attempt: Attempt, text: Sequence[int]) -> tuple[int, Spot | No
 def _come_too_late(attempt: Attempt, last: Spot, spot: Spot, text: Sequence[int]) -> bool:
     """Whether the text's last token was chosen from wrong logits, before the right ones came.
 
-    A subject with no cache reads the whole text again in each round, and so gets those too.
+    A subject with no cache reads the whole text again in each round, and so gets those too. So
+    may one that replays the accepted tokens.
     """
+    if spot.call > last.call + 1 and _ruled_out(attempt, len(text) - 1):
+        each, right = attempt.passes[spot.call - 1], list(text[:-1])
+        held = each.held(0)
+        if any(tokens_of(each.seen(0, column, held)) == right for column in each.columns):
+            return True
     ids = attempt.passes[spot.call].ids
     if spot.call == last.call or text[-1] not in ids[spot.row, spot.column + 1 : spot.column + 2]:
         return False
@@ -158,12 +164,21 @@ def _next_round(passes: Sequence[Pass], last: Spot | None, right: list[int]) -> 
     if last is None:
         return 0
     call = last.call + 1
+    while call + 1 < len(passes) and _is_replay(passes[call], last.row, right):
+        call += 1
     if call + 1 < len(passes) and last.column == passes[last.call].columns[-1]:
         each = passes[call]
         row = min(last.row, len(each.ids) - 1)
         seen = tokens_of(each.seen(row, each.columns[0], each.held(row)))
         return call + (seen[:-1] == right[:-1] and seen != right)
     return call
+
+
+def _is_replay(each: Pass, row: int, right: list[int]) -> bool:
+    """Whether it only reads accepted tokens again, as after a snapshot has been restored."""
+    row = min(row, len(each.ids) - 1)
+    seen = tokens_of(each.seen(row, each.columns[-1], each.held(row)))
+    return not each.opaque and len(seen) < len(right) and seen == right[: len(seen)]
 
 
 def _in_a_later_call(passes: Sequence[Pass], first: int, right: list[int]) -> Spot | None:
