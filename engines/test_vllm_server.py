@@ -63,6 +63,14 @@ def test_the_expand_fault_is_not_passed():
     assert "distribution" in failed(report) or death_of(report)
 
 
+def test_the_min_tokens_fault_is_caught():
+    # It changes about 1 greedy token in 200, and these scenarios have some 2,500.
+    others = ("top_k", "top_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+    only = scenarios("min_new_tokens", *(f"{name}+min_new_tokens" for name in others))
+    command = vllm_command(*DRAFT, "--max-model-len", str(SMALL_CONTEXT), faults=["min_tokens"])
+    assert "greedy" in failed(checked(serve=command, only=only))
+
+
 def test_the_offset_fault_kills_the_engine_in_a_mixed_batch():
     report = checked(serve=vllm_command(faults=["offset"]), only=scenarios("mixed batch"))
     assert "in flight" in death_of(report)

@@ -1,4 +1,4 @@
-"""Repairs of vLLM 0.32.0's CPU back end. docs/engines.md describes each fault."""
+"""Repairs of vLLM 0.32.0 on a CPU. docs/engines.md describes each fault."""
 
 from collections.abc import Callable, Collection
 
@@ -86,12 +86,43 @@ def repair_convolution() -> None:
     gdn_attention._spec_forward = verify
 
 
+def repair_min_tokens() -> None:
+    """The bonus token's row bans EOS by the output's length before the drafts were accepted."""
+    from vllm.v1.sample.logits_processor.builtin import MinTokensLogitsProcessor
+    from vllm.v1.sample.rejection_sampler import RejectionSampler
+
+    verify, ban = RejectionSampler.forward, MinTokensLogitsProcessor.apply
+    drafts: dict[int, int] = {}
+
+    def verify_and_count(sampler, metadata, *arguments):
+        drafts.update(enumerate(metadata.num_draft_tokens))
+        try:
+            return verify(sampler, metadata, *arguments)
+        finally:
+            drafts.clear()
+
+    def ban_if_still_short(processor, logits):
+        free = [
+            row
+            for row, (least, output, *_) in processor.min_toks.items()
+            if len(output) + drafts.get(row, 0) >= least
+        ]
+        unbanned = logits[free]
+        logits = ban(processor, logits)
+        logits[free] = unbanned
+        return logits
+
+    RejectionSampler.forward = verify_and_count
+    MinTokensLogitsProcessor.apply = ban_if_still_short
+
+
 REPAIRS: dict[str, Callable[[], None]] = {
     "slots": repair_slots,
     "expand": repair_expand,
     "top_k": repair_top_k,
     "offset": repair_offset,
     "convolution": repair_convolution,
+    "min_tokens": repair_min_tokens,
 }
 
 
