@@ -18,6 +18,9 @@ ONLY_THE_COLUMNS = (
     "distribution: with no --model, a fault that both columns share goes unseen, and so does a "
     "sampler that does not draw by its own logprobs"
 )
+NO_COLUMN = (
+    "the trainer's logprobs: no such column was found. Name it with --field trainer_logprobs=NAME"
+)
 _OTHER_EVIDENCE = ("top_logprobs", "top_logprobs_by_text", "ranks", "prompt_logprobs", "failure")
 
 
@@ -30,6 +33,7 @@ def audit_columns(
     `more`, the other judges run in any case.
     """
     if all(line.trainer_logprobs is None for line in lines.as_written()):
+        results.untested += [NO_COLUMN] * any(line.mask for line in lines.as_written())
         return False
     columns, masks = Columns(Precision.of(options.dtype, options.logit_tolerance)), MaskCounts()
     more = more or bool(options.target or options.baseline)

@@ -1,6 +1,7 @@
 """A masked token is context, and never evidence."""
 
 import functools
+import json
 
 import pytest
 import torch
@@ -117,3 +118,9 @@ def test_diagnose_blames_no_one_for_what_a_tool_said(tmp_path, model):
     )
     assert (report.verdict, report.divergences) == ("pass", []), report
     assert labelled(report, "greedy[masked tokens]").verdict == "warning"
+
+
+def test_rollouts_with_no_known_column_of_the_trainers_are_told_how_to_name_it(tmp_path):
+    row = {"token_ids": [1, 2], "logprobs": [-1.0, 0.0], "loss_mask": [1, 0], "actor": [-9.0, 0.0]}
+    (path := tmp_path / "step.jsonl").write_text(json.dumps(row))
+    assert any("--field trainer_logprobs=" in line for line in losscheck.audit(path).untested)
