@@ -193,6 +193,9 @@ ring_of_coins = _with(verify=_four_coins)
 penalty_window = _with(target_rows=_short_memory)
 stop_without_backtracking = _with(extend=_without_backtracking)
 chunked_prefill = _changing(lambda given: {"prompt": _seams_lost(given["prompt"])})
+lone_token_doubled = _changing(
+    lambda given: {"prompt": given["prompt"] * (2 if len(given["prompt"]) == 1 else 1)}
+)
 top_k_capped = _changing(lambda given: {"top_k": min(given["top_k"], 1024)})
 argmax_drafts = _with(drafter=_ArgmaxDrafts)
 unfiltered_q = _with(drafter=_UnfilteredQ)

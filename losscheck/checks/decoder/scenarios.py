@@ -24,6 +24,7 @@ from losscheck.checks.decoder.cases import (
     values_of,
 )
 from losscheck.checks.decoder.watch.depths import judge_depths
+from losscheck.checks.harness.outcome import unless_it_raises
 from losscheck.checks.harness.run import Run, Scenario
 from losscheck.checks.harness.search import search
 from losscheck.report import Finding
@@ -249,18 +250,31 @@ class Scenarios(Builder):
             yield self._ragged("greedy ragged batch", "greedy", greedy, 1.0)
 
     def _contexts(self) -> Iterator[Scenario]:
-        """Long prompts, and penalties that must remember far back."""
+        """Long and short prompts, and penalties that must remember far back."""
         factory = self.factory
         greedy = factory.varies("temperature") or not factory.samples
         mode, scale = ({"temperature": 0.0}, 1.0) if greedy else ({}, 1000.0)
+        checks = GREEDY if greedy else ("support", "length")
         yield self._long(
             "long prompts",
-            GREEDY if greedy else ("support", "length"),
+            checks,
             lambda rng: [
                 factory.case(16, 24, 3, GOOD, mode, [echoing_prompt(rng, 16, n - 6)], scale=scale)
                 for n in _PROMPT_LENGTHS
             ],
         )
+
+        def shortest(length: int, decoder: Decoder) -> Iterable[Finding]:
+            """Code that reads all but the last token first has nothing, or one token, to read."""
+
+            def cases(rng: np.random.Generator) -> list[DecoderCase]:
+                prompts = rng.integers(16, size=(6, 1, length)).tolist()
+                return [factory.case(16, 24, 3, GOOD, mode, each, scale=scale) for each in prompts]
+
+            return unless_it_raises(decoder.run, lambda: long.judge_long(decoder, cases))
+
+        for length in () if "prompt" in factory.subject.bound else (1, 2):
+            yield self._scenario(f"prompt of {length}", checks, functools.partial(shortest, length))
         if names := [name for name in PENALTIES if factory.varies(name)]:
             yield self._long(
                 "long penalties",

@@ -119,6 +119,12 @@ FAULTS = {
         cause="only in the last row",
         needs=("with 2 or more requests at once",),
     ),
+    "loops.lone_token_doubled": Fault(
+        "A prompt of one token is read twice",
+        loops.lone_token_doubled,
+        "greedy[prompt of 1]",
+        cause="the target saw 1 token twice",
+    ),
     "loops.chunked_prefill": Fault(
         "A prefill in chunks of 64 loses a token at each seam",
         loops.chunked_prefill,
