@@ -152,8 +152,10 @@ def _without_echo(fields: dict[str, Any], entries: list[Entry], usage: Usage) ->
 def _prompt_scores(
     ranked: Sequence[Mapping[int, Ranked] | None], ids: Sequence[int] | None
 ) -> dict[str, Any]:
-    if ids is None or len(ids) != len(ranked):
+    if ids is None:
         return {}
+    if len(ids) != len(ranked):  # no entry can be placed, and the judge fails their number
+        return {"prompt_logprobs": [None] * len(ranked)}
     own = [(entry or {}).get(token) for token, entry in zip(ids, ranked, strict=True)]
     return {
         "prompt_logprobs": [entry and entry.logprob for entry in own],

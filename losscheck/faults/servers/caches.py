@@ -58,10 +58,12 @@ class ChoicesShareATail(Scheduler):
         return True
 
 
-class CachedPromptLogprobsUnwritten(Scheduler):
+class CachedPromptLogprobsLeftOut(Scheduler):
     def may_reuse(self, sequence: Sequence) -> bool:
         return True
 
+
+class CachedPromptLogprobsUnwritten(CachedPromptLogprobsLeftOut):
     def prefill(self, sequence: Sequence) -> None:
         if not sequence.prompt_logprobs:
             skipped = sequence.prompt[1 : sequence.computed + 1]

@@ -199,6 +199,12 @@ SERVER_FAULTS: Mapping[str, ServerFault] = {
         "logprobs[cached prompt logprobs]",
         (_CACHE,),
     ),
+    "cached_prompt_logprobs_left_out": ServerFault(
+        "The list of prompt logprobs lacks the cached positions",
+        Parts(scheduler=caches.CachedPromptLogprobsLeftOut),
+        "logprobs[cached prompt logprobs]",
+        (_CACHE,),
+    ),
     "first_chunk_lost": ServerFault(
         "Output turns to junk after the first prefill chunk",
         Parts(scheduler=caches.FirstChunkLost),
