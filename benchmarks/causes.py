@@ -74,7 +74,8 @@ def write(known: Sequence[Row], new: Sequence[Row]) -> None:
             "These are in `benchmarks/unseen_faults.py`. They are model-written and "
             "model-labelled, by the author of the causes, after that code was finished and before "
             "any of them was run. A cause is right if each of its parts is among the fault's true "
-            "statements.",
+            "statements. One fault, `stops_within_a_block`, got a wrong cause and led to a fix, so "
+            "it is no longer unseen.",
             new,
         ),
     )
