@@ -1,20 +1,17 @@
 #!/usr/bin/env bash
-# Install vLLM under .engines/ and check its own kernels: on a GPU if there is one, otherwise
-# under Triton's interpreter. Run it with the project's environment on PATH.
+# Install vLLM and check its own kernels: on a GPU if there is one, otherwise under Triton's
+# interpreter. See install.bash.
 # With --run RELEASE ARGS..., run `python ARGS...` beside that release in place of the tests.
-set -euo pipefail
-cd "$(dirname "$0")/.."
+source "$(dirname "$0")/install.bash"
 
-home=.engines/vllm
+home=$engines/vllm
 releases=(0.35.0 0.33.0) # the second is the last with the legacy kernel
 
-# The project's own packages, torch among them, show through. vLLM goes in without its
-# dependencies, most of which serve a GPU server; these are the ones that its imports reach.
+# vLLM goes in without its dependencies, most of which serve a GPU server. These are the ones that
+# its imports reach.
 if [ ! -f "$home/ready" ]; then
   python -m venv "$home"
-  packages='import sysconfig; print(sysconfig.get_path("purelib"))'
-  echo "import site; site.addsitedir('$(python -c "$packages")')" \
-    >"$("$home/bin/python" -c "$packages")/main.pth"
+  borrow_packages "$home"
   "$home/bin/python" -m pip install --quiet --no-compile aiohttp==3.14.5 blake3==1.0.12 \
     cachetools==8.0.5 cbor2==6.3.0 cloudpickle==3.1.3 fastapi==0.168.4 msgspec==0.23.0 \
     openai==3.76.1 orjson==3.13.0 oss-harmony==0.0.12 partial-json-parser==0.2.1.1.post7 \
@@ -44,7 +41,7 @@ beside() { PYTHONPATH="$home-$1" "$home/bin/python" "${@:2}"; }
 
 if [ "${1:-}" = --run ]; then
   beside "${@:2}"
-else
+elif [ "${1:-}" != --install-only ]; then
   beside 0.35.0 -m pytest engines/test_vllm.py engines/test_vllm_schema.py
   beside 0.33.0 -m pytest engines/test_vllm.py -k legacy
 fi
