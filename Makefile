@@ -45,7 +45,8 @@ bench-%: $(READY)
 	$(ON_PATH) $(BIN)/python -m benchmarks.$*
 
 bench-llamacpp: install-llamacpp
-bench-probe_engines: install-llamacpp install-vllm_server
+bench-false_fails: install-vllm_server
+bench-server_speed bench-probe_engines: install-llamacpp install-vllm_server
 bench-exact_transformers: install-transformers_releases
 
 install-%: $(READY)

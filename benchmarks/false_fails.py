@@ -13,18 +13,19 @@ from scipy import stats
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import losscheck
-from benchmarks.auditing import audit_lines
+from benchmarks.auditing import audit_lines, generated
 from benchmarks.common import ROOT, table, write_report
 from engines.serving import serving, vllm_command, vllm_speculation
-from losscheck import Generation, Report, reference
+from losscheck import Report, reference
 from losscheck.checks.kinds import check, scenario_labels
 from losscheck.checks.server import run as server_run
 from losscheck.checks.server.scenarios import SCENARIOS
 from losscheck.models.loading import ModelCopies
+from losscheck.models.precision import speed_up_half_precision
 
 ALPHA, RUNS, DTYPES = 0.01, 100, ("float32", "bfloat16")
 DECODER_SAMPLES, VERIFIER_SAMPLES = 500, 5000
-MODEL, LINES, LENGTH = "distilbert/distilgpt2", 4, 40
+MODEL, LINES, LENGTH = "distilbert/distilgpt2", 2, 40
 SETTINGS: tuple[dict[str, Any], ...] = (
     {"temperature": 1.0},
     {"temperature": 0.6, "top_k": 20, "top_p": 0.95},
@@ -68,35 +69,18 @@ def of_audits(dtype: str) -> Iterator[Report]:
     engine = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype, attn_implementation="eager")
     tokenizer, model = AutoTokenizer.from_pretrained(MODEL), ModelCopies(MODEL, "cpu")
     text = tokenizer.encode(" ".join((ROOT / "fixtures/prompts.txt").read_text().splitlines()))
-    for seed in range(RUNS):
-        torch.manual_seed(seed)
-        starts = torch.randint(len(text) - 8, (LINES, 1))
-        prompts = torch.tensor(text)[starts + torch.arange(8)]
-        lines = _generated(engine, prompts, SETTINGS[seed % len(SETTINGS)], seed % 2 == 0)
-        yield audit_lines(lines, model=model, dtype=dtype, alpha=ALPHA, seed=seed)
-
-
-def _generated(
-    engine: Any, prompts: torch.Tensor, settings: dict[str, Any], with_logprobs: bool
-) -> Iterator[Generation]:
-    result = engine.generate(
-        prompts,
-        attention_mask=torch.ones_like(prompts),
-        max_new_tokens=LENGTH,
-        eos_token_id=None,
-        return_dict_in_generate=True,
-        output_logits=True,
-        **({"do_sample": True, "top_k": 0} | settings if settings["temperature"] else {}),
-    )
-    tokens = result.sequences[:, prompts.shape[1] :]
-    logprobs = torch.stack(result.logits, 1).float().log_softmax(-1).gather(-1, tokens[..., None])
-    for prompt, new, listed in zip(prompts, tokens, logprobs[..., 0], strict=True):
-        yield Generation(
-            prompt_token_ids=prompt.tolist(),
-            token_ids=new.tolist(),
-            logprobs=listed.tolist() if with_logprobs else None,
-            settings=settings | {"eos_token_ids": [], "max_new_tokens": LENGTH},
-        )
+    speed_up_half_precision(engine)
+    torch.manual_seed(0)
+    share = RUNS // len(SETTINGS)
+    for place, settings in enumerate(SETTINGS):
+        starts = torch.randint(len(text) - 8, (share * LINES, 1))
+        made = generated(engine, torch.tensor(text)[starts + torch.arange(8)], settings, LENGTH)
+        for run in range(share):
+            left_out = {"logprobs": None} if run % 2 else {}
+            lines = [line.model_copy(update=left_out) for line in made[run::share]]
+            yield audit_lines(
+                lines, model=model, dtype=dtype, alpha=ALPHA, seed=place * share + run
+            )
 
 
 def of_servers(dtype: str) -> Iterator[Report]:

@@ -1,47 +1,68 @@
-"""The tokens needed to see a quantised engine that claims to be bfloat16, on llama.cpp."""
+"""The tokens needed to see a quantised engine that claims to be bfloat16."""
 
-import bisect
 import functools
-import subprocess
 import sys
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
+import gguf
 import numpy as np
 import torch
 from scipy import stats
-from transformers import AutoModelForCausalLM
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
-from benchmarks.auditing import audit_lines
+from benchmarks.auditing import audit_lines, generated
 from benchmarks.common import ROOT, table, write_report
-from engines.llamacpp_cases import HOME, MODEL, model
-from engines.serving import llamacpp_command, serving
-from losscheck import Generation, Request
-from losscheck.settings import Settings
-from losscheck.subjects.server import Server, ServerOptions
+from losscheck import Generation
+from losscheck.models.compat import cache_keyword
+from losscheck.models.loading import ModelCopies
+from losscheck.models.precision import speed_up_half_precision
 
-ALPHA, LENGTH, SLOTS = 1e-6, 50, 16
-LINES = (1, 2, 4, 8, 16, 32, 64)
-# The type of the weights, and of the cache.
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ALPHA, PROMPT, LENGTH = 1e-6, 8, 64
+LINES = (1, 2, 4, 8, 16, 32)
+
+Rounding = Callable[[Tensor], Tensor]
+
+
+def in_blocks(kind: gguf.GGMLQuantizationType, values: Tensor) -> Tensor:
+    stored = gguf.quantize(values.float().numpy(), kind)
+    return torch.from_numpy(gguf.dequantize(stored, kind)).to(values.dtype)
+
+
+def in_fp8(values: Tensor) -> Tensor:
+    return values.to(torch.float8_e4m3fn).to(values.dtype)
+
+
+@dataclass(frozen=True)
+class Engine:
+    weights: Rounding = torch.clone
+    cache: Rounding = torch.clone
+
+
+_Q8, _Q4 = (functools.partial(in_blocks, gguf.GGMLQuantizationType[n]) for n in ("Q8_0", "Q4_0"))
 ENGINES = {
-    "honest: bfloat16": ("BF16", "bf16"),
-    "8-bit weights": ("Q8_0", "bf16"),
-    "5-bit weights": ("Q5_0", "bf16"),
-    "4-bit weights": ("Q4_0", "bf16"),
-    "8-bit cache": ("BF16", "q8_0"),
-    "4-bit cache": ("BF16", "q4_0"),
+    "honest": Engine(),
+    "8-bit weights": Engine(weights=_Q8),
+    "4-bit weights": Engine(weights=_Q4),
+    "FP8 cache": Engine(cache=in_fp8),
+    "4-bit cache": Engine(cache=_Q4),
 }
 
 METHOD = f"""\
-llama.cpp serves SmolLM2-135M-Instruct, and answers {LINES[-1]} model-written prompts twice, with up
-to {LENGTH} tokens: greedy, and at temperature 1. Each figure is the fewest tokens, in steps of a
-factor of 2, on which a test fails at alpha {ALPHA:g}. It comes from one run. losscheck is told
-`--dtype bfloat16`, and shares no seed with the engine.
+The engine is transformers in bfloat16, on SmolLM2-135M-Instruct. The weights of its layers, or the
+entries of its cache, are rounded to llama.cpp's Q8_0 or Q4_0, or to FP8 (E4M3). It continues
+{LINES[-1]} prompts of {PROMPT} tokens for {LENGTH} tokens, once greedy and once at temperature 1.
+Each figure is the fewest tokens, in steps of a factor of 2, on which a test fails at alpha
+{ALPHA:g}. It comes from one run. losscheck is told `--dtype bfloat16`, gets only the sampled
+token's logprob, and shares no seed with the engine. With shared seeds, DiFR (arXiv 2511.20621)
+reports 300 to 1,000 tokens for 4-bit weights and 10,000 for an FP8 cache, on larger models.
 
 The match rate is the share of greedy tokens that are the float32 model's best. Its test is
-binomial, against the rate of transformers in bfloat16 on all the same tokens. That favours it: it
-allows nothing for an honest engine that rounds more."""
+binomial, against the honest engine's rate. That favours it: it allows nothing for another honest
+engine that rounds more."""
 
 COLUMNS = [
     "Engine",
@@ -50,83 +71,79 @@ COLUMNS = [
     "Greedy, without",
     "The match rate's test",
     "Match rate",
-    "The same in bfloat16",
 ]
 
 
-def generated(weights: str, cache: str) -> Iterator[list[Generation]]:
-    """The sampled lines, with logprobs, and then the greedy ones."""
-    texts = (ROOT / "fixtures/prompts.txt").read_text().splitlines()[: LINES[-1]]
-    chats = ([{"role": "user", "content": text}] for text in texts)
-    template = functools.partial(model().tokenizer.apply_chat_template, add_generation_prompt=True)
-    prompts = [template(chat, return_dict=False) for chat in chats]
-    flags = ("-np", str(SLOTS), "-c", str(256 * SLOTS), "-fa", "on", "-ctk", cache, "-ctv", cache)
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "model.gguf")
-        quantise = [HOME / "env/bin/llama-quantize", HOME / "f32.gguf", file, weights, "1"]
-        subprocess.run(quantise, check=True, capture_output=True)
-        with serving(llamacpp_command(*flags, model=file)) as url:
-            server = Server(url, ServerOptions(concurrency=SLOTS), model())
-            for temperature, listed in ((1.0, 5), (0.0, None)):
-                settings = Settings(temperature=temperature)
-                yield list(
-                    server.generate(
-                        Request(prompt, settings, LENGTH, seed=seed, top_logprobs=listed)
-                        for seed, prompt in enumerate(prompts)
-                    )
-                )
-            server.close()
+@functools.cache
+def reference() -> ModelCopies:
+    return ModelCopies(MODEL, "cpu")
 
 
-def tokens_to_fail(lines: Sequence[Generation], fails: Callable[[int], bool]) -> str:
+@functools.cache
+@torch.inference_mode()
+def lines_of(name: str) -> list[list[Generation]]:
+    """The sampled lines, and the greedy ones."""
+    engine, model = ENGINES[name], AutoModelForCausalLM.from_pretrained(MODEL, dtype="bfloat16")
+    for weight in model.model.layers.parameters():
+        if weight.ndim == 2:
+            weight.copy_(engine.weights(weight))
+
+    class Rounded(DynamicCache):
+        def update(self, keys: Tensor, values: Tensor, *rest: Any, **more: Any) -> Any:  # type: ignore[override]
+            return super().update(engine.cache(keys), engine.cache(values), *rest, **more)
+
+    speed_up_half_precision(model)
+    texts = (ROOT / "fixtures/prompts.txt").read_text().splitlines()
+    encoded = AutoTokenizer.from_pretrained(MODEL)(texts).input_ids
+    prompts = torch.tensor([ids[:PROMPT] for ids in encoded if len(ids) >= PROMPT][: LINES[-1]])
+    torch.manual_seed(0)
+    return [
+        generated(model, prompts, {"temperature": heat}, LENGTH, **{cache_keyword(): Rounded()})
+        for heat in (1.0, 0.0)
+    ]
+
+
+def tokens_to_fail(fails: Callable[[int], bool]) -> str:
     """`fails` judges so many of the first lines."""
-    found = bisect.bisect_left(LINES, True, key=fails)
-    tokens = sum(len(line.token_ids) for line in lines[: LINES[min(found, len(LINES) - 1)]])
-    return f"{tokens:,}" if found < len(LINES) else f"not in {tokens:,}"
+    fails = functools.cache(fails)
+    if not (fails(LINES[0]) or fails(LINES[-1])):
+        return f"not in {LINES[-1] * LENGTH:,}"
+    return f"{next(filter(fails, LINES)) * LENGTH:,}"
 
 
 def by_audit(lines: Sequence[Generation]) -> str:
     def fails(count: int) -> bool:
-        report = audit_lines(lines[:count], model=model(), dtype="bfloat16", alpha=ALPHA)
+        report = audit_lines(lines[:count], model=reference(), dtype="bfloat16", alpha=ALPHA)
         print(count, report, file=sys.stderr, flush=True)
         return report.verdict == "fail"
 
-    return tokens_to_fail(lines, fails)
+    return tokens_to_fail(fails)
 
 
+@functools.cache
 @torch.inference_mode()
-def best_tokens(lines: Sequence[Generation], dtype: str) -> list[np.ndarray]:
-    plain = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
-    return [
-        plain(
-            torch.tensor([line.prompt_token_ids + line.token_ids[:-1]]),
-            logits_to_keep=len(line.token_ids),
-        )
-        .logits[0]
-        .argmax(-1)
-        .numpy()
-        for line in lines
-    ]
+def mismatches(name: str) -> np.ndarray:
+    """For each greedy line, which of its tokens are not the float32 model's best."""
+    ids = torch.tensor([line.prompt_token_ids + line.token_ids for line in lines_of(name)[1]])
+    plain = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
+    best = plain(ids[:, :-1], logits_to_keep=LENGTH).logits.argmax(-1)
+    return (best != ids[:, PROMPT:]).numpy()
 
 
-def by_match_rate(lines: Sequence[Generation]) -> list[str]:
-    best = best_tokens(lines, "float32")
-    wrong = [line.token_ids != each for line, each in zip(lines, best, strict=True)]
-    honest = np.mean(np.concatenate(best_tokens(lines, "bfloat16")) != np.concatenate(best))
-
-    def fails(count: int) -> bool:
-        seen = np.concatenate(wrong[:count])
-        return stats.binom.sf(seen.sum() - 1, len(seen), honest) <= ALPHA
-
-    rates = (np.concatenate(wrong).mean(), honest)
-    return [tokens_to_fail(lines, fails), *(f"{1 - rate:.1%}" for rate in rates)]
+def by_match_rate(name: str) -> list[str]:
+    wrong, honest = mismatches(name), mismatches("honest").mean()
+    tokens = tokens_to_fail(
+        lambda count: stats.binom.sf(wrong[:count].sum() - 1, count * LENGTH, honest) <= ALPHA
+    )
+    return [tokens, f"{1 - wrong.mean():.1%}"]
 
 
 def measure(name: str) -> list[str]:
-    sampled, greedy = generated(*ENGINES[name])
-    unlisted = dict.fromkeys(("logprobs", "top_logprobs", "ranks", "token_bytes"))
-    bare = [line.model_copy(update=unlisted) for line in sampled]
-    row = [name, by_audit(sampled), by_audit(bare), by_audit(greedy), *by_match_rate(greedy)]
+    sampled, greedy = lines_of(name)
+    bare = (
+        [line.model_copy(update={"logprobs": None}) for line in each] for each in (sampled, greedy)
+    )
+    row = [name, by_audit(sampled), *map(by_audit, bare), *by_match_rate(name)]
     print(row, file=sys.stderr, flush=True)
     return row
 
