@@ -125,8 +125,7 @@ def by_audit(lines: Sequence[Generation]) -> str:
 def mismatches(name: str) -> np.ndarray:
     """For each greedy line, which of its tokens are not the float32 model's best."""
     ids = torch.tensor([line.prompt_token_ids + line.token_ids for line in lines_of(name)[1]])
-    plain = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
-    best = plain(ids[:, :-1], logits_to_keep=LENGTH).logits.argmax(-1)
+    best = reference().precise(ids[:, :-1], logits_to_keep=LENGTH).logits.argmax(-1)
     return (best != ids[:, PROMPT:]).numpy()
 
 
