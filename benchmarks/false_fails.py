@@ -25,7 +25,7 @@ from losscheck.models.precision import speed_up_half_precision
 
 ALPHA, RUNS, DTYPES = 0.01, 100, ("float32", "bfloat16")
 DECODER_SAMPLES, VERIFIER_SAMPLES = 500, 5000
-MODEL, LINES, LENGTH = "distilbert/distilgpt2", 2, 40
+MODEL, LINES, LENGTH = "distilbert/distilgpt2", 4, 40
 SETTINGS: tuple[dict[str, Any], ...] = (
     {"temperature": 1.0},
     {"temperature": 0.6, "top_k": 20, "top_p": 0.95},
