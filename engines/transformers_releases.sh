@@ -1,12 +1,10 @@
 #!/usr/bin/env bash
-# Checks assisted generation in older releases of transformers.
-# With --install-only, stop before the tests.
+# Checks assisted generation in older releases of transformers. See install.bash.
 # Each release goes into a folder of its own, and borrows torch from the current environment.
-set -euo pipefail
-cd "$(dirname "$0")/.."
+source "$(dirname "$0")/install.bash"
 
 install() {
-    local folder=".engines/transformers-$1"
+    local folder="$engines/transformers-$1"
     [ -f "$folder/.installed" ] && return
     rm -rf "$folder"
     python -m pip install --quiet --disable-pip-version-check --no-deps --no-compile \

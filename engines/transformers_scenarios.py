@@ -8,13 +8,15 @@ import tempfile
 import time
 from pathlib import Path
 
+from engines.serving import ENGINES
+
 ROOT = Path(__file__).parents[1]
 RELEASES = ("4.44.2", "4.50.3", "4.57.6")
 SCENARIOS = ("plain", "temperature", "top_k", "top_p", "repetition_penalty", "eos")
 
 
 def environment_of(release):
-    folder = ROOT / ".engines" / f"transformers-{release}"
+    folder = ENGINES / f"transformers-{release}"
     if not (folder / ".installed").exists():
         raise FileNotFoundError(f"{folder} is not installed: run engines/transformers_releases.sh")
     return os.environ | {
