@@ -134,7 +134,7 @@ def by_match_rate(name: str) -> list[str]:
     tokens = tokens_to_fail(
         lambda count: stats.binom.sf(wrong[:count].sum() - 1, count * LENGTH, honest) <= ALPHA
     )
-    return [tokens, f"{1 - wrong.mean():.1%}"]
+    return ["the baseline" if name == "honest" else tokens, f"{1 - wrong.mean():.1%}"]
 
 
 def measure(name: str) -> list[str]:
