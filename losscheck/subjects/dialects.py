@@ -255,11 +255,16 @@ def _window_fields(form: Form) -> tuple[str, ...]:
     return ENGINES[form.dialect].window_fields if form.dialect in ENGINES else ()
 
 
+def alternatives_asked(request: Request, form: Form) -> int:
+    """To vLLM's completions, 0 means the chosen token alone. To others it may mean no logprobs."""
+    least = int((form.dialect, form.route) != (VLLM.name, COMPLETIONS))
+    return min(max(request.top_logprobs or 0, least), form.alternatives or 0)
+
+
 def _logprobs(request: Request, form: Form) -> Body:
-    wanted = request.top_logprobs
-    if form.alternatives is None or (wanted is None and not request.prompt_logprobs):
+    if form.alternatives is None or (request.top_logprobs is None and not request.prompt_logprobs):
         return {}
-    count = min(max(wanted or 0, 1), form.alternatives)  # to some servers, 0 means none
+    count = alternatives_asked(request, form)
     if form.route == NATIVE:
         return {"n_probs": count}
     if form.route != COMPLETIONS or form.dialect == MLX_LM.name:

@@ -8,6 +8,7 @@ from typing import Any
 
 from scipy.stats import binom
 
+from losscheck.checks.server.alternatives import judge_counts
 from losscheck.probes.tokens import LETTER_IDS
 from losscheck.report import Finding, Witness
 from losscheck.serving.judging import sampled_judge
@@ -99,24 +100,28 @@ def seeds(load: Workload) -> Iterator[Finding]:
     load.send(load.request(prompts[1], tokens, seeded=True) for _ in count())
 
 
-def logprobs(load: Workload) -> None:
+def logprobs(load: Workload) -> Iterator[Finding]:
     """Greedy and sampled rows side by side, with settings, and asking for different numbers."""
     tokens = load.length(8, 24)
     rows = [*_MODES, *(strong(load, [name]) for name in ("top_k", "presence_penalty", "top_p"))]
     requests = (
         replace(load.request(_PROMPT, tokens, seeded=number % 3 == 0, **row), top_logprobs=listed)
-        for number, row, listed in zip(count(), cycle(rows), cycle((ALTERNATIVES, 1, 3)))
+        for number, row, listed in zip(count(), cycle(rows), cycle((ALTERNATIVES, 1, 3, 0)))
     )
-    if not any(each.generation.logprobs for each in load.send(requests)):
+    answered = load.send(requests)
+    if not any(each.generation.logprobs for each in answered):
         load.untested.append("the server gave no logprobs")
+    return judge_counts(load.subject.server, answered)
 
 
-def prompt_logprobs(load: Workload) -> None:
+def prompt_logprobs(load: Workload) -> Iterator[Finding]:
     """Of short prompts, and of some that take several steps to read."""
     sizes = cycle((min(600, load.left.prompt_tokens // 4), 40, 17, 130))
     requests = (
-        replace(load.request(size, 4, **mode), top_logprobs=ALTERNATIVES, prompt_logprobs=True)
-        for size, mode in zip(sizes, cycle((*_MODES, {})))
+        replace(load.request(size, 4, **mode), top_logprobs=listed, prompt_logprobs=True)
+        for size, mode, listed in zip(sizes, cycle((*_MODES, {})), cycle((ALTERNATIVES, 2, 0)))
     )
-    if not any(each.generation.prompt_logprobs for each in load.send(requests, 4)):
+    answered = load.send(requests, 4)
+    if not any(each.generation.prompt_logprobs for each in answered):
         load.untested.append("the server gave no logprobs for a prompt")
+    return judge_counts(load.subject.server, answered)

@@ -157,6 +157,17 @@ SERVER_FAULTS: Mapping[str, ServerFault] = {
         Parts(scheduler=outputs.SpeculatedLogprobsZero),
         "logprobs[logprobs]",
     ),
+    "alternatives_capped": ServerFault(
+        "No more than two top logprobs are listed",
+        Parts(sampler=outputs.AlternativesCapped),
+        "logprobs[prompt logprobs]",
+    ),
+    "zero_alternatives_taken_for_unset": ServerFault(
+        "A request for no top logprobs gets one",
+        Parts(sampler=outputs.ZeroAlternativesTakenForUnset),
+        "logprobs[logprobs]",
+        verdict="warning",
+    ),
     "stream_drops_a_token": ServerFault(
         "A streamed chunk of a whole block loses its first token",
         Parts(api=outputs.StreamDropsAToken),

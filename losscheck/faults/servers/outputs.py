@@ -1,8 +1,9 @@
 """Faults in where an engine ends an output, and in what it reports of one."""
 
+from losscheck.probes.circuits import Array
 from losscheck.reference.engine.api import Api, Json
 from losscheck.reference.engine.requests import Listed, Sequence, Update
-from losscheck.reference.engine.sampler import Round
+from losscheck.reference.engine.sampler import Round, Sampler
 from losscheck.reference.engine.scheduler import DRAFTS, Scheduler
 
 
@@ -41,6 +42,16 @@ class SpeculatedLogprobsZero(Scheduler):
     def logprobs(self, round: Round, depth: int, token: int) -> Listed:
         listed = super().logprobs(round, depth, token)
         return {token: (0.0, 1)} if round.drafts[depth : depth + 1] == [token] else listed
+
+
+class AlternativesCapped(Sampler):
+    def listed(self, logits: Array, token: int, count: int) -> Listed:
+        return super().listed(logits, token, min(count, 2))
+
+
+class ZeroAlternativesTakenForUnset(Sampler):
+    def listed(self, logits: Array, token: int, count: int) -> Listed:
+        return super().listed(logits, token, count or 1)
 
 
 class StreamDropsAToken(Api):
