@@ -15,7 +15,8 @@ cosmic-ray's operators make the mutants, in the reference sampler, verifiers and
 and in the reference engine, which has continuous batching, a prefix cache and a draft. A hash puts
 each site in one of two samples. The checks were extended for survivors of the first, which
 `--first` lists. This is the second. Mutants are drawn in a fixed random order, with every site as
-likely as another, until each part has its number.
+likely as another, until each part has its number. The verifiers' first 60 also led to new
+scenarios, so their next 60 stand here; those may share a site with the first.
 
 An oracle runs each mutant beside the original, on inputs of its own and the same random stream. It
 compares outputs, and for sampled ones their frequencies by McNemar's test. It shares no code with

@@ -1,11 +1,15 @@
 """Results on disk, a line for each as it comes, so that a run that is cut short resumes."""
 
 import json
+from itertools import accumulate
 from typing import Any
 
 from benchmarks.common import ROOT
 
 FOLDER = ROOT / "build" / "mutation"
+
+# The checks were extended for survivors among these first mutants of the fresh sample too.
+SPENT = {"verifier": 60}
 
 Record = dict[str, Any]
 
@@ -26,7 +30,12 @@ class Results:
         self._take({"name": name, **stages})
 
     def screened(self) -> list[Record]:
-        return [each for each in self.records.values() if "oracle" in each]
+        """In the order drawn, from the first that no check was written for."""
+        drawn = [each for each in self.records.values() if "oracle" in each]
+        spent = SPENT.get(self.part, 0) if self.sample == "fresh" else 0
+        wrong = (each["oracle"]["outcome"] == "wrong" for each in drawn)
+        before = accumulate(wrong, initial=0)
+        return [each for each, count in zip(drawn, before, strict=False) if count >= spent]
 
     def wrong(self) -> list[Record]:
         """The mutants that silently change the output."""
