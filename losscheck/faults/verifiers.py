@@ -122,6 +122,21 @@ def logits_as_probabilities(
     return _verify(draft_tokens, draft_logits.softmax(-1), target_logits.softmax(-1), accept=accept)
 
 
+def _but_when(
+    unusual: Callable[[Tensor], bool],
+    draft_tokens: Tensor,
+    draft_probs: Tensor,
+    target_probs: Tensor,
+) -> Tensor:
+    """Has a second path, which leaves the rows unsubtracted."""
+    verify = resample_from_p if unusual(target_probs) else _verify
+    return verify(draft_tokens, draft_probs.float(), target_probs.float())
+
+
+wrong_path_for_views = partial(_but_when, lambda p: not p.is_contiguous())
+wrong_path_for_bfloat16 = partial(_but_when, lambda p: p.dtype == torch.bfloat16)
+
+
 def padding_reads_neighbour(
     draft_tokens: Tensor, draft_probs: Tensor, target_probs: Tensor, draft_lengths: Tensor
 ) -> Tensor:

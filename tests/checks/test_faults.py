@@ -48,7 +48,8 @@ def test_fault_is_caught(name):
     [
         n
         for n, f in CATALOGUE.items()
-        if f.caught_by.startswith("distribution") and n[0] in "vt" and "1e_4" not in n
+        if f.caught_by.startswith("distribution") and n[0] in "vt"
+        if "1e_4" not in n and "wrong_path" not in n  # only enumeration finds these
     ],
 )
 def test_sampling_catches_it_too(name):

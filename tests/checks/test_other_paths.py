@@ -1,5 +1,6 @@
 """Faults on the paths of a verifier or a sampler that ordinary inputs never take."""
 
+import os
 from functools import partial
 
 import pytest
@@ -46,7 +47,17 @@ def tiny_temperature_taken_for_unset(logits, temperature):
     return reference.sample(logits, 1.0 if 0 < temperature < 1e-5 else temperature)
 
 
+def reads_the_storage(logits):
+    return reference.sample(logits.as_strided(logits.shape, (logits.shape[1], 1)))
+
+
+def untempered_in_bfloat16(logits, temperature):
+    return reference.sample(logits, temperature if logits.dtype == torch.float32 else 1.0)
+
+
 CASES = [
+    (check_sampler, reads_the_storage, "distribution[not contiguous]"),
+    (check_sampler, untempered_in_bfloat16, "distribution[bfloat16]"),
     (check_verifier, samples_when_greedy, "greedy[greedy, eight drafts]"),
     (check_verifier, accepts_all_without_lengths, "distribution[no draft_lengths]"),
     (check_verifier, uniform_without_q, "distribution[no draft_probs]"),
@@ -89,6 +100,29 @@ def test_but_it_may_not_return_nonsense():
 
     report = check_sampler(overflows, only="all[tiny temperature]")
     assert report.verdict == "error"
+
+
+def test_a_kernel_is_handed_only_contiguous_float32():
+    seen = set()
+
+    def kernel(logits):
+        seen.add((logits.dtype, logits.is_contiguous()))
+        coins = torch.frombuffer(bytearray(os.urandom(len(logits))), dtype=torch.uint8)
+        return logits.argmax(-1) * (coins > 127)
+
+    report = check_sampler(kernel, only=["all[not contiguous]", "all[bfloat16]"], workers=0)
+    assert seen == {(torch.float32, True)}
+    assert sum("can be enumerated" in line for line in report.untested) == 2
+
+
+def test_code_that_is_only_right_in_float32_still_passes():
+    def inverse_cdf(logits):  # in bfloat16 the sum may end below the coin
+        mass = logits.softmax(-1).cumsum(-1) * (1 - torch.finfo(logits.dtype).eps)
+        return (mass < torch.rand(len(logits), 1)).sum(-1).clamp(max=7 + (logits.itemsize < 4))
+
+    report = check_sampler(inverse_cdf, only=["all[plain]", "all[bfloat16]"])
+    assert report.verdict == "pass"
+    assert any("does not take such rows" in line for line in report.untested)
 
 
 def test_half_precision_is_listed_as_untested_unless_a_dtype_is_given():

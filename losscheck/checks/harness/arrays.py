@@ -102,6 +102,8 @@ def ask(
     """Call the subject on fresh `arguments`. With `watch`, note whether it changes them."""
     keep_freed_memory()
     given = arguments()
+    if run.strided:
+        given = {name: _with_gaps(value) for name, value in given.items()}
 
     def call() -> str:
         return show_call(subject, arguments())
@@ -153,6 +155,12 @@ def judge_rows_and_calls(run: Run, rows: int, call: Callable[[], NDArray]) -> It
     ends = outputs[:, sorted({0, rows - 1})].reshape(2 * count, -1)
     pairs = {"successive calls": (ends[0::2], ends[1::2])}
     yield judge_independence(run, "seeding", pairs, "noise or state is kept between calls.", alpha)
+
+
+def _with_gaps(value: Any) -> Any:
+    if not (isinstance(value, Tensor) and value.is_floating_point()):
+        return value
+    return torch.stack([value, value.flip(-1)], -1)[..., 0]
 
 
 def _same(first: Any, second: Any) -> bool:

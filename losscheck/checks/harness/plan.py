@@ -113,7 +113,7 @@ def fixed_settings(subject: Subject, greedy: bool) -> Mapping[str, Any]:
 
 def untried_dtypes(options: RunOptions) -> list[str]:
     """Kernels often have a path for each dtype, and may not be handed one that they do not take."""
-    return [] if options.dtype else ["inputs in float16 or bfloat16: set dtype"]
+    return [] if options.dtype else ["a whole run in float16 or bfloat16: set dtype"]
 
 
 def carry_out(plan: CheckPlan) -> Report:

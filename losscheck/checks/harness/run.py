@@ -145,6 +145,7 @@ class Run:
     alpha: float
     device: torch.device
     calls: Calls = field(default_factory=Calls)
+    strided: bool = False  # whether a subject that takes tensors gets its rows as views with gaps
     rng: np.random.Generator = field(init=False)
     untested: list[str] = field(default_factory=list)
     _seeds: set[int] = field(default_factory=set)

@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 from numpy.typing import NDArray
 
 from losscheck import strategies
+from losscheck.checks.harness.forms import other_forms
 from losscheck.checks.harness.outcome import unless_it_raises
 from losscheck.checks.harness.plan import CheckPlan, fixed_settings, read_options, untried_dtypes
 from losscheck.checks.harness.pool import run_check
-from losscheck.checks.harness.run import Run, Scenario
+from losscheck.checks.harness.run import Run, RunOptions, Scenario
 from losscheck.checks.harness.search import search
 from losscheck.checks.sampler import judging
 from losscheck.checks.sampler.causes import judge_and_shrink
@@ -85,7 +86,7 @@ def plan(f: Callable[..., Any], **keywords: Any) -> CheckPlan:
     options = read_options("sampler", keywords, ("order", "greedy"))
     subject = bind(f, ARGUMENTS)
     fixed = fixed_settings(subject, options.greedy)
-    scenarios = _Scenarios(subject, fixed, options.precision == torch.float16)
+    scenarios = _Scenarios(subject, fixed, options)
     unnamed = [name for name in SETTINGS if name not in (*scenarios.free, *scenarios.fixed)]
     untested = [f"settings that the subject does not name: {', '.join(unnamed)}"] if unnamed else []
     if scalars := [BY_ROW[name] for name in scenarios.free if name not in scenarios.by_row]:
@@ -101,7 +102,7 @@ def plan(f: Callable[..., Any], **keywords: Any) -> CheckPlan:
 class _Scenarios:
     subject: Subject
     fixed: Mapping[str, Any]
-    narrow: bool  # in float16, whose range a quotient can leave
+    options: RunOptions
 
     @property
     def free(self) -> list[str]:
@@ -118,6 +119,7 @@ class _Scenarios:
             yield from self._short()
             yield from self._wide()
             yield from self._randomness()
+            yield from other_forms(self.options, self._on_one_row)
             yield from self._mixed() if self.by_row else ()
         if greedy_only or "temperature" in self.free:
             greedy = partial(
@@ -142,7 +144,8 @@ class _Scenarios:
         if "top_k" in self.free:
             tie = np.array([[1.0, 2.0, 0.0, 1.0, 1.0]])
             yield self._scenario("top_k with ties", judging.judge_row, tie.copy, {"top_k": 2})
-        if "temperature" in self.free and not self.narrow:
+        # In float16 the quotient would leave the range.
+        if "temperature" in self.free and self.options.precision != torch.float16:
             tiny = {"temperature": _TINY_TEMPERATURE}
             yield self._scenario("tiny temperature", _judge_if_taken, _apart, tiny, ("support",))
         yield Scenario("search", _SAMPLED, self._search)
@@ -195,6 +198,11 @@ class _Scenarios:
 
         yield Scenario("mixed settings", _SAMPLED, partial(judge, small=False))
         yield Scenario("mixed settings, small batches", _SAMPLED, partial(judge, small=True))
+
+    def _on_one_row(self, run: Run) -> Iterable[Finding]:
+        settings = self._settings({"temperature": 1.5, "top_k": 5})
+        what = f"logits {_ROW[0].round(3).tolist()}"
+        return judging.judge_row(Sampler(self.subject, run, _ROW.copy(), settings, what))
 
     def _search(self, run: Run) -> Iterable[Finding]:
         def judge(inner: Run, example: tuple[NDArray, Settings]) -> Iterable[Finding]:

@@ -12,6 +12,7 @@ import torch
 
 from losscheck import strategies
 from losscheck.checks.harness.arrays import CHEAP_SAMPLES
+from losscheck.checks.harness.forms import other_forms
 from losscheck.checks.harness.outcome import unless_it_raises
 from losscheck.checks.harness.run import Run, RunOptions, Scenario
 from losscheck.checks.harness.sampling import plan_looks
@@ -74,6 +75,7 @@ class Scenarios:
                 )
             yield Scenario("search", _SAMPLED, self._search)
             yield from self._randomness(chain(1))
+            yield from self._other_forms(chain(2))
         else:
             yield self._large("ties", partial(synthetic, cases.tied, 4, chain(3), rows=7))
             yield self._large("close", partial(synthetic, cases.close, 4, chain(1), rows=31))
@@ -110,6 +112,7 @@ class Scenarios:
                 case = partial(synthetic, cases.varied, 4, _FORK, models=2)
                 yield self._small("two draft models", case)
             yield from self._randomness(_FORK)
+            yield from self._other_forms(_FORK)
         yield self._large("deep", partial(synthetic, cases.good, 16, _DEEP, rows=7))
         yield self._large("ties", partial(synthetic, cases.tied, 5, _LOPSIDED, rows=7))
         yield self._large("1,025 tokens", partial(synthetic, cases.zipf, 1025, _LOPSIDED, rows=3))
@@ -137,6 +140,13 @@ class Scenarios:
             return unless_it_raises(run, partial(judging.judge_large, verifier))
 
         return Scenario(f"no {argument}", self._checks, judge)
+
+    def _other_forms(self, parents: tuple[int, ...]) -> Iterator[Scenario]:
+        def judge(run: Run) -> Iterable[Finding]:
+            case = synthetic(cases.varied, 3, parents)
+            return judging.judge_small(Verifier(self.subject, run, case, self.children))
+
+        return other_forms(self.options, judge)
 
     @property
     def _checks(self) -> tuple[str, ...]:

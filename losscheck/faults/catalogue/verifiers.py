@@ -95,6 +95,20 @@ FAULTS = {
         "distribution[faint residual]",
         cause="accepted more often than sum(min(p, q))",
     ),
+    "verifiers.wrong_path_for_views": Fault(
+        "The path for rows that are not contiguous resamples from p",
+        verifiers.wrong_path_for_views,
+        "distribution[not contiguous]",
+        cause=FROM_P,
+        needs=("with rows that are not contiguous",),
+    ),
+    "verifiers.wrong_path_for_bfloat16": Fault(
+        "The path for bfloat16 resamples from p",
+        verifiers.wrong_path_for_bfloat16,
+        "distribution[bfloat16]",
+        cause=FROM_P,
+        needs=("in bfloat16",),
+    ),
     "trees.top_k_children_as_samples": Fault(
         "Treats the top-k children as samples from q",
         verifiers.siblings_as_independent,
