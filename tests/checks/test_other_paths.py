@@ -3,11 +3,14 @@
 import os
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
-from losscheck import check_sampler, check_tree_verifier, check_verifier, reference
+from losscheck import check_decoder, check_sampler, check_tree_verifier, check_verifier, reference
 from losscheck.checks import verifier
+from losscheck.checks.harness.distribution import next_token_distribution
+from losscheck.settings import Settings
 
 
 def samples_when_greedy(draft_tokens, target_probs, draft_probs, greedy=False):
@@ -123,6 +126,16 @@ def test_code_that_is_only_right_in_float32_still_passes():
     report = check_sampler(inverse_cdf, only=["all[plain]", "all[bfloat16]"])
     assert report.verdict == "pass"
     assert any("does not take such rows" in line for line in report.untested)
+
+
+def test_a_tie_on_the_edge_of_top_k_may_overtake_a_token_by_rounding():
+    def slack(lead):
+        logits = np.array([[-3.0, 1.0, 1.0, 1.0 + lead]])
+        return next_token_distribution(logits, Settings(top_k=2), (), 0.01).slack[0]
+
+    assert slack(0.01) > 0.33 and slack(0.1) == 0
+    options = {"only": "all[top_k with ties]", "dtype": "bfloat16"}
+    assert check_decoder(reference.decode, **options).verdict == "pass"
 
 
 def test_half_precision_is_listed_as_untested_unless_a_dtype_is_given():

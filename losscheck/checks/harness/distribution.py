@@ -78,6 +78,9 @@ def _filter_edges(scores: torch.Tensor, filters: Settings, gap: float) -> tuple[
     lowest_kept = scores.masked_fill(~loose, math.inf).amin(-1, keepdim=True)
     highest_dropped = scores.masked_fill(tight, -math.inf).amax(-1, keepdim=True)
     certain = scores > highest_dropped + gap
+    if 0 < filters.top_k < scores.shape[-1]:  # a tie on the edge may overtake a token above it
+        beyond = kth_largest(scores, filters.top_k + 1)
+        certain &= (scores <= beyond) | (scores > beyond + gap)
     if filters.top_p < 1:  # a sort splits a tie at the edge of the nucleus, whichever way it likes
         last = scores == scores.masked_fill(~tight, math.inf).amin(-1, keepdim=True)
         certain &= ~(last & (last.sum(-1, keepdim=True) > 1))
