@@ -61,10 +61,10 @@ def tail_cases() -> Iterator[tuple[str, str, str, Weighed]]:
             ("Cell", counts.cell_p_value),
             ("Pearson (not used)", pearson),
         ):
-            candidate = f"2 cells, p={chance}, n={size:,}"
+            case = f"2 cells, p={chance}, n={size:,}"
             yield (
                 name,
-                candidate,
+                case,
                 "exact",
                 (np.array([test(row, distribution) for row in outcomes]), mass),
             )
@@ -76,12 +76,12 @@ def tail_cases() -> Iterator[tuple[str, str, str, Weighed]]:
         (81, 5000, 2),
     ):
         distribution = special.softmax(-shape * np.log(np.arange(1, cells + 1)))
-        candidate = f"{cells} cells, {f'Zipf({shape})' if shape else 'uniform'}, n={size:,}"
+        case = f"{cells} cells, {f'Zipf({shape})' if shape else 'uniform'}, n={size:,}"
         weighed = importance_sample(
             partial(counts.g_p_value, probabilities=distribution), distribution, size, rng
         )
-        yield "G", candidate, "importance sampling", weighed
-        yield "Cell", candidate, "exact upper bound", each_cell(distribution, size)
+        yield "G", case, "importance sampling", weighed
+        yield "Cell", case, "exact upper bound", each_cell(distribution, size)
     distribution, truth = np.full(8, 1 / 8), np.full(8, 1 / 8) + np.tile([0.005, -0.005], 4)
     weighed = importance_sample(
         lambda row: counts.g_p_value(row, distribution, 0.02), truth, 3500, rng
@@ -132,11 +132,11 @@ def tail_levels() -> str:
     rows = [
         [
             name,
-            candidate,
+            case,
             method,
             *(f"{mass[p_values <= level].sum() / level:.2g}" for level in LEVELS),
         ]
-        for name, candidate, method, (p_values, mass) in tail_cases()
+        for name, case, method, (p_values, mass) in tail_cases()
     ]
     size, k = 3500, np.arange(3501)
     too_low = np.abs(k / size - 0.45) + distance.upper_margin(size, size, RISK) < 0.05
@@ -144,9 +144,7 @@ def tail_levels() -> str:
         [
             "The true chance of rejecting, divided by the nominal level: 1 or less is valid. "
             f"Importance sampling uses {PROPOSALS:,} overdispersed draws a row.",
-            table(
-                ["Statistic", "Candidate", "Method", *(f"At {level:g}" for level in LEVELS)], rows
-            ),
+            table(["Statistic", "Case", "Method", *(f"At {level:g}" for level in LEVELS)], rows),
             "The upper bound that a pass states, for a true TV of 0.05 on two even cells "
             f"(its worst case) and {size:,} samples, is too low with probability "
             f"{stats.binom.pmf(k, size, 0.5)[too_low].sum():.1g} (exact; allowed {RISK:g}).",

@@ -9,11 +9,13 @@ from benchmarks.common import table, write_report
 from benchmarks.unseen_faults import UNSEEN
 from losscheck.checks.kinds import check
 from losscheck.faults import CATALOGUE
+from losscheck.report import Finding
 
 
 class Row(NamedTuple):
     name: str
     mechanism: str
+    finding: str  # with its method
     cause: str
     result: str  # right, none, wrong or not caught
 
@@ -25,7 +27,7 @@ def planted(names: Iterable[str] = CATALOGUE) -> Iterator[Row]:
         found = next((each for each in findings if each.verdict == fault.verdict), None)
         cause = found and found.cause
         right = found and fault.is_explained_by(found)
-        yield Row(name, fault.mechanism, cause or "", _result(found, cause, right))
+        yield Row(name, fault.mechanism, _finding(found), cause or "", _result(found, cause, right))
 
 
 def unseen(names: Iterable[str] = UNSEEN) -> Iterator[Row]:
@@ -36,7 +38,13 @@ def unseen(names: Iterable[str] = UNSEEN) -> Iterator[Row]:
         cause = found and found.cause
         parts = re.split(r"; (?=only)|, and (?=only)", cause or "")
         right = all(any(re.search(true, part) for true in fault.true) for part in parts)
-        yield Row(name, fault.mechanism, cause or "", _result(found, cause, right))
+        yield Row(name, fault.mechanism, _finding(found), cause or "", _result(found, cause, right))
+
+
+def _finding(found: Finding | None) -> str:
+    if not found:
+        return ""
+    return ", ".join(filter(None, (f"`{found.label}`: {found.verdict}", found.method)))
 
 
 def _result(found: object, cause: object, right: object) -> str:
@@ -51,7 +59,7 @@ def section(title: str, method: str, rows: Sequence[Row]) -> str:
         f"{counts['not caught']} are not caught by their scenario."
     )
     cells = [(f"`{row.name}`", *row[1:]) for row in rows]
-    columns = ["Fault", "Mechanism", "Cause given", "Result"]
+    columns = ["Fault", "Mechanism", "Finding", "Cause given", "Result"]
     return "\n\n".join([f"## {title}", method, summary, table(columns, cells)])
 
 
@@ -60,7 +68,9 @@ def write(known: Sequence[Row], new: Sequence[Row]) -> None:
         "causes",
         "Causes of faults",
         "The target is the right cause for 90% of faults, and a wrong one for none. Each fault is "
-        "run on one scenario of its default check. A cause that only names a trigger, such as "
+        "run on one scenario of its default check. A scenario has the same seed and share of "
+        "alpha alone as in the full check, so the full check shows the fault too. A cause "
+        "that only names a trigger, such as "
         '"only with top_k", counts as right if the fault does need it.',
         section(
             "Planted faults",

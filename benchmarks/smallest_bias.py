@@ -9,15 +9,13 @@ import torch
 
 import losscheck
 from benchmarks import baselines
-from benchmarks.adapters import as_verifier
-from benchmarks.common import table
+from benchmarks.common import table, write_report
 from losscheck.faults.verifiers import leaking, understating
 
 Subject = Callable[..., Any]
 Family = Callable[[float], Subject]
 Test = Callable[[Family], Callable[[Subject], bool]]
 """Fits itself to the time allowed on a family's correct member. Then says if it fails a subject."""
-Remember = Callable[[str, Callable[[], Any]], Any]
 
 SECONDS = 10
 LADDER = [10 ** (-step / 4) for step in range(1, 49)]
@@ -25,6 +23,10 @@ LADDER = [10 ** (-step / 4) for step in range(1, 49)]
 
 def fails(subject: Subject, **options: Any) -> bool:
     return losscheck.check_verifier(subject, **options).verdict == "fail"
+
+
+def as_verifier(subject: Subject) -> baselines.Verifier:
+    return lambda x, p, q: subject(draft_tokens=x, target_probs=p, draft_probs=q)
 
 
 def fixed(test: Callable[[Subject], bool]) -> Test:
@@ -89,11 +91,8 @@ def smallest_bias(test: Test, family: Family) -> tuple[float | None, float]:
     return LADDER[found] if found >= 0 else None, longest
 
 
-def bias_table(family: Family, ours: Mapping[str, Test], remember: Remember) -> str:
-    found = {
-        name: remember(f"{name}: {family.__name__}", partial(smallest_bias, test, family))
-        for name, test in {**ours, **BASELINES}.items()
-    }
+def bias_table(family: Family, ours: Mapping[str, Test]) -> str:
+    found = {name: smallest_bias(test, family) for name, test in {**ours, **BASELINES}.items()}
     best = min(found[name][0] or 1 for name in BASELINES)
     rows = [
         [
@@ -108,9 +107,20 @@ def bias_table(family: Family, ours: Mapping[str, Test], remember: Remember) -> 
     return table(columns, rows)
 
 
-def bias_sections(remember: Remember) -> list[str]:
-    return [
-        f"## The smallest bias found in {SECONDS} s",
+def _timed(call: Callable[[], bool]) -> tuple[bool, float]:
+    torch.manual_seed(0)
+    start = time.process_time()
+    return call(), time.process_time() - start
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    write_report(
+        "smallest-bias",
+        f"The smallest bias found in {SECONDS} s",
+        "The baselines are the tests of vLLM, TensorRT-LLM and transformers, rewritten in "
+        "`benchmarks/baselines.py` from their sizes, statistics and thresholds, on toy inputs. "
+        f"Every test with a significance level uses {baselines.ALPHA:g}.",
         "`losscheck` is the default `check_verifier`, which enumerates these subjects. `losscheck, "
         "sampling` is the same for a subject that cannot be enumerated, such as a GPU kernel. Each "
         "baseline spends its time on one input, so a row that names a scenario does too: on the "
@@ -120,20 +130,18 @@ def bias_sections(remember: Remember) -> list[str]:
         "first spare b = 0. Then b is bisected in steps of 1.78 with one run a step, so each "
         "figure can be off by a step, or by several where one rare token decides. The target is "
         "that the best baseline needs 100 times losscheck's b.",
-        "### Within the support",
+        "## Within the support",
         "The verifier divides q by 1 + b, and so accepts a little too often.",
-        bias_table(understating, WITHIN, remember),
-        "### A leak",
+        bias_table(understating, WITHIN),
+        "## A leak",
         "The verifier accepts a share b of the drafts that it should reject, even those of "
         "probability 0. transformers' test offers such a draft in every row, so a single leak "
         "fails it, and no sampling can do better for the same number of rows. Enumeration weighs a "
         "leak of any size, but by default a probability below 1e-5 is reported and not failed. "
         "`tolerance=0` asks what transformers' test asks.",
-        bias_table(leaking, LEAK, remember),
-    ]
+        bias_table(leaking, LEAK),
+    )
 
 
-def _timed(call: Callable[[], bool]) -> tuple[bool, float]:
-    torch.manual_seed(0)
-    start = time.process_time()
-    return call(), time.process_time() - start
+if __name__ == "__main__":
+    main()
