@@ -53,10 +53,11 @@ too small for a pass, and then the verdict is inconclusive.
 
 def of_function(subject: Callable[..., Any], samples: int, dtype: str) -> Iterator[Report]:
     labels = scenario_labels(subject, dtype=dtype)
+    sampled = [label for label in labels if label != "all[not contiguous]"]
     for seed in range(RUNS):
         yield check(
             subject,
-            only=labels[seed % len(labels)],
+            only=sampled[seed % len(sampled)],
             alpha=ALPHA * len(labels),
             method="sample",
             max_samples=samples,

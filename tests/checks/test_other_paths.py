@@ -115,7 +115,7 @@ def test_a_kernel_is_handed_only_contiguous_float32():
 
     report = check_sampler(kernel, only=["all[not contiguous]", "all[bfloat16]"], workers=0)
     assert seen == {(torch.float32, True)}
-    assert sum("can be enumerated" in line for line in report.untested) == 2
+    assert sum("is enumerated" in line for line in report.untested) == 2
 
 
 def test_code_that_is_only_right_in_float32_still_passes():

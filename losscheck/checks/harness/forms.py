@@ -19,12 +19,11 @@ Judge = Callable[[Run], Iterable[Finding]]
 
 _CHECKS = ("distribution",)
 _CONFIRMATION = 256  # samples on the usual rows, which other scenarios judge in full
+_NOT_ENUMERATED = "only code that is enumerated gets such rows"
 
 
 def other_forms(options: RunOptions, judge: Judge) -> Iterator[Scenario]:
     """`judge` tries the subject on one small input."""
-    if options.method == "sample" or options.shard:
-        return
     yield Scenario("not contiguous", _CHECKS, partial(_strided, judge))
     if options.dtype is None and options.tolerance is None:  # a tolerance is meant for one dtype
         yield Scenario("bfloat16", _CHECKS, partial(_narrow, judge))
@@ -43,9 +42,11 @@ def _narrow(judge: Judge, run: Run) -> Iterator[Finding]:
 
 
 def _compared(judge: Judge, run: Run, other: Run, condition: str) -> Iterator[Finding]:
+    if run.options.method == "sample" or run.options.shard:
+        raise Declined(_NOT_ENUMERATED)
     usual = next(iter(judge(trial_run(run, _CHECKS, max_samples=_CONFIRMATION))))
     if usual.method != "exact":
-        raise Declined("only code that can be enumerated gets such rows")
+        raise Declined(_NOT_ENUMERATED)
     try:
         finding = next(iter(judge(other)))
     except SubjectError as error:
