@@ -138,6 +138,17 @@ def test_a_tie_on_the_edge_of_top_k_may_overtake_a_token_by_rounding():
     assert check_decoder(reference.decode, **options).verdict == "pass"
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_rows_that_rounding_leaves_open_are_judged_by_their_support_alone(dtype):
+    def unfiltered(logits, top_p):
+        return reference.sample(logits)
+
+    options = {"only": "all[GPT-2, top_p]", "dtype": dtype}
+    report = check_sampler(reference.sample, **options)
+    assert report.verdict == "pass" and "a filter's edge" in str(report.untested)
+    assert check_sampler(unfiltered, **options).verdict == "fail"
+
+
 def test_half_precision_is_listed_as_untested_unless_a_dtype_is_given():
     def listed(**options):
         return "bfloat16" in str(verifier.plan(reference.verify, **options).untested)

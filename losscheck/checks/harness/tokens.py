@@ -48,6 +48,10 @@ THIN_TAIL = (
 _WITHOUT_DISTRIBUTION = 512  # the tokens to draw in a scenario that judges no distribution
 
 
+class _AllOnAnEdge(Exception):
+    """Every row is left out for its slack, so more draws would show nothing."""
+
+
 @dataclass(frozen=True)
 class Contexts:
     """The target's rows, the draft's if there are any, and how to name one of them."""
@@ -169,27 +173,32 @@ def judge_tokens(run: Run, stream: Stream) -> Iterator[Finding]:
                 jitter = run.rng.random(len(draws.tokens))
                 for distribution, seen in evidence.items():
                     seen.add(draws, draws.contexts[distribution], jitter)
+        if drawn >= LEAST_TOKENS and not all(seen.tokens for seen in evidence.values()):
+            raise _AllOnAnEdge
         return {
             distribution: seen.tallies(tolerance) or [_NOTHING]
             for distribution, seen in evidence.items()
         }
 
     finding = None
-    # A rare impossible token needs the full sample too, so this runs even if it is not reported.
-    if "distribution" in run.scenario.checks and (
-        run.wants("distribution") or run.wants("support")
-    ):
-        finding = settle(
-            run,
-            tallies_at,
-            np.diff(_EIGHTHS),
-            least=stream.least_samples,
-            explain=explain_tallies,
-            orders=stream.orders,
-        )
-    else:
-        tokens = max(stream.least_samples, _WITHOUT_DISTRIBUTION)
-        tallies_at(min(tokens, run.options.max_samples or tokens))
+    try:
+        # A rare impossible token needs the full sample too, reported or not.
+        if "distribution" in run.scenario.checks and (
+            run.wants("distribution") or run.wants("support")
+        ):
+            finding = settle(
+                run,
+                tallies_at,
+                np.diff(_EIGHTHS),
+                least=stream.least_samples,
+                explain=explain_tallies,
+                orders=stream.orders,
+            )
+        else:
+            tokens = max(stream.least_samples, _WITHOUT_DISTRIBUTION)
+            tallies_at(min(tokens, run.options.max_samples or tokens))
+    except _AllOnAnEdge:
+        run.untested.append("its distribution, since rounding decides too much at a filter's edge")
     run.calls.tokens += drawn
     if not (finding and run.wants("distribution")):  # else its bound says whether they are enough
         run.calls.tokens_needed = LEAST_TOKENS
