@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from benchmarks.auditing import audit_lines, generated
 from benchmarks.common import ROOT, table, write_report
-from losscheck import Generation
+from losscheck import Generation, Report
 from losscheck.models.compat import cache_keyword
 from losscheck.models.loading import ModelCopies
 from losscheck.models.precision import speed_up_half_precision
@@ -62,13 +62,15 @@ reports 300 to 1,000 tokens for 4-bit weights and 10,000 for an FP8 cache, on la
 
 The match rate is the share of greedy tokens that are the float32 model's best. Its test is
 binomial, against the honest engine's rate. That favours it: it allows nothing for another honest
-engine that rounds more."""
+engine that rounds more. losscheck makes the same test against its own low-precision copy, and for
+that reason gives only [a note](../docs/rounding.md#match-rate)."""
 
 COLUMNS = [
     "Engine",
     "Sampled, with logprobs",
     "Sampled, without",
     "Greedy, without",
+    "Greedy, failed or noted",
     "The match rate's test",
     "Match rate",
 ]
@@ -111,13 +113,26 @@ def tokens_to_fail(fails: Callable[[int], bool]) -> str:
     return f"{next(filter(fails, LINES)) * LENGTH:,}"
 
 
-def by_audit(lines: Sequence[Generation]) -> str:
-    def fails(count: int) -> bool:
+def audits_of(lines: Sequence[Generation]) -> Callable[[int], Report]:
+    @functools.cache
+    def audit(count: int) -> Report:
         report = audit_lines(lines[:count], model=reference(), dtype="bfloat16", alpha=ALPHA)
         print(count, report, file=sys.stderr, flush=True)
-        return report.verdict == "fail"
+        return report
 
-    return tokens_to_fail(fails)
+    return audit
+
+
+def by_audit(audit: Callable[[int], Report], or_notes: bool = False) -> str:
+    def sees(count: int) -> bool:
+        noted = any(note.startswith("Match rate") for note in audit(count).notes)
+        return audit(count).verdict == "fail" or (or_notes and noted)
+
+    return tokens_to_fail(sees)
+
+
+def without_logprobs(lines: Sequence[Generation]) -> list[Generation]:
+    return [line.model_copy(update={"logprobs": None}) for line in lines]
 
 
 @functools.cache
@@ -139,10 +154,8 @@ def by_match_rate(name: str) -> list[str]:
 
 def measure(name: str) -> list[str]:
     sampled, greedy = lines_of(name)
-    bare = (
-        [line.model_copy(update={"logprobs": None}) for line in each] for each in (sampled, greedy)
-    )
-    row = [name, by_audit(sampled), *map(by_audit, bare), *by_match_rate(name)]
+    audits = [audits_of(each) for each in (sampled, *map(without_logprobs, (sampled, greedy)))]
+    row = [name, *map(by_audit, audits), by_audit(audits[-1], or_notes=True), *by_match_rate(name)]
     print(row, file=sys.stderr, flush=True)
     return row
 

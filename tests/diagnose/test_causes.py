@@ -166,6 +166,20 @@ def test_leniency_fails_though_no_single_flip_does(judge):
     assert verdicts(stricter.report)["greedy[candidate leniency]"] == "inconclusive"
 
 
+@pytest.mark.parametrize("noise", [0.0, 0.08])  # the second about doubles the flips
+def test_extra_noise_within_the_allowance_is_noted_by_its_match_rate(noise):
+    generator = torch.Generator().manual_seed(0)
+
+    def noisy(logits, index, so_far):
+        return (logits + noise * torch.randn(logits.shape, generator=generator)).argmax(1)
+
+    made = decode(copy.deepcopy(target()).to(torch.bfloat16), prompts(150), 24, noisy)
+    lines = [Generation(**line) for line in made]
+    judgement = judge_greedy(lines, ModelCopies.of(target()), dtype="bfloat16")
+    assert "fail" not in {finding.verdict for finding in judgement.findings}
+    assert any("Match rate" in note for note in judgement.notes) == bool(noise), judgement.notes
+
+
 def test_one_flip_repeated_is_not_fresh_evidence(judge):
     baseline, candidate = flipped(0.19, 0.2)
     found = verdicts(judge(baseline * 200, candidate * 200, "--explain", "0").report)

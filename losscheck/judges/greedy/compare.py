@@ -84,6 +84,7 @@ def compare(
         judged, settled = judge_side(role, side, scorer, precision, alpha / len(ROLES))
         sides.append(settled)
         results.findings += judged.findings
+        results.notes += judged.notes
         results.untested = judged.untested  # the candidate's
     found = [explainer.divergence(couple) for couple in zip(*sides, strict=True)]
     found += reported_divergences(by_text, precision, endings, names)

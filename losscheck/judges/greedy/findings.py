@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from losscheck.judges.greedy import leniency
+from losscheck.judges.greedy import leniency, match_rate
 from losscheck.judges.greedy.outputs import spell
 from losscheck.judges.greedy.routers import judge_by_rates
 from losscheck.judges.greedy.scorer import Assessed, GreedyScorer
@@ -39,10 +39,11 @@ def judge_side(
         return Results([tokens], untested=[skipped]), side
     if tokens.verdict == "fail":  # any fault flips near-ties too, so their rate would add nothing
         return Results([tokens]), side
-    weighed = leniency.weigh(side)
+    weighed, notes = leniency.weigh(side), match_rate.note_if_low(role, side, precision, alpha)
     if rate := _leniency_finding(role, weighed, alpha):
-        return Results([tokens, rate]), side
-    return Results([tokens], untested=[_too_short(role, side, weighed, alpha)]), side
+        return Results([tokens, rate], notes=notes if rate.verdict != "fail" else []), side
+    short = _too_short(role, side, weighed, alpha)
+    return Results([tokens], notes=notes, untested=[short]), side
 
 
 def describe_allowance(

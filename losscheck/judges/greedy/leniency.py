@@ -52,7 +52,7 @@ def chances_needed(alpha: float) -> int:
 
 
 def weigh(side: Sequence[Assessed]) -> Leniency:
-    fresh = _fresh_positions(side)
+    fresh = fresh_positions(side)
     if not fresh.any():
         return Leniency(0.0, 0, 0)
 
@@ -78,7 +78,7 @@ def weigh(side: Sequence[Assessed]) -> Leniency:
     )
 
 
-def _fresh_positions(side: Sequence[Assessed]) -> Array:
+def fresh_positions(side: Sequence[Assessed]) -> Array:
     """The first meeting of two leaders after a given token.
 
     Rounded weights favour the same one each time, so a repeated prompt or an output that loops
