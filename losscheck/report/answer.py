@@ -170,7 +170,7 @@ def harmless(report: Report) -> list[Line]:
 def engine(report: Report) -> list[Line]:
     name = " ".join(filter(None, [report.engine, report.engine_version]))
     rate = report.acceptance_rate
-    facts = [name, "" if rate is None else f"{rate:.0%} of the draft tokens were accepted"]
+    facts = [name, "" if rate is None else f"{rate:.0%} of all draft tokens were accepted"]
     return [Line("Engine", "; ".join(filter(None, facts)) + ".")] if any(facts) else []
 
 

@@ -58,7 +58,24 @@ def untempered_in_bfloat16(logits, temperature):
     return reference.sample(logits, temperature if logits.dtype == torch.float32 else 1.0)
 
 
+def wrong_in_bfloat16(logits, temperature, top_p, wrong):
+    if logits.dtype == torch.bfloat16:
+        return reference.sample(*wrong(logits, temperature, 0, top_p))
+    return reference.sample(logits, temperature, top_p=top_p)
+
+
+def silent_in_bfloat16(draft_tokens, target_probs, draft_probs):
+    tokens = reference.verify(draft_tokens, target_probs, draft_probs)
+    return tokens if target_probs.dtype == torch.float32 else torch.full_like(tokens, -1)
+
+
+NO_TOP_P = partial(wrong_in_bfloat16, wrong=lambda *given: given[:3])
+WORST_IF_GREEDY = partial(wrong_in_bfloat16, wrong=lambda x, t, *rest: (x if t else -x, t, *rest))
+
 CASES = [
+    (check_sampler, NO_TOP_P, "support[bfloat16]"),
+    (check_sampler, WORST_IF_GREEDY, "greedy[bfloat16]"),
+    (check_verifier, silent_in_bfloat16, "length[bfloat16]"),
     (check_sampler, reads_the_storage, "distribution[not contiguous]"),
     (check_sampler, untempered_in_bfloat16, "distribution[bfloat16]"),
     (check_verifier, samples_when_greedy, "greedy[greedy, eight drafts]"),
@@ -125,7 +142,16 @@ def test_code_that_is_only_right_in_float32_still_passes():
 
     report = check_sampler(inverse_cdf, only=["all[plain]", "all[bfloat16]"])
     assert report.verdict == "pass"
-    assert any("does not take such rows" in line for line in report.untested)
+    assert [f.label for f in report.findings if f.verdict != "pass"] == ["distribution[bfloat16]"]
+
+
+def test_code_that_refuses_bfloat16_leaves_it_untested():
+    def in_numpy(logits):
+        return reference.sample(torch.from_numpy(logits.numpy()))
+
+    report = check_sampler(in_numpy, only=["all[plain]", "all[bfloat16]"])
+    assert {each.verdict for each in report.findings} == {"pass"}
+    assert any("bfloat16: the subject raised TypeError" in line for line in report.untested)
 
 
 def test_a_tie_on_the_edge_of_top_k_may_overtake_a_token_by_rounding():

@@ -95,5 +95,11 @@ def violation_findings(
             if violation in masses
             else ""
         )
-        message = violation.message + chance
-        yield run.finding(check, "fail", message, cause=violation.cause, witness=violation.witness)
+        yield run.finding(
+            check,
+            "fail",
+            violation.message + chance,
+            cause=violation.cause,
+            witness=violation.witness,
+            details={"probability": masses[violation]} if chance else {},
+        )

@@ -119,7 +119,7 @@ class _Scenarios:
             yield from self._short()
             yield from self._wide()
             yield from self._randomness()
-            yield from other_forms(self.options, self._on_one_row)
+            yield from self._other_forms()
             yield from self._mixed() if self.by_row else ()
         if greedy_only or "temperature" in self.free:
             greedy = partial(
@@ -199,10 +199,16 @@ class _Scenarios:
         yield Scenario("mixed settings", _SAMPLED, partial(judge, small=False))
         yield Scenario("mixed settings, small batches", _SAMPLED, partial(judge, small=True))
 
-    def _on_one_row(self, run: Run) -> Iterable[Finding]:
-        settings = self._settings({"temperature": 1.5, "top_k": 5})
-        what = f"logits {_ROW[0].round(3).tolist()}"
-        return judging.judge_row(Sampler(self.subject, run, _ROW.copy(), settings, what))
+    def _other_forms(self) -> Iterator[Scenario]:
+        def judge(values: Mapping[str, Any], run: Run) -> Iterable[Finding]:
+            settings, what = self._settings(values), f"logits {_ROW[0].round(3).tolist()}"
+            sampler = Sampler(self.subject, run, _ROW.copy(), settings, what)
+            return (judging.judge_rows if settings.greedy else judging.judge_row)(sampler)
+
+        alone = [{}, *({name: _VALUES[name]} for name in self.free)]
+        greedy = [{"temperature": 0.0}] * ("temperature" in self.free)
+        judges = [partial(judge, values) for values in (*alone, *greedy)]
+        return other_forms(self.options, (*_SAMPLED, *["greedy"] * len(greedy)), judges)
 
     def _search(self, run: Run) -> Iterable[Finding]:
         def judge(inner: Run, example: tuple[NDArray, Settings]) -> Iterable[Finding]:

@@ -146,7 +146,14 @@ class Scenarios:
             case = synthetic(cases.varied, 3, parents)
             return judging.judge_small(Verifier(self.subject, run, case, self.children))
 
-        return other_forms(self.options, judge)
+        def greedy(run: Run) -> Iterable[Finding]:
+            run = dataclasses.replace(run, options=dataclasses.replace(run.options, greedy=True))
+            case = synthetic(cases.good, 8, parents, rows=7)
+            return judging.judge_large(Verifier(self.subject, run, case, self.children))
+
+        if "greedy" in self.subject.names:
+            return other_forms(self.options, (*_SAMPLED, "greedy"), [judge, greedy])
+        return other_forms(self.options, _SAMPLED, [judge])
 
     @property
     def _checks(self) -> tuple[str, ...]:
