@@ -49,6 +49,10 @@ def test_decoder_in_half_precision(dtype, losscheck_check):
     )
 
 
+def test_a_batch_in_half_precision(losscheck_check):
+    losscheck_check(reference.decode_batch, dtype="bfloat16", only="all[ragged batch]")
+
+
 @pytest.mark.subjects([reference.verify])
 def test_verifier(subject, check):
     check(subject)

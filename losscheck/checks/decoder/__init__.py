@@ -64,9 +64,8 @@ def plan(f: Callable[..., Any], **keywords: Any) -> CheckPlan:
     )
     subject = bind_decoder(f, options.settings)
     baseline = options.baseline and bind_decoder(options.baseline)
-    factory = CaseFactory(
-        subject, fixed_settings(subject, options.greedy), tuple(options.reserved_ids)
-    )
+    fixed, half = fixed_settings(subject, options.greedy), options.precision.itemsize < 4
+    factory = CaseFactory(subject, fixed, tuple(options.reserved_ids), half=half)
     if lack := _lack(factory, options.baseline is not None):
         return CheckPlan("decoder", subject, options, [_unjudgeable(factory, lack)])
     scenarios = scenarios_of(factory, baseline or None, options.families, options.smaller_draft)

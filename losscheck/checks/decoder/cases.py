@@ -65,6 +65,7 @@ class CaseFactory:
     fixed: Mapping[str, Any]  # the settings that no scenario may change
     reserved: tuple[int, ...] = ()  # ids that no prompt holds, and that the toys give no chance
     family: str = "attention"
+    half: bool = False  # whether the toys run in half precision
 
     def __post_init__(self) -> None:
         if "prompts" in self.subject.bound or {"prompt", "prompts"} <= self.subject.names:

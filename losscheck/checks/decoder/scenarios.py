@@ -169,7 +169,9 @@ class Scenarios(Builder):
                 ],
             )
         if factory.capabilities.batches:
-            values = values_of(MILD, factory.settings)
+            # In half precision nearly every row would lie on a filter's edge, and be left out.
+            names = [name for name in factory.settings if not (factory.half and name in FILTERS)]
+            values = values_of(MILD, names)
             yield self._ragged("ragged batch", "distribution", values, 1.0)
             yield self._batched(
                 "each row",
