@@ -32,7 +32,13 @@ These are the engines' published tests as `benchmarks/baselines.py` restates the
 sizes and thresholds. Each is run on the kinds of subject that it fits. A crash is a catch."""
 
 
+# These got through, and led to new scenarios. They are caught now, but still count as missed.
+LEARNED_FROM = {"reference/trees.py:proposal:5f2d60b8 ReplaceComparisonOperator_Eq_GtE 0"}
+
+
 def caught(record: Record) -> bool:
+    if record["name"] in LEARNED_FROM:
+        return False
     return record["check"]["outcome"] in ("fail", "error", "crash")
 
 
@@ -72,7 +78,9 @@ def misses(parts: Sequence[Results]) -> str:
             "`{}`, `{}`".format(*record["name"].split(":")),
             "`{}` to `{}`".format(*record["change"]),
             record["oracle"]["case"],
-            record["check"]["outcome"],
+            "pass, which led to a new scenario"
+            if record["name"] in LEARNED_FROM
+            else record["check"]["outcome"],
         ]
         for results in parts
         for record in results.wrong()

@@ -10,6 +10,7 @@ import torch
 from losscheck import check_decoder, check_sampler, check_tree_verifier, check_verifier, reference
 from losscheck.checks import verifier
 from losscheck.checks.harness.distribution import next_token_distribution
+from losscheck.reference import trees
 from losscheck.settings import Settings
 
 
@@ -98,6 +99,22 @@ def test_the_fault_fails_where_the_reference_passes(check, faulty, only):
 
 def test_a_tree_verifier_is_checked_in_its_greedy_mode_too():
     assert check_tree_verifier(tree_samples_when_greedy, only="greedy").verdict == "fail"
+
+
+def test_a_tree_is_also_listed_depth_first():
+    def takes_later_parents_for_siblings(draft_tokens, parents, draft_probs, target_probs):
+        def proposal(node):
+            elders = [each for each in range(node) if parents[each] >= parents[node]]
+            left = draft_probs[:, node].scatter(1, draft_tokens[:, elders], 0) + 1e-9
+            return left / left.sum(-1, keepdim=True)
+
+        return trees.walk(draft_tokens, parents, target_probs, proposal)
+
+    check = partial(check_tree_verifier, children="without_replacement")
+    assert check(takes_later_parents_for_siblings, only="all[deep]").verdict == "pass"
+    assert check(takes_later_parents_for_siblings, only="all[depth first]").verdict == "fail"
+    correct = reference.verify_tree_without_replacement
+    assert check(correct, only="all[depth first]").verdict == "pass"
 
 
 def test_a_mode_that_is_bound_is_the_only_one_checked():

@@ -34,6 +34,7 @@ _MAIN = (
 _SAMPLED = ("distribution", "support", "length")
 _FORK, _THREE, _LOPSIDED = (-1, -1), (-1, -1, -1), (-1, -1, 0, 0)
 _DEEP = (-1, -1, -1, 0, 0, 1, 1, 2, 3, 3, 5, 8)
+_DEPTH_FIRST = (-1, 0, 1, 0, -1, 4, 4, -1)  # the others are listed level by level
 
 # No event where c are expected has a chance of exp(-c). Sharing alpha among scenarios, looks and
 # tests takes about 11 nats, and 5 more let a bias a little under the residual show too.
@@ -114,6 +115,8 @@ class Scenarios:
             yield from self._randomness(_FORK)
             yield from self._other_forms(_FORK)
         yield self._large("deep", partial(synthetic, cases.good, 16, _DEEP, rows=7))
+        case = partial(synthetic, cases.varied, 5, _DEPTH_FIRST, rows=7)
+        yield self._scenario("depth first", self._checks, case, _judge_if_taken)
         yield self._large("ties", partial(synthetic, cases.tied, 5, _LOPSIDED, rows=7))
         yield self._large("1,025 tokens", partial(synthetic, cases.zipf, 1025, _LOPSIDED, rows=3))
         yield from self._greedy_too(Scenarios.for_trees)
@@ -136,8 +139,8 @@ class Scenarios:
         subject = dataclasses.replace(self.subject, names=self.subject.names - {argument})
 
         def judge(run: Run) -> Iterable[Finding]:
-            verifier = Verifier(subject, run, synthetic(pair, 5, chain(3), rows=7), self.children)
-            return unless_it_raises(run, partial(judging.judge_large, verifier))
+            case = synthetic(pair, 5, chain(3), rows=7)
+            return _judge_if_taken(Verifier(subject, run, case, self.children))
 
         return Scenario(f"no {argument}", self._checks, judge)
 
@@ -212,3 +215,7 @@ class Scenarios:
         return Scenario(
             name, checks, lambda run: judge(Verifier(self.subject, run, case(), self.children))
         )
+
+
+def _judge_if_taken(verifier: Verifier) -> Iterable[Finding]:
+    return unless_it_raises(verifier.run, partial(judging.judge_large, verifier))
