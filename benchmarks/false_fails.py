@@ -133,7 +133,7 @@ def main() -> None:
         "False fails",
         METHOD,
         table(["Subject", "Precision", "Runs", *map(str.capitalize, names)], rows),
-        f"**{fails} false fails in {runs:,} runs.** The rate is below "
+        f"**{fails} of {runs:,} runs failed.** The rate is below "
         f"{stats.beta.ppf(0.95, fails + 1, runs - fails):.4f} with 95% confidence.",
     )
 
