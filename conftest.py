@@ -1,5 +1,7 @@
 """What tests/, suites/ and engines/ share."""
 
+import signal
+
 import pytest
 
 from losscheck.plugin.workers import take_seat
@@ -18,3 +20,11 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def ctrl_c_interrupts():
+    """A shell starts a background job with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)

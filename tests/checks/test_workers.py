@@ -105,7 +105,7 @@ def test_an_exit_beyond_512_positions_is_only_a_note():
     assert (report.verdict, "exit code 1" in report.notes[0]) == ("pass", True)
 
 
-def test_a_long_call_is_reported_and_ctrl_c_keeps_what_was_found(monkeypatch):
+def test_a_long_call_is_reported_and_ctrl_c_keeps_what_was_found(monkeypatch, ctrl_c_interrupts):
     def sample(logits, temperature):
         time.sleep(0 if temperature == 1 else 1000)
         return reference.sample(logits)

@@ -79,7 +79,7 @@ def test_a_password_in_an_address_is_never_printed(line, monkeypatch):
 
 
 @pytest.fixture
-def stalling():
+def stalling(ctrl_c_interrupts):
     """A server that presses Ctrl-C at a request, and holds all from then on until the test ends."""
     stand_in, over, once = StandIn(), threading.Event(), threading.Lock()
     post, stand_in.gave_up = stand_in.post, False
@@ -92,11 +92,9 @@ def stalling():
         return post(path, body)
 
     stand_in.post = answer
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     with serving(stand_in) as stand_in.url:
         yield stand_in
         over.set()
-    signal.signal(signal.SIGINT, before)
 
 
 @pytest.mark.parametrize(
