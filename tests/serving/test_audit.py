@@ -10,6 +10,7 @@ from losscheck.cli.main import app
 from losscheck.faults.servers import SERVER_FAULTS
 from losscheck.reference.engine import Parts, serve
 from losscheck.reference.engine.api import Api
+from losscheck.subjects import traffic
 
 
 def run(url, probe, **options):
@@ -33,7 +34,9 @@ def watched(probe, **options):
         return run(url, probe, **options), lengths, max(peaks)
 
 
-def test_the_load_is_announced_and_keeps_to_its_limits(probe, caplog):
+def test_the_load_is_announced_and_keeps_to_its_limits(probe, caplog, monkeypatch):
+    # How many requests overtake a slow one depends on the clock. `traffic` has its own limit.
+    monkeypatch.setattr(traffic, "_LOOKAHEAD", 1)
     report, lengths, at_once = watched(probe, max_context=600, concurrency=12)
     assert report.verdict == "pass", report
     assert "up to 12 requests at once, of up to 600 tokens" in caplog.text

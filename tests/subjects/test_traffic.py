@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import replace
+from itertools import count
 
 import pytest
 
@@ -153,6 +154,19 @@ def test_a_slow_request_holds_up_no_other():
 
     assert list(in_order(send, range(200), 3, before=id)) == list(range(200))
     assert max(widths) <= 3
+
+
+def test_an_endless_stream_runs_only_so_far_ahead_of_a_slow_request():
+    far_ahead, taken = threading.Event(), []
+
+    def send(number):
+        if number == 16 * 3 - 1:
+            far_ahead.set()
+        assert number or far_ahead.wait(60)
+        return number
+
+    assert next(in_order(send, count(), 3, before=taken.append)) == 0
+    assert len(taken) == 16 * 3
 
 
 @pytest.mark.parametrize("dialect", ["vllm", "sglang", "llama.cpp"])
