@@ -33,7 +33,11 @@ sizes and thresholds. Each is run on the kinds of subject that it fits. A crash 
 
 
 # These got through, and led to new scenarios. They are caught now, but still count as missed.
-LEARNED_FROM = {"reference/trees.py:proposal:5f2d60b8 ReplaceComparisonOperator_Eq_GtE 0"}
+LEARNED_FROM = {
+    "reference/trees.py:proposal:5f2d60b8 ReplaceComparisonOperator_Eq_GtE 0",
+    "reference/engine/requests.py:spelling:a7e05f6d ReplaceComparisonOperator_Lt_GtE 0",
+    "reference/engine/requests.py:spelling:d4945972 ReplaceComparisonOperator_Lt_Eq 0",
+}
 
 
 def caught(record: Record) -> bool:

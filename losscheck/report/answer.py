@@ -1,7 +1,7 @@
 """What every form of a report opens with: what is wrong, what triggers it and what to do next."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from losscheck.report import patterns
 from losscheck.report.coverage import describe_reach
@@ -22,6 +22,7 @@ _SYMPTOMS = {
     "greedy": "Greedy tokens are not the target's best.",
     "length": "Outputs have the wrong length.",
     "stopping": "Outputs do not end where they should.",
+    "text": "The text of a reply is not what its tokens spell.",
     "seeding": "Seeds or random streams are mishandled.",
     "batching": "Rows of a batch are decoded wrongly.",
     "logprobs": "The reported logprobs are wrong.",
@@ -43,6 +44,7 @@ _NEXT_BY_CHECK = {
     "temperature and the weights that each used.",
     "length": "Look at how the last block of tokens is counted against the budget.",
     "stopping": "Look at how stops are tested: each token of an accepted block needs the test.",
+    "text": "Look at how tokens are turned into text, and at how much of it each reply gets.",
 }
 _NEXT_BY_VERDICT = {
     "error": "Mend this and run again: what did not run was not judged.",
@@ -79,7 +81,7 @@ def answer_to(problem: Problem, report: Report) -> list[Line]:
     cause, _ = cause_and_trigger(first)
     opening = first.message.partition("\n")[0]
     if problem.verdict == "fail":
-        symptoms = (_SYMPTOMS.get(f.label) or _SYMPTOMS.get(f.check) for f in problem.findings)
+        symptoms = (_said_of(finding, _SYMPTOMS) for finding in problem.findings)
         lines = [Line("Wrong", " ".join(dict.fromkeys(filter(None, symptoms))) or opening)]
     else:
         lines = [Line("Unsettled" if problem.verdict == "inconclusive" else "Wrong", opening)]
@@ -193,6 +195,12 @@ def _where(problem: Problem, has_pattern: bool) -> Iterator[Line]:
         yield Line("Also failing, with no cause fitted", f"{_labels(problem.unexplained)}.")
 
 
+def _said_of(finding: Finding, sentences: Mapping[str, str]) -> str | None:
+    """The sentence that fits it most closely."""
+    keys = (str(finding.details.get("aspect")), finding.label, finding.check)
+    return next((sentences[key] for key in keys if key in sentences), None)
+
+
 def _labels(findings: list[Finding]) -> str:
     return some((finding.label for finding in findings), _LABELS)
 
@@ -205,8 +213,7 @@ def _next_step(problem: Problem, report: Report) -> str:
     elif kind not in _NEXT_BY_KIND and cause_and_trigger(first)[0]:
         step = _NEXT_IF_EXPLAINED
     else:
-        by_check = _NEXT_BY_CHECK.get(first.label) or _NEXT_BY_CHECK.get(first.check)
-        step = by_check or _NEXT_BY_KIND.get(kind, _NEXT_IF_NOT)
+        step = _said_of(first, _NEXT_BY_CHECK) or _NEXT_BY_KIND.get(kind, _NEXT_IF_NOT)
     return step.format(
         replay="the replay line" if first.replay else "the check",
         more=_MORE_EVIDENCE.get(kind, "raise --max-samples"),

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count, cycle
 
+from losscheck.judges.probe_text import wrong_text
 from losscheck.report import Finding, Witness
 from losscheck.serving.workload import Workload
 
@@ -33,7 +34,7 @@ def streaming(load: Workload) -> Iterator[Finding]:
                 f"{other.text!r} ({other.finish_reason}) when they are streamed."
             )
             witness = Witness(prompt=one.prompt_token_ids or [], prefix=one.token_ids or [])
-            yield Finding(check="stopping", verdict="fail", message=message, witness=witness)
+            yield wrong_text(message, witness)
             break
     sampled = (load.request(_PROMPT, tokens, seeded=n % 2 == 0, top_k=4) for n in count())
     load.send(replace(request, stream=True) for request in sampled)

@@ -10,6 +10,7 @@ from losscheck.judges.hidden_stops import ends_on_an_unseen_token, judge_hidden_
 from losscheck.judges.judge import SampledJudge
 from losscheck.judges.losses import LossAwareJudge, is_greedy, judgeable
 from losscheck.judges.options import Options
+from losscheck.judges.probe_text import judge_text
 from losscheck.judges.results import Results
 from losscheck.report import Finding, worst
 from losscheck.serving.subject import ServerUnderTest
@@ -93,6 +94,9 @@ def _judged(
         ).findings
     results.findings += judge_endings(answered, _limits(subject))
     results.findings += judge_hidden_stops(answered, subject.model, subject.precision)
+    # Only a probe has an EOS switch. A server of no known engine may answer with ids alone.
+    if subject.eos_switch and (subject.server.engine or any(line.text for line in answered)):
+        results.findings += judge_text(answered)
     return results
 
 

@@ -152,6 +152,16 @@ SERVER_FAULTS: Mapping[str, ServerFault] = {
         "stopping[stop strings]",
         ("with stop strings",),
     ),
+    "eos_leaves_a_mark": ServerFault(
+        "The EOS is decoded as a replacement character",
+        Parts(scheduler=outputs.EosLeavesAMark),
+        "stopping[eos]",
+    ),
+    "last_character_held_back": ServerFault(
+        "The text lacks its last character, though the ids are whole",
+        Parts(api=outputs.LastCharacterHeldBack),
+        "stopping[greedy]",
+    ),
     "speculated_logprobs_zero": ServerFault(
         "Speculated tokens report a logprob of 0.0",
         Parts(scheduler=outputs.SpeculatedLogprobsZero),

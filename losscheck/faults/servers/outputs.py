@@ -1,6 +1,7 @@
 """Faults in where an engine ends an output, and in what it reports of one."""
 
 from losscheck.probes.circuits import Array
+from losscheck.probes.tokens import EOS_ID
 from losscheck.reference.engine.api import Api, Json
 from losscheck.reference.engine.requests import Listed, Sequence, Update
 from losscheck.reference.engine.sampler import Round, Sampler
@@ -36,6 +37,19 @@ class IdsRunPastTheStop(Scheduler):
             sequence.output[before:] = tokens
             if sequence.params.logprobs is not None:
                 sequence.logprobs[before:] = [self.logprobs(round, *e) for e in enumerate(tokens)]
+
+
+class EosLeavesAMark(Scheduler):
+    def test_end(self, sequence: Sequence) -> None:
+        sequence.text += "\ufffd" * (sequence.output[-1] == EOS_ID)
+        super().test_end(sequence)
+
+
+class LastCharacterHeldBack(Api):
+    """What a detokeniser holds back is never flushed."""
+
+    def shown(self, update: Update) -> str:
+        return super().shown(update)[:-1]
 
 
 class SpeculatedLogprobsZero(Scheduler):
