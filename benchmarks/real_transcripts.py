@@ -69,9 +69,8 @@ METHOD = """\
 Each transcript holds lines of 100 tokens at a stated temperature of 1, from ten model-written
 prompts. The sampler runs in bfloat16, a token at a time, with a cache and eager attention; the
 judge's low-precision copy makes one pass with fused attention. The judge has alpha 1e-6,
-reads every few hundred
-tokens, and stops at a fail. It is given the draft only for resampling from p: DistilGPT-2, or
-SmolLM2-360M. Proof takes odds of 10^6.1.
+reads every few hundred tokens, and stops at a fail. It is given the draft only for resampling
+from p: DistilGPT-2, or SmolLM2-360M. Proof takes odds of 10^6.1.
 
 A run takes about 45 minutes of one core, and resumes from the folder in `LOSSCHECK_BENCH_CACHE`
 (by default, `losscheck-bench` in the temporary folder). Empty it after changing the judge."""

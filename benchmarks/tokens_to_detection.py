@@ -14,7 +14,7 @@ from benchmarks.common import table, write_report
 from benchmarks.real_samples import CACHE, DRAFTS, GPT2, RUNS, transcript
 from losscheck.faults import transcripts as faults
 from losscheck.judges.sampled.bets import Trail, score_block
-from losscheck.judges.sampled.blocks import Block
+from losscheck.judges.sampled.blocks import ScoredBlock
 from losscheck.judges.sampled.config import DISTRIBUTION_SHARE
 from losscheck.judges.sampled.distributions import FLOAT32_MARGIN, Allowance, TargetDistributions
 from losscheck.judges.sampled.evidence import Evidence
@@ -113,7 +113,7 @@ def by_judge(real: Rows, rows: np.ndarray, tokens: np.ndarray) -> float:
             (Line(done + i, Generation(), Settings(), real.contexts[row], [int(token)], [True]), 0)
             for i, (row, token) in enumerate(zip(rows[part], tokens[part], strict=True))
         ]
-        block = Block(places, real.target[rows[part]], draft=real.draft[rows[part]])
+        block = ScoredBlock(places, real.target[rows[part]], draft=real.draft[rows[part]])
         totals.add(score_block(TargetDistributions(block, "transformers", allowance), trail))
         done += len(places)
         if done >= next_look:
@@ -198,8 +198,7 @@ def measure(real: Rows, trials: int, name: str, fault: Fault) -> list[str]:
 
 METHOD = f"""\
 Tokens are drawn from each fault's distribution at {CONTEXTS:,} contexts of GPT-2's own text,
-picked at
-random, with DistilGPT-2 as the draft. Every test has alpha {ALPHA:g}.
+picked at random, with DistilGPT-2 as the draft. Every test has alpha {ALPHA:g}.
 
 - **losscheck** is the judge's code for a float32 subject, with all of its bets and its share of
   alpha: the median stopping time of {TRIALS} runs in the first table, and of {FEW_TRIALS} after it.
@@ -209,9 +208,8 @@ random, with DistilGPT-2 as the draft. Every test has alpha {ALPHA:g}.
   and chi-square on 16 bins. The figure is the fixed sample size with a power of a half.
 - **Hamming MMD** compares two samples of equal size, of which only the subject's is counted. It
   gets single tokens at repeated contexts in place of whole completions, and a normal null;
-  both
-  favour it. Given the exact p in place of its second sample, it would need half as many tokens. The
-  figure is computed, not simulated."""
+  both favour it. Given the exact p in place of its second sample, it would need half as many
+  tokens. The figure is computed, not simulated."""
 
 CAUSES = """\
 A mixture of bets pays for not knowing the fault: the right bet starts with a small share of the \
@@ -241,6 +239,8 @@ def main() -> None:
         "Tokens to detection on a real model",
         METHOD,
         "## Faults that a bet names",
+        "This is the best case, and no estimate of power: each fault is drawn from the very "
+        "distribution that one of the bets stakes on. [Mutants](mutation.md) measure power. "
         "Targets: within 1.5 times the limit; on the first two, 50 times fewer than either test.",
         named,
         CAUSES,

@@ -32,7 +32,7 @@ These are the engines' published tests as `benchmarks/baselines.py` restates the
 sizes and thresholds. Each is run on the kinds of subject that it fits. A crash is a catch."""
 
 
-# These got through, and led to new scenarios. They are caught now, but still count as missed.
+# These got through, and led to new checks. They are caught now, but still count as missed.
 LEARNED_FROM = {
     "reference/trees.py:proposal:5f2d60b8 ReplaceComparisonOperator_Eq_GtE 0",
     "reference/engine/requests.py:spelling:a7e05f6d ReplaceComparisonOperator_Lt_GtE 0",
@@ -82,7 +82,7 @@ def misses(parts: Sequence[Results]) -> str:
             "`{}`, `{}`".format(*record["name"].split(":")),
             "`{}` to `{}`".format(*record["change"]),
             record["oracle"]["case"],
-            "pass, which led to a new scenario"
+            "pass at first; caught now"
             if record["name"] in LEARNED_FROM
             else record["check"]["outcome"],
         ]
@@ -126,5 +126,6 @@ def write(parts: Sequence[Results]) -> None:
             ],
         ),
         "## Not caught",
+        "A mutant that is caught now led to a new check, so it still counts as missed.",
         misses(parts),
     )
