@@ -91,5 +91,9 @@ def write(known: Sequence[Row], new: Sequence[Row]) -> None:
     )
 
 
-if __name__ == "__main__":
+def main() -> None:
     write(list(planted()), list(unseen()))
+
+
+if __name__ == "__main__":
+    main()

@@ -87,6 +87,7 @@ def faults():
 
 def main():
     current = measure()
+    every = [*map(results_on, RELEASES), current]
     write_report(
         "exact-transformers",
         "Exact checks of transformers",
@@ -98,9 +99,13 @@ def main():
         f"## Release {current['release']}",
         current_release(current),
         "## The same adapter on other releases",
-        releases([*map(results_on, RELEASES), current]),
-        "The `stopping` failure of prompt lookup in the 4.x releases is an empty output after a "
-        "prompt that ends with EOS.",
+        releases(every),
+        "Some releases of prompt lookup give an empty output after a prompt that ends with EOS. "
+        "The sampled scenario `stops` sends such prompts.",
+        table(
+            ["Release", "`stopping[stops]` on prompt lookup"],
+            [[each["release"], each["stops"]["verdict"]] for each in every],
+        ),
         f"## Faults in {current['release']}",
         "See [docs/engines.md](../docs/engines.md) for the causes.",
         faults(),

@@ -41,6 +41,8 @@ def test_prompt_lookup_passes(release, scenario):
 def test_prompt_lookup_gives_nothing_after_a_prompt_that_ends_with_eos(release):
     """With no draft, these releases test the last token of the prompt as if it were one."""
     assert results(release)["after_eos"] == []
+    stops = results(release)["stops"]
+    assert stops["verdict"] == "fail" and "the output [] ends after 0 of" in stops["message"]
 
 
 @pytest.mark.parametrize("release", RELEASES)

@@ -45,7 +45,8 @@ def measure():
 
     check_scenario(prompt_lookup, "top_k")  # loads the libraries, outside the timings
     after_eos = prompt_lookup(toy_model(3), [0, 1, 2], 3, temperature=0, eos_token_ids=[2])
-    return {"release": transformers.__version__, "after_eos": after_eos} | {
+    stops = check_scenario(prompt_lookup, "stops")["stopping"]
+    return {"release": transformers.__version__, "after_eos": after_eos, "stops": stops} | {
         subject.__name__: {name: check_scenario(subject, name) for name in SCENARIOS}
         for subject in (assisted, prompt_lookup)
     }
