@@ -71,8 +71,9 @@ def test_the_min_tokens_fault_is_caught():
     assert "greedy" in failed(checked(serve=command, only=only))
 
 
-def test_the_offset_fault_kills_the_engine_in_a_mixed_batch():
-    report = checked(serve=vllm_command(faults=["offset"]), only=scenarios("mixed batch"))
+def test_the_offset_fault_kills_the_engine_under_pressure():
+    # Its seeded prompts are longer than a step. In a mixed batch, one is split only by chance.
+    report = checked(serve=vllm_command(faults=["offset"]), only=scenarios("pressure"))
     assert "in flight" in death_of(report)
 
 
