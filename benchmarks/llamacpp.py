@@ -10,7 +10,7 @@ from functools import partial
 from benchmarks.common import table, write_report
 from engines.llamacpp_cases import HOME, MODEL, SERVERS, audited, diagnosed
 from losscheck.files import write_atomically
-from losscheck.report import Report
+from losscheck.report import Report, worst
 
 AUDITS = ("unpermuted", "plain", "speculative")
 DIAGNOSES = {"with `--model`": {"model": MODEL}, "with no model": {}}
@@ -23,15 +23,19 @@ def kept(name: str, run: Callable[[], Report]) -> Report:
     return Report.model_validate_json(path.read_text())
 
 
+def not_passing(report: Report) -> str:
+    others = [f"{each.label}: {each.verdict}" for each in report.findings if each.verdict != "pass"]
+    return "; ".join(others) or "none"
+
+
 def audit_row(name: str, report: Report) -> list[object]:
     distribution = next(each for each in report.findings if each.label == "distribution")
     values = next(each for each in report.findings if each.label == "logprobs[values]")
-    others = [f"{each.label}: {each.verdict}" for each in report.findings if each.verdict != "pass"]
     bound = distribution.details.get("bound")
     return [
         f"{name} (`{SERVERS[name]}`)",
         f"**{report.verdict}**",
-        "; ".join(others) or "none",
+        not_passing(report),
         f"{distribution.details['tokens']:,}",
         f"{bound:.3f}" if bound else "",
         f"{values.details['mean_error']:.2g}",
@@ -43,7 +47,8 @@ def diagnosis_row(name: str, report: Report) -> list[object]:
     margins = [divergence.margin for divergence in report.divergences if divergence.margin]
     return [
         name,
-        f"**{report.verdict}**",
+        f"**{worst(each.verdict for each in report.findings if each.check == 'greedy')}**",
+        not_passing(report),
         len(report.divergences),
         ", ".join(f"{count} {cause}" for cause, count in causes.items()),
         f"{max(margins):.2g}" if margins else "",
@@ -75,8 +80,19 @@ def main() -> None:
             audits,
         ),
         "## Q8_0 with 40 drafts against Q8_0 with none\n\n`losscheck diagnose --baseline URL "
-        "--candidate URL`, with default options: 8 prompts of up to 64 greedy tokens.",
-        table(["Judged", "Verdict", "Outputs that differ", "Causes", "Largest margin"], diagnoses),
+        "--candidate URL`, with default options: 8 prompts of up to 64 greedy tokens. The "
+        "logprobs fail for [a known fault](../docs/engines.md#llamacpp) under speculation.",
+        table(
+            [
+                "Judged",
+                "`greedy`",
+                "Findings that do not pass",
+                "Outputs that differ",
+                "Causes",
+                "Largest margin",
+            ],
+            diagnoses,
+        ),
     )
 
 
