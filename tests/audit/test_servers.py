@@ -153,6 +153,8 @@ def test_a_server_that_breaks_down_is_an_error_and_the_audit_resumes(tmp_path):
     path = tmp_path / "audit.jsonl"
     stand_in = StandIn(trouble=lambda number, tokens: (400, {}) if number > 40 else None)
     options = {"model": pair(), "dtype": "float32", "record": path, "stress": False}
+    # Failed requests stay in the recording. With several in flight, the clock decides which fail.
+    options["concurrency"] = 1
     with serving(stand_in) as url:
         assert audit(url, **options).verdict == "error"
         kept = list(read_transcript(path))
