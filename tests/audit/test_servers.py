@@ -21,9 +21,16 @@ def no_pauses(monkeypatch):
     skip_pauses(monkeypatch)
 
 
+BUDGET = 8000
+
+
 def run(stand_in, **options):
     with serving(stand_in) as url:
         return audit(url, **{"model": pair(), "dtype": "float32", "stress": False} | options)
+
+
+def tokens_in(path):
+    return sum(len(line.token_ids) for line in read_transcript(path))
 
 
 def labels(report, verdict):
@@ -167,10 +174,18 @@ def test_a_server_that_breaks_down_is_an_error_and_the_audit_resumes(tmp_path):
 
 
 @pytest.mark.parametrize(("distribution", "verdict"), [(None, "pass"), (hotter, "fail")])
-def test_with_no_model_a_server_is_held_to_its_own_logprobs(distribution, verdict):
+def test_with_no_model_a_server_is_held_to_its_own_logprobs(distribution, verdict, tmp_path):
     stand_in = StandIn("generic", distribution=distribution)
-    assert run(stand_in, model=None).verdict == verdict
-    assert len(stand_in.requests) < 150  # it stopped early: the budget is about 250 requests
+    report = run(stand_in, model=None, max_tokens=BUDGET, record=tmp_path / "run.jsonl")
+    assert report.verdict == verdict
+    # When it stops depends on its unseeded draws. One that never stopped would draw the budget.
+    assert tokens_in(tmp_path / "run.jsonl") < BUDGET
+
+
+def test_a_filled_budget_is_drawn_whole(tmp_path):
+    options = {"max_tokens": BUDGET, "fill_budget": True, "record": tmp_path / "run.jsonl"}
+    run(StandIn("generic"), model=None, **options)
+    assert tokens_in(tmp_path / "run.jsonl") >= BUDGET
 
 
 def test_with_no_model_and_no_logprobs_nothing_passes():
